@@ -1,0 +1,1 @@
+"""Hugging Face checkpoint folders: their files, configs, tokenizers and weight names."""

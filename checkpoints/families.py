@@ -1,0 +1,84 @@
+"""What each model family calls its weights and config fields. No other file knows."""
+
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Family:
+    prefix: str  # of the encoder's weights
+    tokenizer: Literal["wordpiece", "byte-level", "sentencepiece"]
+    layer: str  # a format string of the layer's index
+    layer_parts: dict[str, str]  # our name -> theirs, within a layer
+    # A text classifier is dense, activation, dense on the first token.
+    pooler: str
+    pooler_activation: Literal["tanh", "relu"]
+    classifier: str
+    has_token_types: bool = True
+    positions_follow_padding: bool = False  # RoBERTa counts positions from pad id + 1
+    config_names: dict[str, str] = field(default_factory=dict)  # BERT's name -> theirs
+
+
+_BERT = Family(
+    prefix="bert",
+    tokenizer="wordpiece",
+    layer="encoder.layer.{}",
+    layer_parts={
+        "query": "attention.self.query",
+        "key": "attention.self.key",
+        "value": "attention.self.value",
+        "attention_out": "attention.output.dense",
+        "attention_norm": "attention.output.LayerNorm",
+        "expand": "intermediate.dense",
+        "contract": "output.dense",
+        "output_norm": "output.LayerNorm",
+    },
+    pooler="bert.pooler.dense",
+    pooler_activation="tanh",
+    classifier="classifier",
+)
+_ROBERTA = replace(
+    _BERT,
+    prefix="roberta",
+    tokenizer="byte-level",
+    pooler="classifier.dense",
+    classifier="classifier.out_proj",
+    positions_follow_padding=True,
+)
+_DISTILBERT = Family(
+    prefix="distilbert",
+    tokenizer="wordpiece",
+    layer="transformer.layer.{}",
+    layer_parts={
+        "query": "attention.q_lin",
+        "key": "attention.k_lin",
+        "value": "attention.v_lin",
+        "attention_out": "attention.out_lin",
+        "attention_norm": "sa_layer_norm",
+        "expand": "ffn.lin1",
+        "contract": "ffn.lin2",
+        "output_norm": "output_layer_norm",
+    },
+    pooler="pre_classifier",
+    pooler_activation="relu",
+    classifier="classifier",
+    has_token_types=False,
+    config_names={
+        "hidden_size": "dim",
+        "intermediate_size": "hidden_dim",
+        "num_attention_heads": "n_heads",
+        "num_hidden_layers": "n_layers",
+        "hidden_act": "activation",
+    },
+)
+
+#: By the `model_type` in config.json.
+FAMILIES = {
+    "bert": _BERT,
+    "roberta": _ROBERTA,
+    "xlm-roberta": replace(_ROBERTA, tokenizer="sentencepiece"),
+    "camembert": replace(_ROBERTA, tokenizer="sentencepiece"),
+    "distilbert": _DISTILBERT,
+}
+TOKEN_CLASSIFIER = "classifier"
+SPAN_CLASSIFIER = "qa_outputs"

@@ -1,0 +1,140 @@
+"""Safetensors weights, read one tensor at a time under family-independent names."""
+
+from typing import NamedTuple
+
+import ml_dtypes  # noqa: F401 - teaches NumPy bfloat16, which some checkpoints are saved in
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from ..tasks.tokens import Floats
+from .config import Head, ModelConfig
+from .families import SPAN_CLASSIFIER, TOKEN_CLASSIFIER
+from .source import CheckpointError, Source
+
+_OLD_NORM_NAMES = {"gamma": "weight", "beta": "bias"}
+
+
+class Linear(NamedTuple):
+    weight: Floats  # [inputs, outputs]
+    bias: Floats  # [outputs]
+
+
+class Norm(NamedTuple):
+    gain: Floats
+    bias: Floats
+
+
+class Embeddings(NamedTuple):
+    words: Floats
+    positions: Floats  # row 0 is the first token's, in every family
+    token_types: Floats | None
+    norm: Norm
+
+
+class Layer(NamedTuple):
+    query: Linear
+    key: Linear
+    value: Linear
+    attention_out: Linear
+    attention_norm: Norm
+    expand: Linear
+    contract: Linear
+    output_norm: Norm
+
+
+class Weights:
+    def __init__(self, source: Source, config: ModelConfig) -> None:
+        self._source = source
+        self._config = config
+        self._family = config.family
+        self._locations: dict[str, tuple[str, str]] = {}  # name -> (file, name as stored)
+        source.fetch_weights()
+        shards = source.read_json("model.safetensors.index.json").get("weight_map", {})
+        if (source.folder / "model.safetensors").is_file():
+            files = ["model.safetensors"]
+        elif not (files := sorted(set(shards.values()))):
+            raise CheckpointError(
+                f"{source.name} has no model.safetensors, and pickled weights are never read; "
+                "load the model with transformers, call save_pretrained(FOLDER) on it and on its "
+                "tokenizer, and export FOLDER"
+            )
+        for file in files:
+            try:
+                with safe_open(source.folder / file, framework="numpy") as tensors:
+                    stored_names = tensors.keys()
+            except (SafetensorError, OSError) as error:
+                raise source.damaged(file, error) from None
+            for stored in stored_names:
+                module, _, leaf = stored.rpartition(".")
+                self._locations[f"{module}.{_OLD_NORM_NAMES.get(leaf, leaf)}"] = (file, stored)
+
+    def embeddings(self) -> Embeddings:
+        config = self._config
+        prefix = f"{self._family.prefix}.embeddings"
+
+        def table(name: str, rows: int | None = None) -> Floats:
+            return self._tensor(f"{prefix}.{name}_embeddings.weight", rows, config.hidden_size)
+
+        return Embeddings(
+            words=table("word"),
+            positions=table("position", config.max_position_embeddings)[config.first_position :],
+            token_types=table("token_type") if self._family.has_token_types else None,
+            norm=self._norm(f"{prefix}.LayerNorm"),
+        )
+
+    def layer(self, index: int) -> Layer:
+        prefix = f"{self._family.prefix}.{self._family.layer.format(index)}"
+        names = {ours: f"{prefix}.{theirs}" for ours, theirs in self._family.layer_parts.items()}
+        hidden, wide = self._config.hidden_size, self._config.intermediate_size
+        return Layer(
+            query=self._linear(names["query"], hidden, hidden),
+            key=self._linear(names["key"], hidden, hidden),
+            value=self._linear(names["value"], hidden, hidden),
+            attention_out=self._linear(names["attention_out"], hidden, hidden),
+            attention_norm=self._norm(names["attention_norm"]),
+            expand=self._linear(names["expand"], hidden, wide),
+            contract=self._linear(names["contract"], wide, hidden),
+            output_norm=self._norm(names["output_norm"]),
+        )
+
+    def pooler(self) -> Linear:
+        hidden = self._config.hidden_size
+        return self._linear(self._family.pooler, hidden, hidden)
+
+    def classifier(self, head: Head) -> Linear:
+        names = {"text": self._family.classifier, "token": TOKEN_CLASSIFIER, "span": SPAN_CLASSIFIER}
+        if f"{names[head]}.weight" not in self._locations:
+            raise CheckpointError(
+                f"{self._source.name} has no trained head: {names[head]}.weight is not among its "
+                "weights; fine-tune it on your labelled data and export the result"
+            )
+        outputs = 2 if head == "span" else len(self._config.id2label) or None
+        return self._linear(names[head], self._config.hidden_size, outputs)
+
+    def _linear(self, name: str, inputs: int, outputs: int | None) -> Linear:
+        weight = self._tensor(f"{name}.weight", outputs, inputs)
+        return Linear(weight.T, self._tensor(f"{name}.bias", len(weight)))
+
+    def _norm(self, name: str) -> Norm:
+        hidden = self._config.hidden_size
+        return Norm(self._tensor(f"{name}.weight", hidden), self._tensor(f"{name}.bias", hidden))
+
+    def _tensor(self, name: str, *shape: int | None) -> Floats:
+        """A float32 tensor of the given shape, in which None stands for any size."""
+        if name not in self._locations:
+            raise self._source.damaged("model.safetensors", f"{name} is missing")
+        file, stored = self._locations[name]
+        with safe_open(self._source.folder / file, framework="numpy") as tensors:
+            tensor: Floats = tensors.get_tensor(stored).astype(np.float32, copy=False)
+        if tensor.ndim != len(shape) or any(
+            wanted not in (None, size) for wanted, size in zip(shape, tensor.shape, strict=True)
+        ):
+            raise self._source.damaged(
+                file, f"{name} has the shape {tensor.shape}, and config.json implies {shape}"
+            )
+        if not np.isfinite(tensor).all():
+            raise CheckpointError(
+                f"{name} of {self._source.name} holds NaN or infinity, so its training diverged; "
+                "export an earlier checkpoint, or train again at a lower learning rate"
+            )
+        return tensor

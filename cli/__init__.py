@@ -1,0 +1,1 @@
+"""The `maskwell` command. Heavy imports happen inside commands, so `--help` is instant."""

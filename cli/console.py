@@ -1,0 +1,86 @@
+"""What the user sees: progress and notes on stderr, results on stdout."""
+
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, TypeVar
+
+from rich import progress
+from rich.console import Console
+from rich.table import Table
+
+if TYPE_CHECKING:
+    from ..runtime.manifest import Fidelity
+
+T = TypeVar("T")
+_LOG_INTERVAL_S = 30
+
+
+def _console(*, stderr: bool) -> Console:
+    # Markup and emoji codes are off, so that users' text stays text.
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+def _printable(text: str) -> str:
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def say(message: str) -> None:
+    _console(stderr=False).print(_printable(message))
+
+
+class ConsoleProgress:
+    def note(self, message: str) -> None:
+        _console(stderr=True).print(_printable(message))
+
+    def track(self, items: Iterable[T], title: str, total: int | None) -> Iterator[T]:
+        console = _console(stderr=True)
+        if not console.is_terminal:
+            yield from self._log(items, title, total)
+            return
+        with progress.Progress(
+            progress.TextColumn("{task.description}", markup=False),
+            progress.BarColumn(),
+            progress.MofNCompleteColumn(),
+            progress.TimeRemainingColumn(elapsed_when_finished=True),
+            console=console,
+            redirect_stdout=False,
+            refresh_per_second=4,
+        ) as bar:
+            yield from bar.track(items, total=total, description=title)
+
+    def _log(self, items: Iterable[T], title: str, total: int | None) -> Iterator[T]:
+        """A line now and then, for logs, where a bar would stay silent until the end."""
+        of_total = "" if total is None else f" of {total:,}"
+        next_line = time.monotonic() + (_LOG_INTERVAL_S if total is None else 0)
+        for done, item in enumerate(items, 1):
+            if time.monotonic() >= next_line:
+                self.note(f"{title}: {done:,}{of_total}")
+                next_line = time.monotonic() + _LOG_INTERVAL_S
+            yield item
+
+
+def show_scores(scores: Mapping[str, float]) -> None:
+    width = max(map(len, scores))
+    for name, value in scores.items():
+        say(f"{name:<{width}}  {value if isinstance(value, int) else f'{value:.2f}'}")
+
+
+def show_fidelity(fidelity: "Fidelity") -> None:
+    if fidelity.calibrated_on:
+        say(f"Calibrated on {fidelity.calibrated_on}.")
+    say(f"Checked on {fidelity.compared_on}.")
+    table = Table("Precision", "Check", "Value", "Limit", "Result", box=None, pad_edge=False)
+    for trial in fidelity.trials:
+        for check in trial.checks:
+            table.add_row(
+                trial.precision,
+                check.name,
+                "not finite" if check.value is None else f"{check.value:.5g}",
+                f"{'>=' if check.bound == 'min' else '<='} {check.limit:g}",
+                "passed" if check.passed else "FAILED",
+            )
+    _console(stderr=False).print(table, soft_wrap=False)
+    for trial in fidelity.trials:
+        if trial.scores:
+            scores = ", ".join(f"{name} {value:.2f}" for name, value in trial.scores.items())
+            say(f"{trial.precision} scores: {scores}")

@@ -1,0 +1,53 @@
+"""The `maskwell` command."""
+
+import os
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from ..tasks.errors import MaskwellError
+from .console import ConsoleProgress, say
+from .evaluate import evaluate
+from .export import export
+from .predict import predict
+from .serve import serve
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for command in (export, serve, predict, evaluate):
+    app.command()(command)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib import metadata
+
+        say(f"maskwell {metadata.version('maskwell')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Export BERT-family models to ONNX and serve them fast, with scores you can trust."""
+
+
+def main() -> None:
+    # Texts are tokenised one at a time, so the tokenizer's own pool would only take up threads.
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that we clean up
+    try:
+        app()
+    except MaskwellError as error:
+        _fail(str(error))
+    except OSError as error:
+        _fail(f"{error}; check the path, its permissions and the free space on its disk")
+
+
+def _fail(message: str) -> None:
+    ConsoleProgress().note(f"Error: {message}")
+    sys.exit(2)

@@ -1,0 +1,36 @@
+"""Options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..tasks.readers.options import Format
+
+Name = Annotated[str, typer.Argument(metavar="NAME", help="A model in the repository.")]
+RepositoryPath = Annotated[
+    Path,
+    typer.Option(
+        "--repository", metavar="DIR", envvar="MASKWELL_REPOSITORY", help="The model repository."
+    ),
+]
+DEFAULT_REPOSITORY = Path("model_repository")
+
+_PANEL = "Reading files (detected if not given)"
+FileFormat = Annotated[Format | None, typer.Option("--format", rich_help_panel=_PANEL)]
+Encoding = Annotated[
+    str | None, typer.Option(help="Such as cp1252, if not UTF-8 or UTF-16.", rich_help_panel=_PANEL)
+]
+NoHeader = Annotated[
+    bool,
+    typer.Option("--no-header", help="Columns are then named 1, 2, ...", rich_help_panel=_PANEL),
+]
+TextColumn = Annotated[
+    str | None, typer.Option(help="The text, or QA's question.", rich_help_panel=_PANEL)
+]
+PairColumn = Annotated[
+    str | None, typer.Option(help="A pair's second text, or QA's context.", rich_help_panel=_PANEL)
+]
+LabelColumn = Annotated[
+    str | None, typer.Option(help="The label, score, tags or answers.", rich_help_panel=_PANEL)
+]

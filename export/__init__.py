@@ -1,0 +1,1 @@
+"""Checkpoint weights to ONNX graphs, published only through the fidelity gate."""

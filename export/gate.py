@@ -1,0 +1,105 @@
+"""The fidelity gate: does a graph give fp32's answers, whatever shares its batch?"""
+
+import math
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from ..runtime.evaluation import Progress
+from ..runtime.manifest import Check, Precision, Trial
+from ..runtime.pipeline import Pipeline
+from ..runtime.probes import probe_windows, relative_error
+from ..runtime.runner import Runner
+from ..runtime.settings import RuntimeSettings
+from ..tasks.base import AnyTask, Scores
+from ..tasks.registry import build_task
+from ..tasks.settings import QaSettings
+from ..tasks.tokens import Floats
+from .gate_data import GateData
+from .settings import GateSettings
+
+_BATCH_SAMPLE = 16
+_MAX_BATCH_DIFFERENCE = 1e-4  # in logits: room for a different order of summation, and no more
+
+
+@dataclass(frozen=True)
+class Run:
+    """What one graph made of the gate's inputs."""
+
+    precision: Precision
+    task: AnyTask  # for QA, with the threshold that is best for this graph
+    results: list[Any]
+    scores: Scores
+    sample_logits: list[Floats]
+    batch_difference: float
+
+
+def run_graph(
+    precision: Precision, runner: Runner, task: AnyTask, data: GateData, progress: Progress
+) -> Run:
+    with closing(Pipeline(task, runner, RuntimeSettings.read())) as pipeline:
+        stream = pipeline.stream(data.inputs, task.scoring_parameters)
+        results = list(progress.track(stream, f"Running {precision}", len(data.inputs)))
+
+    scores = {}
+    if data.examples:
+        labelled = results[: len(data.examples)]
+        scores = task.score(data.examples, labelled)
+        if isinstance(task.settings, QaSettings):
+            tuned = task.settings.model_copy(update={"null_threshold": scores["best_threshold"]})
+            task = build_task(tuned, task.encoder)
+            scores = task.score(data.examples, labelled)
+
+    sample = data.compared[:: max(len(data.compared) // _BATCH_SAMPLE, 1)][:_BATCH_SAMPLE]
+    windows = probe_windows(task, [data.inputs[index] for index in sample])
+    alone = [runner.run([window])[0] for window in windows]
+    difference = np.abs(np.concatenate(runner.run(windows)) - np.concatenate(alone)).max()
+    return Run(precision, task, results, scores, alone, float(difference))
+
+
+def judge(
+    candidate: Run, reference: Run, compared: Sequence[int], settings: GateSettings
+) -> Trial:
+    """The reference, judged against itself, only has to ignore its batch."""
+    checks = [
+        _check("logit change in a batch", candidate.batch_difference, "max", _MAX_BATCH_DIFFERENCE)
+    ]
+    if candidate is not reference:
+        task = candidate.task
+        same, total = task.agreement(
+            *([run.results[index] for index in compared] for run in (reference, candidate))
+        )
+        floor = settings.agreement_floor(task.decisions)
+        error = relative_error(reference.sample_logits, candidate.sample_logits)
+        checks += [
+            _check(f"{task.decisions} compared", total, "min", settings.min_decisions),
+            _check(f"% of {task.decisions} kept", 100 * same / total if total else 100, "min", floor),
+            _check("relative logit error", error, "max", settings.max_logit_error),
+        ]
+        if candidate.scores:
+            loss = reference.scores[task.main_score] - candidate.scores[task.main_score]
+            checks.append(_check(f"{task.main_score} lost", loss, "max", settings.max_score_loss))
+    return Trial(precision=candidate.precision, checks=checks, scores=candidate.scores)
+
+
+def describe_failure(trial: Trial) -> str:
+    return "; ".join(
+        f"{check.name} is {'not finite' if check.value is None else f'{check.value:.4g}'}, "
+        f"and must be at {'least' if check.bound == 'min' else 'most'} {check.limit:g}"
+        for check in trial.checks
+        if not check.passed
+    )
+
+
+def _check(name: str, value: float, bound: Literal["min", "max"], limit: float) -> Check:
+    value = round(value, 9)  # so that a loss of exactly the limit is not failed by float error
+    return Check(
+        name=name,
+        value=value if math.isfinite(value) else None,
+        bound=bound,
+        limit=limit,
+        passed=value >= limit if bound == "min" else value <= limit,
+    )

@@ -1,0 +1,172 @@
+"""A checkpoint's encoder and head as an ONNX graph with no padding anywhere.
+
+The tokens of a batch lie end to end, as [tokens, hidden]. Every operator works row by row, except
+attention, which runs once per text. So nothing in a text's result depends on its neighbours.
+"""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Protocol
+
+from onnx import GraphProto, TensorProto, helper
+
+from ..checkpoints.checkpoint import Checkpoint
+from ..checkpoints.weights import Layer, Linear, Norm
+from ..runtime.layout import INPUT_NAMES, OUTPUT_NAME
+from .builder import RUNTIME_DOMAIN, GraphBuilder
+
+
+class Products(Protocol):
+    """How a precision multiplies rows by weights."""
+
+    def __call__(self, graph: GraphBuilder, rows: str, linears: Mapping[str, Linear]) -> list[str]:
+        """`rows` times each named layer's weight. Biases are left to the next fused operator."""
+
+
+def float_products(graph: GraphBuilder, rows: str, linears: Mapping[str, Linear]) -> list[str]:
+    return [
+        graph.op("MatMul", rows, graph.weight(f"{name}.weight", linear.weight), output=name)
+        for name, linear in linears.items()
+    ]
+
+
+def write_graph(checkpoint: Checkpoint, path: Path, products: Products = float_products) -> None:
+    graph = GraphBuilder(path)
+    output_count = _Model(graph, checkpoint, products).build()
+    graph.save(
+        inputs=[
+            helper.make_tensor_value_info(
+                name, TensorProto.INT64, ["texts" if name == "lengths" else "tokens"]
+            )
+            for name in INPUT_NAMES
+        ],
+        outputs=[
+            helper.make_tensor_value_info(
+                OUTPUT_NAME,
+                TensorProto.FLOAT,
+                ["texts" if checkpoint.head == "text" else "tokens", output_count],
+            )
+        ],
+    )
+
+
+class _Model:
+    def __init__(self, graph: GraphBuilder, checkpoint: Checkpoint, products: Products) -> None:
+        self._graph = graph
+        self._config = checkpoint.config
+        self._weights = checkpoint.weights
+        self._head = checkpoint.head
+        self._products = products
+
+    def build(self) -> int:
+        """Add every node, and return the number of logits in a row."""
+        hidden = self._embed()
+        layer_count = self._config.num_hidden_layers
+        for index in range(layer_count):
+            # A text classifier reads one token, so its last layer computes only that row.
+            first_only = self._head == "text" and index == layer_count - 1
+            layer = self._weights.layer(index)
+            hidden = self._attention_block(hidden, f"layer.{index}", layer, first_only)
+            hidden = self._feed_forward_block(hidden, f"layer.{index}", layer)
+
+        # The head is tiny and its errors reach the answer undamped, so it stays in fp32.
+        if self._head == "text":
+            hidden = self._dense(hidden, "pooler", self._weights.pooler())
+            hidden = self._graph.op(self._config.family.pooler_activation.capitalize(), hidden)
+        classifier = self._weights.classifier(self._head)
+        self._dense(hidden, "classifier", classifier, output=OUTPUT_NAME)
+        return len(classifier.bias)
+
+    def _embed(self) -> str:
+        graph, tables = self._graph, self._weights.embeddings()
+        words = graph.op("Gather", graph.weight("embeddings.words", tables.words), "input_ids")
+        if tables.token_types is not None:
+            types = graph.weight("embeddings.token_types", tables.token_types)
+            if len(tables.token_types) > 1:
+                types = graph.op("Gather", types, "token_type_ids")
+            words = graph.op("Add", words, types)
+        positions = graph.weight("embeddings.positions", tables.positions)
+        positions = graph.op("Gather", positions, "position_ids")
+        return self._add_and_norm(words, positions, "embeddings.norm", tables.norm)
+
+    def _attention_block(self, hidden: str, name: str, layer: Layer, first_only: bool) -> str:
+        graph = self._graph
+        queries = {f"{name}.query": layer.query}
+        keys_and_values = {f"{name}.key": layer.key, f"{name}.value": layer.value}
+        if first_only:
+            key, value = self._products(graph, hidden, keys_and_values)
+            starts = graph.op("CumSum", "lengths", graph.constant(0), exclusive=1)
+            hidden = graph.op("Gather", hidden, starts)
+            [query] = self._products(graph, hidden, queries)
+        else:
+            query, key, value = self._products(graph, hidden, queries | keys_and_values)
+
+        # A key bias shifts all of a query's scores alike, which softmax ignores. Attention weights
+        # sum to one, so the value bias passes through and joins the next bias.
+        query = graph.op("Add", query, graph.weight(f"{name}.query.bias", layer.query.bias))
+        out = layer.attention_out
+        bias = graph.weight(f"{name}.attention_out.bias", out.bias + layer.value.bias @ out.weight)
+
+        per_text = graph.op(
+            "SequenceMap",
+            self._split(query, graph.constant(1) if first_only else "lengths"),
+            self._split(key, "lengths"),
+            self._split(value, "lengths"),
+            body=self._attention_of_one_text(name),
+        )
+        mixed = graph.op("ConcatFromSequence", per_text, axis=1)
+        mixed = graph.op("Squeeze", mixed, graph.constant([0]))
+        [update] = self._products(graph, mixed, {f"{name}.attention_out": out})
+        return self._add_and_norm(
+            update, hidden, f"{name}.attention_norm", layer.attention_norm, bias
+        )
+
+    def _split(self, rows: str, lengths: str) -> str:
+        """[tokens, hidden] to a sequence of [1, length, hidden], one per text."""
+        batch_of_one = self._graph.op("Unsqueeze", rows, self._graph.constant([0]))
+        return self._graph.op("SplitToSequence", batch_of_one, lengths, axis=1)
+
+    def _attention_of_one_text(self, name: str) -> GraphProto:
+        *inputs, output = (
+            helper.make_tensor_value_info(
+                f"{name}.text_{part}", TensorProto.FLOAT, [1, None, self._config.hidden_size]
+            )
+            for part in ("query", "key", "value", "mixed")
+        )
+        attention = helper.make_node(
+            "MultiHeadAttention",
+            [value.name for value in inputs],
+            [output.name],
+            domain=RUNTIME_DOMAIN,
+            num_heads=self._config.num_attention_heads,
+        )
+        return helper.make_graph([attention], f"{name}.attention", inputs, [output])
+
+    def _feed_forward_block(self, hidden: str, name: str, layer: Layer) -> str:
+        graph = self._graph
+        [wide] = self._products(graph, hidden, {f"{name}.expand": layer.expand})
+        bias = graph.weight(f"{name}.expand.bias", layer.expand.bias)
+        if self._config.hidden_act == "relu":
+            wide = graph.op("Relu", graph.op("Add", wide, bias))
+        else:
+            exact = self._config.hidden_act == "gelu"  # the other names mean its tanh form
+            wide = graph.fused("BiasGelu" if exact else "FastGelu", wide, bias)
+        [update] = self._products(graph, wide, {f"{name}.contract": layer.contract})
+        bias = graph.weight(f"{name}.contract.bias", layer.contract.bias)
+        return self._add_and_norm(update, hidden, f"{name}.output_norm", layer.output_norm, bias)
+
+    def _add_and_norm(self, update: str, residual: str, name: str, norm: Norm, *bias: str) -> str:
+        return self._graph.fused(
+            "SkipLayerNormalization",
+            update,
+            residual,
+            self._graph.weight(f"{name}.gain", norm.gain),
+            self._graph.weight(f"{name}.bias", norm.bias),
+            *bias,
+            epsilon=self._config.layer_norm_eps,
+        )
+
+    def _dense(self, rows: str, name: str, linear: Linear, output: str | None = None) -> str:
+        weight = self._graph.weight(f"{name}.weight", linear.weight)
+        bias = self._graph.weight(f"{name}.bias", linear.bias)
+        return self._graph.op("Gemm", rows, weight, bias, output=output)

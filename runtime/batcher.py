@@ -1,0 +1,152 @@
+"""Batching across requests: a bounded queue, and threads that each run one batch at a time."""
+
+import os
+import threading
+from collections.abc import Sequence
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ..tasks.tokens import Floats, Window
+from .errors import ModelError, OverloadedError
+from .runner import Runner
+from .scheduling import Schedule
+
+# Below this, reading the weights costs more than the arithmetic, so a batch is not worth splitting.
+_MIN_SHARE_TOKENS = 64
+
+
+@dataclass(eq=False)
+class _Job:
+    windows: Sequence[Window]
+    future: Future[list[Floats]] = field(default_factory=Future)
+    logits: dict[int, Floats] = field(default_factory=dict)
+
+
+class Batcher:
+    """There is no timer: a free stream takes what is waiting, and batches grow with the load."""
+
+    def __init__(
+        self, runner: Runner, *, streams: int, max_batch_tokens: int, max_queue_tokens: int
+    ) -> None:
+        self._runner = runner
+        self._max_batch_tokens = max_batch_tokens
+        self._max_queue_tokens = max_queue_tokens
+        self._schedule: Schedule[_Job] = Schedule()
+        self._lock = threading.RLock()
+        self._has_work = threading.Condition(self._lock)
+        self._has_room = threading.Condition(self._lock)
+        self._idle_streams = streams
+        self._closed = False
+        self._process_id = os.getpid()
+        self._streams = [
+            threading.Thread(target=self._serve, name="maskwell-stream", daemon=True)
+            for _ in range(streams)
+        ]
+        for stream in self._streams:
+            stream.start()
+
+    def submit(self, windows: Sequence[Window], *, wait: bool) -> Future[list[Floats]]:
+        """Queue one request. Cancelling the future frees its place.
+
+        When the queue is full this blocks if `wait`, and otherwise raises `OverloadedError`. An
+        empty queue takes a request of any size.
+        """
+        if os.getpid() != self._process_id:
+            raise ModelError("a model's threads do not survive a fork; load it in each process")
+        job = _Job(windows)
+        if not windows:
+            job.future.set_result([])
+            return job.future
+        lengths = [len(window) for window in windows]
+        allowed_ahead = self._max_queue_tokens - sum(lengths)
+        with self._lock:
+            while self._schedule and self._schedule.tokens > allowed_ahead:
+                if not wait:
+                    raise OverloadedError(
+                        f"the queue is full ({self._schedule.tokens:,} tokens are waiting); "
+                        "retry shortly"
+                    )
+                self._has_room.wait()
+            if self._closed:
+                raise _closed_error()
+            self._schedule.add(job, lengths)
+            self._has_work.notify()
+        job.future.add_done_callback(lambda _: self._drop(job))
+        return job.future
+
+    def close(self) -> None:
+        """Fail what is still waiting, and let running batches end."""
+        if os.getpid() != self._process_id:
+            return
+        with self._lock:
+            self._closed = True
+            for job in self._schedule.jobs():
+                _fail(job, _closed_error())
+            self._has_work.notify_all()
+        for stream in self._streams:
+            if stream is not threading.current_thread():
+                stream.join()
+
+    def _drop(self, job: _Job) -> None:
+        with self._lock:
+            self._schedule.drop(job)
+            self._has_room.notify_all()
+            job.logits = {}
+            job.windows = ()  # the future's callback keeps the job alive until the collector runs
+
+    def _serve(self) -> None:
+        while batch := self._next_batch():
+            self._run(batch)
+            with self._lock:
+                self._idle_streams += 1
+
+    def _next_batch(self) -> list[tuple[_Job, int, Window]]:
+        with self._lock:
+            self._has_work.wait_for(lambda: self._schedule or self._closed)
+            if self._closed:
+                return []
+            # Leave other idle streams their share, or a small request would use one core only.
+            share = max(-(-self._schedule.tokens // self._idle_streams), _MIN_SHARE_TOKENS)
+            batch = self._schedule.take(min(share, self._max_batch_tokens))
+            self._idle_streams -= 1
+            self._has_room.notify_all()
+            if self._schedule:
+                self._has_work.notify()
+            return [(job, index, job.windows[index]) for job, index in batch]
+
+    def _run(self, batch: list[tuple[_Job, int, Window]]) -> None:
+        try:
+            outputs = self._runner.run([window for _, _, window in batch])
+            if not all(np.isfinite(logits).all() for logits in outputs):
+                raise ModelError("the model's output is not finite; check the checkpoint's weights")
+        except Exception as error:
+            # Run each request again by itself, so that only the one at fault fails.
+            jobs = dict.fromkeys(job for job, _, _ in batch)
+            for job in jobs:
+                if len(jobs) == 1:
+                    _fail(job, error)
+                else:
+                    self._run([entry for entry in batch if entry[0] is job])
+            return
+
+        finished = []
+        with self._lock:
+            for (job, index, _), logits in zip(batch, outputs, strict=True):
+                job.logits[index] = logits
+                if len(job.logits) == len(job.windows):
+                    finished.append((job, [job.logits[i] for i in range(len(job.windows))]))
+        for job, result in finished:
+            with suppress(InvalidStateError):  # the caller has left
+                job.future.set_result(result)
+
+
+def _fail(job: _Job, error: Exception) -> None:
+    with suppress(InvalidStateError):
+        job.future.set_exception(error)
+
+
+def _closed_error() -> ModelError:
+    return ModelError("the model has been closed; load it again")

@@ -1,0 +1,11 @@
+"""The names of a model version's files and tensors. They are part of the stored format."""
+
+GRAPH_FILE = "model.onnx"
+MANIFEST_FILE = "manifest.json"
+TOKENIZER_FILE = "tokenizer.json"
+TRITON_CONFIG_FILE = "config.pbtxt"
+
+# The first three are [tokens], with the texts of a batch end to end; lengths is [texts].
+INPUT_NAMES = ("input_ids", "token_type_ids", "position_ids", "lengths")
+# [texts, labels] for a text classifier, else [tokens, outputs].
+OUTPUT_NAME = "logits"

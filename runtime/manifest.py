@@ -1,0 +1,97 @@
+"""manifest.json: everything about a model version that its graph does not say.
+
+This is a stored format. A change that older releases cannot read raises `FORMAT_VERSION`, and
+`read_manifest` keeps opening every earlier version.
+"""
+
+import json
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from ..tasks.errors import explain
+from ..tasks.settings import TaskSettings
+from .errors import ModelError
+from .layout import MANIFEST_FILE
+
+FORMAT_VERSION = 1
+Precision = Literal["fp32", "int8"]
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class Origin(_Record):
+    source: str  # a Hub id, or a folder's absolute path
+    revision: str | None
+    model_type: str
+    exported_at: str  # ISO 8601, UTC
+    maskwell_version: str
+
+
+class Check(_Record):
+    name: str
+    value: float | None  # None if it is not finite
+    bound: Literal["min", "max"]
+    limit: float
+    passed: bool
+
+
+class Trial(_Record):
+    """One precision, compared with fp32."""
+
+    precision: Precision
+    checks: list[Check]
+    scores: dict[str, float]  # empty without labelled data
+
+    @property
+    def passed(self) -> bool:
+        return all(check.passed for check in self.checks)
+
+
+class Fidelity(_Record):
+    verdict: str  # which precision was chosen, and why
+    calibrated_on: str | None
+    compared_on: str
+    trials: list[Trial]
+
+
+class Probe(_Record):
+    """An input, and what the tokenizer and the graph made of it at export."""
+
+    input: Any
+    ids: list[int]
+    logits: list[list[float]]
+
+
+class Manifest(_Record):
+    format_version: int = FORMAT_VERSION
+    precision: Precision
+    settings: TaskSettings
+    origin: Origin
+    fidelity: Fidelity
+    probes: list[Probe]
+    probe_tolerance: float  # largest accepted `relative_error` on the probes
+
+
+def write_manifest(manifest: Manifest, folder: Path) -> None:
+    (folder / MANIFEST_FILE).write_text(manifest.model_dump_json(indent=1) + "\n", "utf-8")
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST_FILE
+    try:
+        content = json.loads(path.read_bytes())
+        if content["format_version"] > FORMAT_VERSION:
+            raise ModelError(
+                f"{path} has format version {content['format_version']}, and this release reads "
+                f"up to {FORMAT_VERSION}; upgrade Maskwell"
+            )
+        return Manifest.model_validate(content)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        cause = explain(error) if isinstance(error, ValidationError) else repr(error)
+        raise ModelError(
+            f"{path} cannot be read ({cause}); restore the folder or export the model again"
+        ) from None

@@ -1,0 +1,122 @@
+"""Inputs to results: a task in front of a batcher. The gate and the service both run this."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from ..tasks.base import AnyTask, Encoded
+from ..tasks.errors import InputError, LimitError, MaskwellError
+from ..tasks.tokens import Floats, Window
+from ..tasks.validation import Parameters
+from .batcher import Batcher
+from .runner import Runner
+from .settings import RuntimeSettings
+
+# A stream of inputs is read this far ahead, twice over: enough to keep every core busy.
+_CHUNK_TOKENS = 8192
+
+
+@dataclass(frozen=True)
+class Request:
+    """Inputs that have been checked and tokenised, and can no longer be refused as bad."""
+
+    inputs: list[Encoded]
+    parameters: Parameters
+
+    @property
+    def windows(self) -> list[Window]:
+        return [window for encoded in self.inputs for window in encoded.windows]
+
+
+class Pipeline:
+    def __init__(self, task: AnyTask, runner: Runner, settings: RuntimeSettings) -> None:
+        self.task = task
+        self.runner = runner
+        self._batcher = Batcher(
+            runner,
+            streams=settings.stream_count,
+            max_batch_tokens=settings.max_batch_tokens,
+            max_queue_tokens=settings.max_queue_tokens,
+        )
+
+    def prepare(
+        self, inputs: Sequence[Any], parameters: Mapping[str, Any], max_tokens: int | None = None
+    ) -> Request:
+        request = Request([], self.task.parameters_type.parse(parameters))
+        tokens_left = max_tokens
+        for index, item in enumerate(inputs):
+            try:
+                encoded = self.task.encode(item, request.parameters, tokens_left)
+            except LimitError:
+                raise LimitError(
+                    f"the request needs more than {max_tokens:,} tokens, overlapping windows "
+                    "included; split it into smaller requests"
+                ) from None
+            except InputError as error:
+                raise InputError(f"input {index}: {error}" if len(inputs) > 1 else error) from None
+            request.inputs.append(encoded)
+            if tokens_left is not None:
+                tokens_left -= encoded.token_count
+        return request
+
+    def submit(self, request: Request, *, wait: bool = True) -> Future[list[Floats]]:
+        return self._batcher.submit(request.windows, wait=wait)
+
+    def run(self, request: Request) -> list[Floats]:
+        future = self.submit(request)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # after Ctrl-C, stop working for a caller who has left
+
+    def decode(self, request: Request, logits: Sequence[Floats]) -> list[Any]:
+        rest = iter(logits)
+        return [
+            self.task.decode(encoded, list(islice(rest, len(encoded.windows))), request.parameters)
+            for encoded in request.inputs
+        ]
+
+    def stream(self, inputs: Iterable[Any], parameters: Mapping[str, Any]) -> Iterator[Any]:
+        """Results in order, in flat memory.
+
+        A bad input yields its error instead of raising it, as does an input that is an error.
+        """
+        running: deque[tuple[list[Encoded | MaskwellError], Request, Future[list[Floats]]]]
+        running = deque()
+
+        def oldest_results() -> Iterator[Any]:
+            chunk, request, future = running.popleft()
+            results = iter(self.decode(request, future.result()))
+            return (next(results) if isinstance(row, Encoded) else row for row in chunk)
+
+        parsed = self.task.parameters_type.parse(parameters)
+        for chunk in self._chunks(inputs, parsed):
+            request = Request([row for row in chunk if isinstance(row, Encoded)], parsed)
+            running.append((chunk, request, self.submit(request)))
+            if len(running) == 2:
+                yield from oldest_results()
+        while running:
+            yield from oldest_results()
+
+    def _chunks(
+        self, inputs: Iterable[Any], parameters: Parameters
+    ) -> Iterator[list[Encoded | MaskwellError]]:
+        chunk: list[Encoded | MaskwellError] = []
+        tokens = 0
+        for item in inputs:
+            try:
+                row = item if isinstance(item, MaskwellError) else self.task.encode(item, parameters)
+            except InputError as error:
+                row = error
+            chunk.append(row)
+            tokens += row.token_count if isinstance(row, Encoded) else 1
+            if tokens >= _CHUNK_TOKENS:
+                yield chunk
+                chunk, tokens = [], 0
+        yield chunk
+
+    def close(self) -> None:
+        self._batcher.close()

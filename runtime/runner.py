@@ -1,0 +1,17 @@
+"""All that a back end must do."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from ..tasks.tokens import Floats, Window
+
+
+class Runner(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def run(self, windows: Sequence[Window]) -> list[Floats]:
+        """Each window's logits, as [rows, outputs]: one row, or one per token.
+
+        Several threads call this at once. A window's logits must not depend on the others.
+        """

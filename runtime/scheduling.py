@@ -1,0 +1,67 @@
+"""Which waiting windows run next. Policy only: no threads, clocks or tensors."""
+
+from bisect import bisect_left, bisect_right
+from collections import OrderedDict
+from collections.abc import Hashable, Sequence
+from typing import Generic, TypeVar
+
+JobT = TypeVar("JobT", bound=Hashable)
+
+# Lengths are similar within this factor; anything up to _SHORT_TOKENS counts as that long.
+_SIMILAR_FACTOR = 2
+_SHORT_TOKENS = 32
+# Jobs examined per batch, so that choosing one costs the same however long the queue is.
+_LOOKAHEAD_JOBS = 64
+
+
+class Schedule(Generic[JobT]):
+    """Jobs take turns to lead a batch, and the others fill it with windows of similar length.
+
+    A job that has led goes to the back, so a large request cannot hold up a small one, and every
+    job leads within as many batches as there are jobs ahead of it.
+    """
+
+    def __init__(self) -> None:
+        # job -> its waiting (length, index) pairs, shortest first
+        self._waiting: OrderedDict[JobT, list[tuple[int, int]]] = OrderedDict()
+        self.tokens = 0
+
+    def __bool__(self) -> bool:
+        return bool(self._waiting)
+
+    def add(self, job: JobT, lengths: Sequence[int]) -> None:
+        self._waiting[job] = sorted((length, index) for index, length in enumerate(lengths))
+        self.tokens += sum(lengths)
+
+    def drop(self, job: JobT) -> None:
+        self.tokens -= sum(length for length, _ in self._waiting.pop(job, ()))
+
+    def jobs(self) -> list[JobT]:
+        return list(self._waiting)
+
+    def take(self, max_tokens: int) -> list[tuple[JobT, int]]:
+        """The next batch, as (job, window index). Only a lone window can exceed `max_tokens`."""
+        leader = next(iter(self._waiting))
+        lead_length = self._waiting[leader][-1][0]  # longest first: a job then ends on short work
+        longest = max(lead_length, _SHORT_TOKENS) * _SIMILAR_FACTOR
+        shortest = lead_length / _SIMILAR_FACTOR
+        shortest = shortest if shortest > _SHORT_TOKENS else 0
+        room = max(max_tokens, lead_length)
+
+        batch = []
+        for _, (job, windows) in zip(range(_LOOKAHEAD_JOBS), self._waiting.items(), strict=False):
+            first = bisect_left(windows, shortest, key=_length)
+            while (stop := bisect_right(windows, min(longest, room), key=_length)) > first:
+                length, index = windows.pop(stop - 1)
+                batch.append((job, index))
+                room -= length
+                self.tokens -= length
+
+        self._waiting.move_to_end(leader)
+        for job in {job for job, _ in batch if not self._waiting[job]}:
+            del self._waiting[job]
+        return batch
+
+
+def _length(window: tuple[int, int]) -> int:
+    return window[0]

@@ -1,0 +1,45 @@
+"""How a loaded model uses the machine. Each field is also a MASKWELL_* variable."""
+
+from typing import Any, Self
+
+from pydantic import PositiveInt, ValidationError
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from ..tasks.errors import InputError, explain
+from .cpu import usable_cores
+
+
+class EnvironmentSettings(BaseSettings):
+    model_config = SettingsConfigDict(
+        env_prefix="MASKWELL_", env_ignore_empty=True, frozen=True, allow_inf_nan=False
+    )
+
+    @classmethod
+    def read(cls, **given: Any) -> Self:
+        """Given values other than None win over the environment."""
+        try:
+            return cls(**{name: value for name, value in given.items() if value is not None})
+        except ValidationError as error:
+            raise InputError(
+                f"bad setting {explain(error)}; correct the option or its MASKWELL_ variable"
+            ) from None
+
+
+class RuntimeSettings(EnvironmentSettings):
+    threads: PositiveInt | None = None  # in all; by default, every usable core
+    streams: PositiveInt | None = None  # batches that run at once; by default, one per thread
+    max_batch_tokens: PositiveInt = 384
+    max_queue_tokens: PositiveInt = 262_144
+
+    @property
+    def thread_count(self) -> int:
+        return self.threads or usable_cores()
+
+    @property
+    def stream_count(self) -> int:
+        return min(self.streams or self.thread_count, self.thread_count)
+
+    @property
+    def session_threads(self) -> int:
+        """ONNX Runtime's pool is shared by the streams, and each stream works beside it."""
+        return self.thread_count - self.stream_count + 1

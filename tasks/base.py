@@ -1,0 +1,87 @@
+"""The contract that evaluation, the fidelity gate and serving share with every task."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from .tokens import Floats, TextEncoder, Window
+from .validation import Parameters
+
+Scores = dict[str, float]
+
+
+@dataclass(frozen=True, slots=True)
+class Encoded:
+    """One input as the model reads it. Tasks add what they need to decode its logits."""
+
+    windows: list[Window]
+
+    @property
+    def token_count(self) -> int:
+        return sum(map(len, self.windows))
+
+
+class Example(NamedTuple):
+    """An input in its wire shape, and the right answer for it."""
+
+    input: Any
+    target: Any
+    place: str = ""  # its file and line, for error messages
+
+
+class Agreement(NamedTuple):
+    """How many of one run's decisions another run repeats."""
+
+    same: int
+    total: int
+
+
+SettingsT = TypeVar("SettingsT")
+ParametersT = TypeVar("ParametersT", bound=Parameters)
+EncodedT = TypeVar("EncodedT", bound=Encoded)
+
+
+class Task(ABC, Generic[SettingsT, ParametersT, EncodedT]):
+    parameters_type: type[ParametersT]
+    #: What `agreement` counts, for reports.
+    decisions: ClassVar[str]
+    #: Parameters whose results hold all that `score` needs.
+    scoring_parameters: ClassVar[dict[str, Any]] = {}
+
+    def __init__(self, settings: SettingsT, encoder: TextEncoder) -> None:
+        self.settings = settings
+        self.encoder = encoder
+
+    @property
+    @abstractmethod
+    def main_score(self) -> str:
+        """The key in `score`'s result by which two models are compared."""
+
+    @abstractmethod
+    def encode(
+        self, item: object, parameters: ParametersT, max_tokens: int | None = None
+    ) -> EncodedT:
+        """Check one input and cut it into windows, or raise `InputError`."""
+
+    @abstractmethod
+    def decode(self, encoded: EncodedT, logits: Sequence[Floats], parameters: ParametersT) -> Any:
+        """One input's result from each window's logits: [rows, outputs], a row per token or one."""
+
+    @abstractmethod
+    def score(self, examples: Sequence[Example], results: Sequence[Any]) -> Scores:
+        """Scores from 0 to 100, from results decoded with `scoring_parameters`."""
+
+    @abstractmethod
+    def agreement(self, reference: Sequence[Any], candidate: Sequence[Any]) -> Agreement:
+        """Compare two runs over the same inputs, both decoded with `scoring_parameters`."""
+
+
+AnyTask = Task[Any, Any, Any]
+
+
+def softmax(logits: Floats) -> Floats:
+    weights: Floats = np.exp(logits - logits.max(axis=-1, keepdims=True))
+    return weights / weights.sum(axis=-1, keepdims=True)

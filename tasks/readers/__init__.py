@@ -1,0 +1,1 @@
+"""Readers for files as users have them: tables, JSON lines, plain text, SQuAD and CoNLL."""

@@ -1,0 +1,135 @@
+"""Labels as a file spells them, to the targets that a task scores against."""
+
+import json
+import math
+import re
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import Any
+
+from ..errors import DataError, quote, quote_all
+from ..ner import TaggedWords
+from ..settings import NerSettings, TaskSettings
+from ..tags import OUTSIDE, chunk_tags, detect_scheme, split_tag
+from .options import Notify
+
+Convert = Callable[[Any], Any]
+_BOOLEANS = {"false": 0, "true": 1, "no": 0, "yes": 1}
+
+
+def target_converter(settings: TaskSettings, values: Sequence[Any], notify: Notify) -> Convert:
+    """It sees all of a file's values first, so that one spelling holds for the whole file."""
+    if settings.task == "qa":
+        return _gold_answers
+    if isinstance(settings, NerSettings):
+        _check_tags(values, settings.labels, notify)
+        return _tagged_words
+    if settings.task == "regression":
+        return _number
+    if settings.task == "classification":
+        return _label_converter(settings.labels, values, notify)
+
+    labels = settings.labels
+    rows = [_label_list(value, labels) for value in values]
+    if all(len(row) == len(labels) and all(_index(v) in (0, 1) for v in row) for row in rows):
+        return lambda value: {
+            label for label, on in zip(labels, _label_list(value, labels), strict=True) if _index(on)
+        }
+    convert = _label_converter(labels, [item for row in rows for item in row], notify)
+    return lambda value: {convert(item) for item in _label_list(value, labels)}
+
+
+def _label_converter(labels: Sequence[str], values: Sequence[Any], notify: Notify) -> Convert:
+    by_name = {_fold(label): label for label in labels}
+    by_position = not any(_fold(value) in by_name for value in values)
+
+    def convert(value: Any) -> str:
+        if value in labels:
+            return str(value)
+        if _fold(value) in by_name:
+            return by_name[_fold(value)]
+        if by_position and (index := _index(value)) in range(len(labels)):
+            return labels[index]
+        raise DataError(
+            f"{quote(value)} is not one of the model's labels; use the names {quote_all(labels)} "
+            f"throughout, or their positions 0 to {len(labels) - 1}"
+        )
+
+    if by_position and any(_index(value) is not None for value in values):
+        notify(f"labels are read as positions, from 0, in {quote_all(labels)}")
+    return convert
+
+
+def _fold(value: Any) -> str:
+    return str(value).strip().casefold().removesuffix(".0")
+
+
+def _index(value: Any) -> int | None:
+    text = _fold(value)
+    return int(text) if re.fullmatch("[0-9]{1,9}", text) else _BOOLEANS.get(text)
+
+
+def _label_list(value: Any, labels: Sequence[str]) -> list[Any]:
+    if isinstance(value, list):
+        return value
+    if value in labels:  # a name may hold a separator
+        return [value]
+    text = "" if value is None else str(value).strip().removeprefix("[").removesuffix("]")
+    return [item for part in re.split("[,;|]", text) if (item := part.strip(" '\""))]
+
+
+def _number(value: Any) -> float:
+    text = str(value).strip().replace("\u2212", "-")
+    if not re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", text):  # 1,234 could be either
+        text = text.replace(",", ".")
+    try:
+        if math.isfinite(number := float(text)):
+            return number
+    except ValueError:
+        pass
+    raise DataError(f"{quote(value)} is not a plain number; write it like 3.25 or 1200")
+
+
+def _gold_answers(value: Any) -> list[str]:
+    """From SQuAD's list of objects, the datasets library's object of lists, or plain strings."""
+    if isinstance(value, str) and value.startswith(('["', "[{", "[]", '{"')):
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError):
+            return [value]
+    if isinstance(value, dict):
+        value = value.get("text", value)
+    items = value if isinstance(value, list) else [] if value is None else [value]
+    texts = [item.get("text") if isinstance(item, dict) else item for item in items]
+    if not all(isinstance(text, str | int | float) for text in texts):
+        raise DataError(f"{quote(value)} is not an answer; give a string or a list of strings")
+    return [str(text) for text in texts if text != ""]
+
+
+def _tagged_words(value: tuple[Any, Any]) -> TaggedWords:
+    words, tags = value
+    if not isinstance(words, list) or not _is_strings(tags) or len(words) != len(tags):
+        raise DataError(
+            "NER needs a list of words and as many tags, written as names like 'B-PER' and not "
+            "as numbers; use CoNLL, or JSON lines with 'tokens' and 'tags'"
+        )
+    starts = list(accumulate((len(word) + 1 for word in words), initial=0))[:-1]
+    return TaggedWords(starts, [chunk for chunk in chunk_tags(tags) if chunk.kind != OUTSIDE])
+
+
+def _check_tags(values: Sequence[tuple[Any, Any]], labels: Sequence[str], notify: Notify) -> None:
+    sentences = [tags for _, tags in values if _is_strings(tags)]
+    known = {split_tag(label)[1] for label in labels} - {OUTSIDE}
+    used = {split_tag(tag)[1] for tags in sentences for tag in tags} - {OUTSIDE}
+    if used and not used & known:
+        raise DataError(
+            f"its entity types ({quote_all(sorted(used))}) are none of the model's "
+            f"({quote_all(sorted(known))}); rename them, or use another model"
+        )
+    notify(f"the tag scheme is {detect_scheme(sentences)}")
+    if used - known:
+        notify(f"the model cannot find {quote_all(sorted(used - known))}: these count as misses")
+
+
+def _is_strings(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(item, str) for item in value)

@@ -1,0 +1,68 @@
+"""Checks on inputs and parameters, made before anything is tokenised or queued."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from .errors import InputError, explain, quote_all
+
+_JSON_NAMES: dict[type, str] = {
+    bool: "a boolean",
+    dict: "an object",
+    float: "a number",
+    int: "a number",
+    list: "a list",
+    str: "a string",
+    type(None): "null",
+}
+
+
+class Parameters(BaseModel):
+    """A task's per-request options. Unknown names and wrong types are errors."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> Self:
+        if unknown := [name for name in given if name not in cls.model_fields]:
+            raise InputError(
+                f"unknown parameter {quote_all(unknown, most=3)}; "
+                f"this model takes {', '.join(cls.model_fields)}"
+            )
+        try:
+            # Clients send null for an option that the caller left out.
+            return cls(**{name: value for name, value in given.items() if value is not None})
+        except ValidationError as error:
+            raise InputError(f"bad parameter {explain(error)}") from None
+
+
+def kind_of(value: object) -> str:
+    return _JSON_NAMES.get(type(value), f"a {type(value).__name__}")
+
+
+def check_text(value: object, name: str) -> str:
+    if not isinstance(value, str):
+        raise InputError(f"{name} must be a string, not {kind_of(value)}")
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(
+            f"{name} has a lone surrogate (U+{ord(value[error.start]):04X}) at offset "
+            f"{error.start}, which is half of a character; remove it or send the whole pair"
+        ) from None
+    return value
+
+
+def check_fields(
+    value: object, shape: str, required: tuple[str, ...], optional: tuple[str, ...] = ()
+) -> dict[str, str]:
+    """Check an object of text fields. `shape` describes it in error messages."""
+    if not isinstance(value, Mapping):
+        raise InputError(f"an input must be {shape}, not {kind_of(value)}")
+    if unknown := [name for name in value if name not in required + optional]:
+        raise InputError(f"unknown field {quote_all(unknown, most=3)}; an input must be {shape}")
+    if missing := [name for name in required if name not in value]:
+        raise InputError(f"{quote_all(missing)} is missing; an input must be {shape}")
+    given = required + tuple(name for name in optional if value.get(name) is not None)
+    return {name: check_text(value[name], name) for name in given}

@@ -1,0 +1,44 @@
+"""Where words begin and end in raw text, much as they are split in annotated corpora."""
+
+import regex
+
+# Chinese and Japanese put no spaces between words, so each of these characters stands alone.
+_LETTER = r"[[\p{L}\p{N}\p{M}\u00ad\u200c\u200d]--[\p{Han}\p{Hiragana}]]"
+_APOSTROPHE = r"['\u2019]"
+_CLITIC = rf"{_APOSTROPHE}(?i:s|d|m|ll|re|ve)(?!{_LETTER})"
+_ELISION = r"(?i:[cdjlmnst]|qu|jusqu|lorsqu|puisqu|all|dall|dell|nell|sull|un)"
+
+_WORD = regex.compile(
+    rf"""
+      {_CLITIC}                                           # the 's of "Curie's"
+    | (?!.\p{{L}}*{_CLITIC}|n{_APOSTROPHE}t\b)
+      {_ELISION}{_APOSTROPHE}(?=\p{{L}})                  # the l' of "l'eau"
+    | (?:\p{{L}}\.){{2,}}(?![\p{{L}}\p{{N}}-])            # U.S.
+    | {_LETTER}++
+      (?:
+        (?:
+            [-\u2010\u2011_&]                             # Rolls-Royce, AT&T
+          | (?<=\d)[.,:/](?=\d)                           # 12.408,65
+          | (?<=\b\p{{L}})\.-? | \.(?=\p{{Ll}})           # U.S.-led, example.org
+          | (?!{_CLITIC}){_APOSTROPHE}                    # O'Brien
+        )
+        {_LETTER}++
+      )*+
+    | (?=\S)\X                                            # any other character, or one emoji
+    """,
+    regex.VERBOSE | regex.VERSION1,
+)
+_LETTERS_BEFORE = regex.compile(rf"{_LETTER}{{2,}}", regex.REVERSE | regex.VERSION1)
+_LETTERS_AFTER = regex.compile(rf"{_LETTER}{{2,}}", regex.VERSION1)
+
+
+def split_words(text: str) -> list[tuple[int, int]]:
+    """The (start, end) of every word and punctuation mark, in code points."""
+    return [match.span() for match in _WORD.finditer(text)]
+
+
+def widen_to_words(text: str, start: int, end: int) -> tuple[int, int]:
+    """Move each edge of a span outward while it lies between two letters."""
+    before = _LETTERS_BEFORE.match(text, 0, start + 1)
+    after = _LETTERS_AFTER.match(text, end - 1)
+    return before.start() if before else start, after.end() if after else end

@@ -8,7 +8,7 @@ from .families import Family
 from .source import CheckpointError, Source
 
 _ROLES = ("cls_token", "sep_token", "unk_token", "pad_token", "mask_token")
-_USUAL_SPECIALS = {
+_USUAL_SPECIALS: dict[str, tuple[str | dict[str, Any], ...]] = {
     "wordpiece": ("[CLS]", "[SEP]", "[UNK]", "[PAD]", "[MASK]"),
     "byte-level": ("<s>", "</s>", "<unk>", "<pad>", {"content": "<mask>", "lstrip": True}),
 }
@@ -51,6 +51,12 @@ def _from_vocabulary(source: Source, family: Family, options: dict[str, Any]) ->
     }
     cls, sep, unknown = (specials[role].content for role in _ROLES[:3])
     paths = [str(source.folder / name) for name in _VOCABULARY_FILES[family.tokenizer]]
+
+    def with_id(token: str) -> tuple[str, int]:
+        if (token_id := tokenizer.token_to_id(token)) is None:
+            raise ValueError(f"{token!r} is not in the vocabulary")
+        return token, token_id
+
     if family.tokenizer == "wordpiece":
         tokenizer = Tokenizer(models.WordPiece.from_file(paths[0], unk_token=unknown))
         tokenizer.normalizer = normalizers.BertNormalizer(
@@ -59,17 +65,13 @@ def _from_vocabulary(source: Source, family: Family, options: dict[str, Any]) ->
             lowercase=options.get("do_lower_case", True),
         )
         tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
-        tokenizer.post_processor = processors.BertProcessing(
-            (sep, tokenizer.token_to_id(sep)), (cls, tokenizer.token_to_id(cls))
-        )
+        tokenizer.post_processor = processors.BertProcessing(with_id(sep), with_id(cls))
     else:
         prefix_space = bool(options.get("add_prefix_space"))
         tokenizer = Tokenizer(models.BPE.from_file(paths[0], paths[1]))
         tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=prefix_space)
         tokenizer.post_processor = processors.RobertaProcessing(
-            (sep, tokenizer.token_to_id(sep)),
-            (cls, tokenizer.token_to_id(cls)),
-            add_prefix_space=prefix_space,
+            with_id(sep), with_id(cls), add_prefix_space=prefix_space
         )
     tokenizer.add_special_tokens(
         [token for token in specials.values() if tokenizer.token_to_id(token.content) is not None]
@@ -86,7 +88,9 @@ def _from_vocabulary(source: Source, family: Family, options: dict[str, Any]) ->
 
 
 def _added_token(description: str | dict[str, Any], *, special: bool) -> AddedToken:
-    fields = {"content": description} if isinstance(description, str) else description
+    fields: dict[str, Any] = (
+        {"content": description} if isinstance(description, str) else description
+    )
     special = fields.get("special", special)
     return AddedToken(
         fields["content"],

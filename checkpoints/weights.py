@@ -102,7 +102,11 @@ class Weights:
         return self._linear(self._family.pooler, hidden, hidden)
 
     def classifier(self, head: Head) -> Linear:
-        names = {"text": self._family.classifier, "token": TOKEN_CLASSIFIER, "span": SPAN_CLASSIFIER}
+        names = {
+            "text": self._family.classifier,
+            "token": TOKEN_CLASSIFIER,
+            "span": SPAN_CLASSIFIER,
+        }
         if f"{names[head]}.weight" not in self._locations:
             raise CheckpointError(
                 f"{self._source.name} has no trained head: {names[head]}.weight is not among its "

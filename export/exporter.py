@@ -14,7 +14,7 @@ from ..runtime.evaluation import Progress, check_examples
 from ..runtime.layout import GRAPH_FILE, TOKENIZER_FILE
 from ..runtime.manifest import Fidelity, Manifest, Origin, Precision, Probe, Trial, write_manifest
 from ..runtime.onnx_runner import OnnxRunner
-from ..runtime.probes import probe_windows, record_probes, relative_error
+from ..runtime.probes import record_probes, relative_error
 from ..runtime.repository import Repository
 from ..runtime.settings import RuntimeSettings
 from ..tasks.base import AnyTask, Example
@@ -27,12 +27,9 @@ from .gate_data import GateData, choose_gate_data
 from .graph import Products, float_products, write_graph
 from .int8 import Int8Products
 from .publishing import check_destination, publish, scratch_folder
-from .samples import builtin_inputs
+from .samples import stored_probes
 from .settings import GateSettings
 
-# Stored probes are built-in texts, so that none of the user's end up in the manifest.
-_STORED_PROBES = {"qa": 2, "ner": 2}
-_STORED_TEXT_PROBES = 8
 # Another processor rounds a few activations the other way, which moves int8 logits about as far
 # as they are from fp32's. A faulty kernel moves them many times further.
 _TOLERANCE_FACTOR = 3
@@ -74,7 +71,7 @@ def export_model(
         fp32 = _build(checkpoint, task, data, scratch, "fp32", float_products, progress)
         candidates = [fp32]
         if precision != "fp32":
-            windows = probe_windows(task, data.calibration)
+            windows = task.first_windows(data.calibration)
             peaks = measure_input_peaks(
                 fp32.folder / GRAPH_FILE, progress.track(windows, "Calibrating", len(windows))
             )
@@ -116,12 +113,10 @@ def _build(
     folder.mkdir()
     write_graph(checkpoint, folder / GRAPH_FILE, products)
     runner = OnnxRunner(folder / GRAPH_FILE, RuntimeSettings.read().session_threads)
-    inputs = builtin_inputs(task.settings, "probes")
-    count = _STORED_PROBES.get(task.settings.task, _STORED_TEXT_PROBES)
     return _Candidate(
         folder,
         run_graph(precision, runner, task, data, progress),
-        record_probes(task, runner, inputs[:: -(len(inputs) // count)][:count]),
+        record_probes(task.encoder, runner, stored_probes(task.settings), task.settings.max_length),
     )
 
 
@@ -130,7 +125,9 @@ def _verdict(chosen: Precision | None, lowest: Trial) -> str:
         return f"{lowest.precision} passed the gate"
     failure = f"{lowest.precision} failed the gate: {describe_failure(lowest)}."
     if lowest.precision == "int8":
-        failure += " Texts like your traffic, as --eval-data or --calibration-data, may let it pass."
+        failure += (
+            " Texts like your traffic, as --eval-data or --calibration-data, may let it pass."
+        )
     if chosen:
         return f"{chosen} was chosen, because {failure}"
     remedy = "Export with --precision fp32" if lowest.precision == "int8" else "Check the weights"

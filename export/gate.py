@@ -11,7 +11,7 @@ import numpy as np
 from ..runtime.evaluation import Progress
 from ..runtime.manifest import Check, Precision, Trial
 from ..runtime.pipeline import Pipeline
-from ..runtime.probes import probe_windows, relative_error
+from ..runtime.probes import relative_error
 from ..runtime.runner import Runner
 from ..runtime.settings import RuntimeSettings
 from ..tasks.base import AnyTask, Scores
@@ -54,15 +54,13 @@ def run_graph(
             scores = task.score(data.examples, labelled)
 
     sample = data.compared[:: max(len(data.compared) // _BATCH_SAMPLE, 1)][:_BATCH_SAMPLE]
-    windows = probe_windows(task, [data.inputs[index] for index in sample])
+    windows = task.first_windows([data.inputs[index] for index in sample])
     alone = [runner.run([window])[0] for window in windows]
     difference = np.abs(np.concatenate(runner.run(windows)) - np.concatenate(alone)).max()
     return Run(precision, task, results, scores, alone, float(difference))
 
 
-def judge(
-    candidate: Run, reference: Run, compared: Sequence[int], settings: GateSettings
-) -> Trial:
+def judge(candidate: Run, reference: Run, compared: Sequence[int], settings: GateSettings) -> Trial:
     """The reference, judged against itself, only has to ignore its batch."""
     checks = [
         _check("logit change in a batch", candidate.batch_difference, "max", _MAX_BATCH_DIFFERENCE)
@@ -76,7 +74,9 @@ def judge(
         error = relative_error(reference.sample_logits, candidate.sample_logits)
         checks += [
             _check(f"{task.decisions} compared", total, "min", settings.min_decisions),
-            _check(f"% of {task.decisions} kept", 100 * same / total if total else 100, "min", floor),
+            _check(
+                f"% of {task.decisions} kept", 100 * same / total if total else 100, "min", floor
+            ),
             _check("relative logit error", error, "max", settings.max_logit_error),
         ]
         if candidate.scores:

@@ -26,7 +26,11 @@ class GateData:
 
 
 def choose_gate_data(
-    settings: TaskSettings, examples: Sequence[Example], unlabelled: Sequence[Example], *, compare: bool
+    settings: TaskSettings,
+    examples: Sequence[Example],
+    unlabelled: Sequence[Example],
+    *,
+    compare: bool,
 ) -> GateData:
     """The user's texts come first, and built-in ones make up any shortfall.
 

@@ -10,7 +10,12 @@ from ..checkpoints.weights import Linear
 from ..tasks.tokens import Floats
 from .builder import GraphBuilder
 
-_ZERO_POINT = 128  # rows are stored unsigned, which is what the fast kernels take
+# Rows are stored unsigned, which is what the fast kernels take. The zero point divides the range
+# between the signs. GELU's outputs, the largest source of error, never go below -0.17, so their
+# positive side gets most of the range.
+_ZERO_POINT = 128
+_ZERO_POINT_AFTER_ACTIVATION = 32
+_ALPHA = 0.6  # the share of an outlier that smoothing moves into the weights
 _TINY = 1e-12
 
 
@@ -24,7 +29,8 @@ class Int8Products:
         weight_peaks = np.max([np.abs(each.weight).max(axis=1) for each in linears.values()], 0)
         divisors = smoothing_divisors(self.input_peaks[first], weight_peaks)
         rows = graph.op("Mul", rows, graph.weight(f"{first}.smoothing", 1 / divisors))
-        quantised, row_scales = _quantise_rows(graph, rows)
+        zero_point = _ZERO_POINT_AFTER_ACTIVATION if first.endswith("contract") else _ZERO_POINT
+        quantised, row_scales = _quantise_rows(graph, rows, zero_point)
 
         products = []
         for name, linear in linears.items():
@@ -35,18 +41,18 @@ class Int8Products:
                 graph.weight(f"{name}.weight", weight),
                 graph.constant(1, np.float32),
                 graph.weight(f"{name}.scale", scales),
-                graph.constant(_ZERO_POINT, np.uint8),
+                graph.constant(zero_point, np.uint8),
             )
             products.append(graph.op("Mul", product, row_scales, output=name))
         return products
 
 
 def smoothing_divisors(input_peaks: Floats, weight_peaks: Floats) -> Floats:
-    """SmoothQuant with alpha 0.5: an outlier channel's range is shared with its weights."""
+    """SmoothQuant: an outlier channel's range is shared with its weights."""
     # A channel that was quiet during calibration may not be later, so it is not amplified.
-    input_peaks = np.maximum(input_peaks, max(np.median(input_peaks), _TINY))
-    weight_peaks = np.maximum(weight_peaks, max(np.median(weight_peaks) / 8, _TINY))
-    divisors: Floats = np.sqrt(input_peaks / weight_peaks).astype(np.float32)
+    input_peaks = np.maximum(input_peaks, max(float(np.median(input_peaks)), _TINY))
+    weight_peaks = np.maximum(weight_peaks, max(float(np.median(weight_peaks)) / 8, _TINY))
+    divisors: Floats = (input_peaks**_ALPHA / weight_peaks ** (1 - _ALPHA)).astype(np.float32)
     return divisors
 
 
@@ -64,13 +70,20 @@ def quantise_weight(weight: Floats) -> tuple[NDArray[np.int8], Floats]:
     return np.rint(weight / scales).astype(np.int8), scales
 
 
-def _quantise_rows(graph: GraphBuilder, rows: str) -> tuple[str, str]:
+def _quantise_rows(graph: GraphBuilder, rows: str, zero_point: int) -> tuple[str, str]:
     """[tokens, channels] to uint8, and the [tokens, 1] scales that undo it."""
     channels = graph.constant([1])
-    highest = graph.op("ReduceMax", rows, channels, keepdims=0)
-    lowest = graph.op("ReduceMin", rows, channels, keepdims=0)
-    peaks = graph.op("Max", highest, graph.op("Neg", lowest), graph.constant(_TINY, np.float32))
-    scales = graph.op("Mul", peaks, graph.constant(1 / 127, np.float32))
-    zeros = graph.op("Expand", graph.constant(_ZERO_POINT, np.uint8), graph.op("Shape", scales))
+
+    def scale_to_fit(reduction: str, steps: int) -> str:
+        extremes = graph.op(reduction, rows, channels, keepdims=0)
+        return graph.op("Mul", extremes, graph.constant(1 / steps, np.float32))
+
+    scales = graph.op(
+        "Max",
+        scale_to_fit("ReduceMax", 255 - zero_point),
+        scale_to_fit("ReduceMin", -zero_point),
+        graph.constant(_TINY, np.float32),
+    )
+    zeros = graph.op("Expand", graph.constant(zero_point, np.uint8), graph.op("Shape", scales))
     quantised = graph.op("QuantizeLinear", rows, scales, zeros, axis=0)
     return quantised, graph.op("Unsqueeze", scales, channels)

@@ -6,7 +6,7 @@ This is a stored format. A change that older releases cannot read raises `FORMAT
 
 import json
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
@@ -59,9 +59,9 @@ class Fidelity(_Record):
 
 
 class Probe(_Record):
-    """An input, and what the tokenizer and the graph made of it at export."""
+    """Texts, and what the tokenizer and the graph made of them at export."""
 
-    input: Any
+    texts: list[str]  # one, or a pair
     ids: list[int]
     logits: list[list[float]]
 

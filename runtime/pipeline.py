@@ -108,7 +108,9 @@ class Pipeline:
         tokens = 0
         for item in inputs:
             try:
-                row = item if isinstance(item, MaskwellError) else self.task.encode(item, parameters)
+                row = (
+                    item if isinstance(item, MaskwellError) else self.task.encode(item, parameters)
+                )
             except InputError as error:
                 row = error
             chunk.append(row)

@@ -71,5 +71,5 @@ def load(
             f"{title} cannot be loaded ({error}); restore {folder} or export the model again"
         ) from None
     task = build_task(manifest.settings, encoder)
-    check_probes(manifest, task, runner, title)
+    check_probes(manifest, encoder, runner, title)
     return Predictor(name, int(folder.name), manifest, Pipeline(task, runner, settings))

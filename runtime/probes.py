@@ -1,12 +1,10 @@
 """Stored answers, checked at every load: a damaged file or a faulty int8 kernel shows here."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from ..tasks.base import AnyTask
-from ..tasks.tokens import Floats, Window
+from ..tasks.tokens import Floats, TextEncoder, Window
 from .errors import ModelError
 from .manifest import Manifest, Probe
 from .runner import Runner
@@ -19,20 +17,20 @@ def relative_error(expected: Sequence[Floats], actual: Sequence[Floats]) -> floa
     return float(np.linalg.norm(difference) / max(float(np.linalg.norm(reference)), 1e-6))
 
 
-def probe_windows(task: AnyTask, inputs: Sequence[Any]) -> list[Window]:
-    return [task.encode(item, task.parameters_type()).windows[0] for item in inputs]
+def record_probes(
+    encoder: TextEncoder, runner: Runner, samples: Sequence[Sequence[str]], max_length: int
+) -> list[Probe]:
+    probes = []
+    for texts in samples:
+        while len(window := _window(encoder, texts)) > max_length:
+            texts = [text[: len(text) // 2] for text in texts]
+        [logits] = runner.run([window])
+        probes.append(Probe(texts=list(texts), ids=window.ids.tolist(), logits=logits.tolist()))
+    return probes
 
 
-def record_probes(task: AnyTask, runner: Runner, inputs: Sequence[Any]) -> list[Probe]:
-    windows = probe_windows(task, inputs)
-    return [
-        Probe(input=item, ids=window.ids.tolist(), logits=logits.tolist())
-        for item, window, logits in zip(inputs, windows, runner.run(windows), strict=True)
-    ]
-
-
-def check_probes(manifest: Manifest, task: AnyTask, runner: Runner, title: str) -> None:
-    windows = probe_windows(task, [probe.input for probe in manifest.probes])
+def check_probes(manifest: Manifest, encoder: TextEncoder, runner: Runner, title: str) -> None:
+    windows = [_window(encoder, probe.texts) for probe in manifest.probes]
     if [window.ids.tolist() for window in windows] != [probe.ids for probe in manifest.probes]:
         raise ModelError(
             f"the tokenizer of {title} no longer gives the token ids that it gave at export; "
@@ -47,3 +45,9 @@ def check_probes(manifest: Manifest, task: AnyTask, runner: Runner, title: str) 
             f"or this processor computes {manifest.precision} differently; export it again on "
             "this machine"
         )
+
+
+def _window(encoder: TextEncoder, texts: Sequence[str]) -> Window:
+    """No task code is involved, so that a release which improves it still loads old models."""
+    template = encoder.single if len(texts) == 1 else encoder.pair
+    return template.fill(*(encoder.encode(text).ids for text in texts))

@@ -66,6 +66,10 @@ class Task(ABC, Generic[SettingsT, ParametersT, EncodedT]):
     ) -> EncodedT:
         """Check one input and cut it into windows, or raise `InputError`."""
 
+    def first_windows(self, items: Sequence[object]) -> list[Window]:
+        """A sample of what the model reads for these inputs."""
+        return [self.encode(item, self.parameters_type()).windows[0] for item in items]
+
     @abstractmethod
     def decode(self, encoded: EncodedT, logits: Sequence[Floats], parameters: ParametersT) -> Any:
         """One input's result from each window's logits: [rows, outputs], a row per token or one."""
@@ -84,4 +88,5 @@ AnyTask = Task[Any, Any, Any]
 
 def softmax(logits: Floats) -> Floats:
     weights: Floats = np.exp(logits - logits.max(axis=-1, keepdims=True))
-    return weights / weights.sum(axis=-1, keepdims=True)
+    weights /= weights.sum(axis=-1, keepdims=True)
+    return weights

@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -87,6 +88,7 @@ class Ner(Task[NerSettings, NerParameters, EncodedWords]):
         strategy = parameters.aggregation_strategy
         chances = _pool_pieces(softmax(self._merge(encoded.plan, logits)), encoded, strategy)
         tags = [self.settings.labels[index] for index in chances.argmax(axis=1)]
+        _close_stray_stops(tags, encoded)
         scores = chances.max(axis=1).tolist()
         if strategy == "none":
             chunks = [Chunk(split_tag(tag)[1], word, word + 1) for word, tag in enumerate(tags)]
@@ -153,6 +155,20 @@ def _pool_pieces(chances: Floats, encoded: EncodedWords, strategy: str) -> Float
     if strategy == "average":
         return np.stack([pieces.mean(axis=0) for pieces in words])
     return np.stack([pieces[pieces.max(axis=1).argmax()] for pieces in words])
+
+
+def _close_stray_stops(tags: list[str], encoded: EncodedWords) -> None:
+    """A full stop that touches the word before it never opens an entity.
+
+    Corpora keep it inside words like "Calif." and "1.", so the model was never taught its tag.
+    """
+    for index, ((_, end_before), (start, end)) in enumerate(pairwise(encoded.words.tolist()), 1):
+        if start == end_before and encoded.text[start:end] == ".":
+            prefix, kind = split_tag(tags[index])
+            if kind != split_tag(tags[index - 1])[1]:
+                tags[index] = OUTSIDE
+            elif prefix in "BS":
+                tags[index] = f"I-{kind}"
 
 
 def _on_words(entities: Entities, word_starts: list[int]) -> set[Chunk]:

@@ -60,7 +60,9 @@ class QuestionAnswering(Task[QaSettings, QaParameters, EncodedQuestion]):
         fields = check_fields(item, _SHAPE, ("question", "context"))
         window = parameters.max_seq_len or self.settings.window
         if window > self.settings.max_length:
-            raise InputError(f"max_seq_len can be at most {self.settings.max_length} for this model")
+            raise InputError(
+                f"max_seq_len can be at most {self.settings.max_length} for this model"
+            )
 
         whole_question = self.encoder.encode(fields["question"].strip()).ids
         if not whole_question:

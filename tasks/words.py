@@ -7,6 +7,7 @@ _LETTER = r"[[\p{L}\p{N}\p{M}\u00ad\u200c\u200d]--[\p{Han}\p{Hiragana}]]"
 _APOSTROPHE = r"['\u2019]"
 _CLITIC = rf"{_APOSTROPHE}(?i:s|d|m|ll|re|ve)(?!{_LETTER})"
 _ELISION = r"(?i:[cdjlmnst]|qu|jusqu|lorsqu|puisqu|all|dall|dell|nell|sull|un)"
+_ABBREVIATION = r"(?:Bros|Co|Corp|Dr|Ft|Gen|Gov|Inc|Jr|Ltd|Mr|Mrs|Ms|Mt|Prof|Rep|Sen|Sr|St)"
 
 _WORD = regex.compile(
     rf"""
@@ -14,6 +15,9 @@ _WORD = regex.compile(
     | (?!.\p{{L}}*{_CLITIC}|n{_APOSTROPHE}t\b)
       {_ELISION}{_APOSTROPHE}(?=\p{{L}})                  # the l' of "l'eau"
     | (?:\p{{L}}\.){{2,}}(?![\p{{L}}\p{{N}}-])            # U.S.
+    | \p{{Lu}}\.(?=\s\p{{Lu}})                            # the initial of "F. Scott"
+    | {_ABBREVIATION}\.(?!{_LETTER})
+    | [A-Z]{{1,3}}\$                                      # US$
     | {_LETTER}++
       (?:
         (?:

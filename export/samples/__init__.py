@@ -3,6 +3,7 @@
 They carry no labels: the gate compares a model with itself. Calibration and probes share no text.
 """
 
+import re
 from importlib.resources import files
 from typing import Any, Literal
 
@@ -28,7 +29,16 @@ def builtin_inputs(settings: TaskSettings, use: Use) -> list[Any]:
         {"text": question, "text_pair": context.partition(". ")[0] + "."}
         for context, question, *_ in passages
     ]
-    return [*remarks, *contexts[::4], *pairs]
+    sentences = [part for context in contexts for part in re.split(r"(?<=\w\w\.) ", context)]
+    return [*remarks, *sentences, *contexts[::4], *pairs]
+
+
+def stored_probes(settings: TaskSettings) -> list[list[str]]:
+    """A few texts and pairs for the manifest, which must hold none of the user's own."""
+    count = 2 if settings.task in ("qa", "ner") else 12  # those have logits for every token
+    inputs = builtin_inputs(settings, "probes")
+    chosen = inputs[:: len(inputs) // count][:count]
+    return [[item] if isinstance(item, str) else list(item.values()) for item in chosen]
 
 
 def _read(name: str) -> str:

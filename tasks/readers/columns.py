@@ -9,7 +9,9 @@ from ..settings import TaskSettings
 from .options import ReadOptions
 
 # Usual names, in order of preference, as `_simplify` writes them.
-_TEXTS = "text sentence inputs input review comment commenttext message tweet utterance content body"
+_TEXTS = (
+    "text sentence inputs input review comment commenttext message tweet utterance content body"
+)
 _PAIRS = (
     "text+textpair sentence1+sentence2 premise+hypothesis question1+question2 question+sentence "
     "1string+2string texta+textb text1+text2 sentencea+sentenceb query+passage"

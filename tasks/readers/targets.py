@@ -33,7 +33,9 @@ def target_converter(settings: TaskSettings, values: Sequence[Any], notify: Noti
     rows = [_label_list(value, labels) for value in values]
     if all(len(row) == len(labels) and all(_index(v) in (0, 1) for v in row) for row in rows):
         return lambda value: {
-            label for label, on in zip(labels, _label_list(value, labels), strict=True) if _index(on)
+            label
+            for label, on in zip(labels, _label_list(value, labels), strict=True)
+            if _index(on)
         }
     convert = _label_converter(labels, [item for row in rows for item in row], notify)
     return lambda value: {convert(item) for item in _label_list(value, labels)}
@@ -48,7 +50,7 @@ def _label_converter(labels: Sequence[str], values: Sequence[Any], notify: Notif
             return str(value)
         if _fold(value) in by_name:
             return by_name[_fold(value)]
-        if by_position and (index := _index(value)) in range(len(labels)):
+        if by_position and (index := _index(value)) is not None and index < len(labels):
             return labels[index]
         raise DataError(
             f"{quote(value)} is not one of the model's labels; use the names {quote_all(labels)} "

@@ -1,0 +1,51 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --constraint constraints.txt
+PACKAGES := checkpoints cli export runtime service tasks
+MODELS ?= sentiment=distilbert-base-uncased-finetuned-sst-2-english \
+	qa=deepset/roberta-base-squad2 \
+	ner=dslim/bert-base-NER
+
+.PHONY: help setup serve test lint format bench pins
+
+help:  ## List the targets
+	@sed -n 's/^\([a-z]*\):.*## /\1\t/p' Makefile
+
+setup: .venv/.installed  ## Build .venv with the pinned versions
+
+serve: setup  ## Export three public models and serve them; ARGS="--port 8000" adds options
+	$(BIN)/maskwell serve $(MODELS) $(ARGS)
+
+test: setup  ## Run the tests
+	$(BIN)/pytest $(ARGS)
+
+lint: setup build/types/maskwell  ## Check style, types and the import layers
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy $(addprefix -p maskwell.,$(PACKAGES))
+	$(BIN)/lint-imports
+
+format: setup  ## Format the code
+	$(BIN)/ruff check --fix-only --quiet .
+	$(BIN)/ruff format .
+
+bench: setup  ## Compare with the peers; DATA is a folder laid out as in docs/benchmarks.md
+	$(if $(DATA),,$(error Give the data folder: make bench DATA=path))
+	$(BIN)/python -m loadtests.in_process sentiment $(DATA)/sst2/dev.tsv
+	$(BIN)/python -m loadtests.in_process ner $(DATA)/conll2003/eng.testa --examples 300
+	$(BIN)/python -m loadtests.over_http sentiment $(DATA)/sst2/dev.tsv
+	$(BIN)/python -m loadtests.memory sentiment $(DATA)/sst2/dev.tsv
+
+pins:  ## Rewrite constraints.txt from what .venv holds
+	$(BIN)/python -m pip freeze --exclude-editable | sed 's/+cpu$$//' > constraints.txt
+
+.venv/.installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit("Maskwell needs Python 3.11 or later; try make PYTHON=python3.11" if sys.version_info < (3, 11) else 0)'
+	$(PYTHON) -m venv .venv
+	$(PIP) --editable '.[bench,dev]'
+	touch $@
+
+# mypy finds a package by its folder's name, and ours is the checkout itself.
+build/types/maskwell:
+	mkdir -p $(@D)
+	ln -sfn ../.. $@

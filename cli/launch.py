@@ -1,0 +1,121 @@
+"""Starting BentoML for `maskwell serve`, and saying when it is ready or why it is not."""
+
+import ipaddress
+import json
+import os
+import shlex
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection, HTTPException
+from pathlib import Path
+from typing import Any
+
+from ..service.settings import STARTUP_ERROR_VARIABLE, ServerSettings
+from ..tasks.errors import InputError, MaskwellError, quote
+from .console import ConsoleProgress, say
+
+_SERVICE = "maskwell.service.app:Maskwell"
+_POLL_INTERVAL_S = 0.1
+_EXAMPLES = {
+    "qa": {"question": "Where does the Nile end?", "context": "The Nile ends in Egypt."},
+    "ner": "Marie Curie moved from Warsaw to Paris.",
+}
+_TEXT_EXAMPLE = "A warm, funny and moving film."
+
+
+def check_address(host: str, port: int) -> str:
+    """The IP address of `host`, once it is known that the port is free there."""
+    try:
+        # IPv4 first, which is what people mean by localhost.
+        family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
+        socket.create_server((str(address[0]), port), family=family).close()
+    except (OSError, UnicodeError) as error:
+        raise InputError(
+            f"cannot listen on port {port} of {quote(host)} ({error}); "
+            "choose another --port or --host"
+        ) from None
+    return str(address[0])
+
+
+def run_child(arguments: Sequence[str]) -> int:
+    with _child(arguments, {}) as process:
+        return _exit_status(process)
+
+
+def run_server(settings: ServerSettings) -> int:
+    progress = ConsoleProgress()
+    address = ipaddress.ip_address(settings.host)
+    if not address.is_loopback:
+        progress.note(f"Warning: anyone who can reach {address} can use these models")
+    local = "127.0.0.1" if address.version == 4 else "::1"
+    local = local if address.is_unspecified else settings.host
+
+    # BentoML wipes parts of its home at start, so each server gets its own.
+    with tempfile.TemporaryDirectory(prefix="maskwell-serve-") as home:
+        startup_error = Path(home, "startup-error")
+        environment = {
+            **settings.as_environment(),
+            "BENTOML_HOME": home,
+            STARTUP_ERROR_VARIABLE: str(startup_error),
+        }
+        arguments = ["-m", "bentoml", "serve", _SERVICE, "--working-dir", home, "--quiet"]
+        arguments += ["--host", settings.host, "--port", str(settings.port)]
+        progress.note("Loading the models and checking their stored probes")
+        with _child(arguments, environment) as process:
+            while process.poll() is None:
+                # BentoML would restart a worker that cannot load its models for ever.
+                if startup_error.exists():
+                    raise MaskwellError(startup_error.read_text("utf-8"))
+                if models := _served_models(local, settings.port):
+                    _announce(f"[{local}]" if ":" in local else local, settings.port, models)
+                    break
+                time.sleep(_POLL_INTERVAL_S)
+            return _exit_status(process)
+
+
+@contextmanager
+def _child(
+    arguments: Sequence[str], environment: Mapping[str, str]
+) -> Iterator["subprocess.Popen[bytes]"]:
+    """A Python process that is asked to stop, and waited for, when we stop."""
+    # -P: a folder in the working directory must not stand in for a package.
+    process = subprocess.Popen(
+        [sys.executable, "-P", *arguments], env={**os.environ, **environment}
+    )
+    stop = signal.signal(signal.SIGTERM, lambda *_: process.terminate())
+    try:
+        yield process
+    finally:
+        process.terminate()
+        process.wait()
+        signal.signal(signal.SIGTERM, stop)
+
+
+def _exit_status(process: "subprocess.Popen[bytes]") -> int:
+    status = process.wait()
+    return 128 - status if status < 0 else status  # as a shell reports a signal
+
+
+def _served_models(host: str, port: int) -> list[dict[str, Any]]:
+    try:
+        with closing(HTTPConnection(host, port, timeout=1)) as connection:
+            connection.request("GET", "/models")
+            return list(json.load(connection.getresponse())["models"])
+    except (OSError, HTTPException, ValueError, KeyError):
+        return []
+
+
+def _announce(host: str, port: int, models: Sequence[Mapping[str, Any]]) -> None:
+    url = f"http://{host}:{port}"
+    say(f"Ready at {url}")
+    for model in models:
+        body = json.dumps({"inputs": _EXAMPLES.get(model["task"], _TEXT_EXAMPLE)})
+        command = ["curl", f"{url}/models/{model['name']}", "-d", body]
+        say("{name} (version {version}, {task}, {precision}):".format_map(model))
+        say(f"  {shlex.join(command)}")

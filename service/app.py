@@ -1,0 +1,85 @@
+"""The BentoML service: `bentoml serve maskwell.service.app:Maskwell`."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import bentoml
+
+from ..tasks.errors import MaskwellError
+from .bodies import CheckBodies
+from .handlers import Handlers
+from .routes import build_routes, reply, reply_to_error, unless_disconnected
+from .schemas import Answer, ClassifyRequest, Entity, LabelScore, NerRequest, QaRequest
+from .settings import STARTUP_ERROR_VARIABLE, ServerSettings
+
+_settings = ServerSettings.read()
+
+
+def _handlers() -> Handlers:
+    handlers: Handlers = bentoml.get_current_service().handlers
+    return handlers
+
+
+def _report_to_launcher(error: Exception) -> None:
+    """Under `maskwell serve`, end quietly: the launcher shows the message and stops BentoML."""
+    if path := os.environ.get(STARTUP_ERROR_VARIABLE):
+        draft = Path(f"{path}.draft")
+        draft.write_text(str(error), "utf-8")
+        draft.replace(path)
+        os._exit(2)
+
+
+@bentoml.service(
+    name="maskwell",
+    workers=1,  # one process feeds every core, and holds each model once
+    traffic={"timeout": _settings.timeout_s + 5},  # ours comes first, with our error body
+    logging={"access": {"enabled": False}},
+    metrics={"enabled": False},  # BentoML's are labelled by raw path, so they grow without bound
+    tracing={"excluded_urls": ".*"},  # its largest cost per request, even with no exporter
+)
+@bentoml.asgi_app(build_routes(_handlers, lambda: Maskwell.openapi_spec.asdict()), path="/")
+class Maskwell:
+    """Classification, question answering and named entities with BERT-family models."""
+
+    def __init__(self) -> None:
+        try:
+            self.handlers = Handlers.load(_settings)
+        except (MaskwellError, OSError) as error:
+            _report_to_launcher(error)
+            raise
+
+    @bentoml.api(input_spec=ClassifyRequest)
+    async def classify(self, text: str, text_pair: str | None, **rest: Any) -> list[LabelScore]:
+        """The labels of a text or a pair, best first."""
+        return await self._answer("classify", {"text": text, "text_pair": text_pair}, **rest)
+
+    @bentoml.api(input_spec=QaRequest)
+    async def qa(self, question: str, context: str, **rest: Any) -> Answer:
+        """The span of the context that answers the question, or no answer.
+
+        With `top_k` above 1, the reply is a list of these.
+        """
+        return await self._answer("qa", {"question": question, "context": context}, **rest)
+
+    @bentoml.api(input_spec=NerRequest)
+    async def ner(self, text: str, **rest: Any) -> list[Entity]:
+        """The named entities of a text, as slices of it."""
+        return await self._answer("ner", text, **rest)
+
+    @bentoml.on_shutdown
+    def close(self) -> None:
+        self.handlers.close()
+
+    async def _answer(self, route: str, item: Any, model: str | None, **parameters: Any) -> Any:
+        # A finished Response, because BentoML would rewrite the status and body of an exception.
+        try:
+            predictor = self.handlers.find_for_route(route, model)
+            work = self.handlers.predict(predictor, [item], parameters)
+            [result] = await unless_disconnected(Maskwell.context.request, work)
+            return reply(predictor, result)
+        except Exception as error:
+            return reply_to_error(error)
+
+
+Maskwell.add_asgi_middleware(CheckBodies, max_bytes=_settings.max_body_bytes)

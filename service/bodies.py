@@ -1,0 +1,97 @@
+"""Request bodies: their size limit, their JSON, and their outer shape."""
+
+import json
+from typing import Any
+
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from ..tasks.errors import InputError, LimitError, quote_all
+from ..tasks.validation import Parameters, check_text, kind_of
+from .errors import MalformedRequestError, error_response
+from .schemas import TYPED_REQUESTS
+
+_INFERENCE_SHAPE = 'send {"inputs": ..., "parameters": {...}}'
+
+
+class CheckBodies:
+    """Reads each body before its route does.
+
+    BentoML has no size limit, and it answers a bad body on a typed route by logging a traceback
+    that quotes the user's text, so such a body must not reach it.
+    """
+
+    def __init__(self, app: ASGIApp, max_bytes: int) -> None:
+        self._app = app
+        self._max_bytes = max_bytes
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or scope["method"] != "POST":
+            return await self._app(scope, receive, send)
+        try:
+            body = await self._read(scope, receive)
+            if body is None:
+                return None
+            if schema := TYPED_REQUESTS.get(scope["path"]):
+                body = _checked_typed_body(body, schema)
+                MutableHeaders(scope=scope)["content-type"] = "application/json"
+        except InputError as error:
+            return await error_response(error)(scope, receive, send)
+
+        unread: list[Message] = [{"type": "http.request", "body": body}]
+
+        async def replay() -> Message:
+            return unread.pop() if unread else await receive()
+
+        return await self._app(scope, replay, send)
+
+    async def _read(self, scope: Scope, receive: Receive) -> bytes | None:
+        """None if the client left before it had sent everything."""
+        declared = int(Headers(scope=scope).get("content-length", 0))  # a chunked body has none
+        body = bytearray()
+        more = True
+        while max(declared, len(body)) <= self._max_bytes:
+            if not more:
+                return bytes(body)
+            message = await receive()
+            if message["type"] == "http.disconnect":
+                return None
+            body += message.get("body", b"")
+            more = message.get("more_body", False)
+        raise LimitError(
+            f"the body is over the limit of {self._max_bytes:,} bytes; "
+            "split it into smaller requests"
+        )
+
+
+def parse_inference_body(body: bytes) -> tuple[Any, dict[str, Any]]:
+    """The inputs and the parameters."""
+    content = _parse_object(body, _INFERENCE_SHAPE)
+    if unknown := [name for name in content if name not in ("inputs", "parameters")]:
+        raise MalformedRequestError(f"unknown field {quote_all(unknown, 3)}; {_INFERENCE_SHAPE}")
+    if "inputs" not in content:
+        raise MalformedRequestError(f"'inputs' is missing; {_INFERENCE_SHAPE}")
+    parameters = content.get("parameters")
+    if not isinstance(parameters, dict | None):
+        raise MalformedRequestError(f"'parameters' is {kind_of(parameters)}; {_INFERENCE_SHAPE}")
+    return content["inputs"], parameters or {}
+
+
+def _checked_typed_body(body: bytes, schema: type[Parameters]) -> bytes:
+    content = _parse_object(body, f"send an object with {', '.join(schema.model_fields)}")
+    for name in schema.model_fields:
+        if isinstance(content.get(name), str):
+            check_text(content[name], name)
+    return schema.parse(content).model_dump_json().encode()
+
+
+def _parse_object(body: bytes, remedy: str) -> dict[str, Any]:
+    try:
+        content = json.loads(body)
+    except RecursionError:
+        raise MalformedRequestError(f"the JSON is nested too deeply; {remedy}") from None
+    except ValueError as error:
+        raise MalformedRequestError(f"the body is not UTF-8 JSON ({error}); {remedy}") from None
+    if not isinstance(content, dict):
+        raise MalformedRequestError(f"the body is {kind_of(content)}; {remedy}")
+    return content

@@ -1,0 +1,86 @@
+"""The routes in the Hugging Face Inference shape, mounted on the BentoML service."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+from starlette.applications import Starlette
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from ..runtime import Predictor
+from ..tasks.errors import quote
+from .bodies import parse_inference_body
+from .errors import error_response, failure, json_response
+from .handlers import ROUTE_TASKS, Handlers, describe
+
+T = TypeVar("T")
+_ROUTES = ["GET /models", "POST /models/NAME", *(f"POST /{route}" for route in ROUTE_TASKS)]
+_CLIENT_LEFT = 499  # nobody reads it, but logs do
+
+
+def build_routes(handlers: Callable[[], Handlers], openapi: Callable[[], Any]) -> Starlette:
+    async def index(_: Request) -> Response:
+        # BentoML's own page here would load a script from Google.
+        return json_response({"name": "Maskwell", "routes": _ROUTES, "openapi": "/docs.json"})
+
+    async def list_models(_: Request) -> Response:
+        return json_response({"models": [describe(each) for each in handlers().models.values()]})
+
+    async def one_model(request: Request) -> Response:
+        try:
+            model = handlers().find(request.path_params["name"])
+            if request.method != "POST":
+                return reply(model, describe(model))
+            inputs, parameters = parse_inference_body(await request.body())
+            is_list = isinstance(inputs, list)
+            work = handlers().predict(model, inputs if is_list else [inputs], parameters)
+            results = await unless_disconnected(request, work)
+            # InferenceClient takes [0] of a classifier's reply, so that one stays wrapped.
+            wrapped = is_list or model.task in ROUTE_TASKS["classify"]
+            return reply(model, results if wrapped else results[0])
+        except Exception as error:
+            return reply_to_error(error)
+
+    async def describe_api(_: Request) -> Response:
+        return json_response(openapi())
+
+    async def wrong_route(request: Request) -> Response:
+        asked = f"{request.method} {quote(request.url.path)}"
+        return failure(404, "not_found", f"there is no {asked}; use {', '.join(_ROUTES)}")
+
+    return Starlette(
+        routes=[
+            Route("/", index),
+            Route("/docs.json", describe_api),
+            Route("/models", list_models),
+            Route("/models/{name:path}", one_model, methods=["GET", "POST"]),
+            Route("/{path:path}", wrong_route, methods=["GET", "POST", "PUT", "PATCH", "DELETE"]),
+        ]
+    )
+
+
+def reply(model: Predictor, content: Any) -> Response:
+    headers = {"X-Model-Name": model.name, "X-Model-Version": str(model.version)}
+    return json_response(content, headers=headers)
+
+
+def reply_to_error(error: Exception) -> Response:
+    if isinstance(error, ClientDisconnect):
+        return Response(status_code=_CLIENT_LEFT)
+    return error_response(error)
+
+
+async def unless_disconnected(request: Request, work: Coroutine[Any, Any, T]) -> T:
+    """Do `work`, but drop it if the client leaves. The request's body must have been read."""
+    task = asyncio.ensure_future(work)
+    departure = asyncio.ensure_future(request.receive())  # after the body, only that can come
+    try:
+        await asyncio.wait((task, departure), return_when=asyncio.FIRST_COMPLETED)
+        if not task.done():
+            raise ClientDisconnect
+        return task.result()
+    finally:
+        task.cancel()
+        departure.cancel()

@@ -1,8 +1,8 @@
 """A checkpoint's config.json: the shape of its encoder, and the task of its head."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
+from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError, model_validator
 
 from ..tasks.errors import explain, quote
 from ..tasks.settings import ClassificationSettings, NerSettings, QaSettings, TaskSettings
@@ -29,6 +29,12 @@ class ModelConfig(BaseModel):
     pad_token_id: int = 1  # only RoBERTa's matters, so this is its default
     id2label: dict[int, str] = {}
     problem_type: str | None = None
+
+    @model_validator(mode="after")
+    def _check_heads(self) -> Self:
+        if self.hidden_size % self.num_attention_heads:
+            raise ValueError("num_attention_heads does not divide hidden_size")
+        return self
 
     @property
     def family(self) -> Family:

@@ -1,8 +1,10 @@
 """Errors that a user can fix. Each message names the cause and the remedy."""
 
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
-from pydantic import ValidationError
+if TYPE_CHECKING:  # `maskwell --help` imports this module
+    from pydantic import ValidationError
 
 _QUOTED_CHARS = 60
 
@@ -35,7 +37,7 @@ def quote_all(values: Iterable[object], most: int = 20) -> str:
     return ", ".join(shown[:most]) + rest
 
 
-def explain(error: ValidationError) -> str:
+def explain(error: "ValidationError") -> str:
     """Pydantic's first few complaints on one line, without the offending values."""
     return "; ".join(
         f"{'.'.join(map(str, item['loc']))}: {item['msg']}".removeprefix(": ")

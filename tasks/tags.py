@@ -45,4 +45,4 @@ def detect_scheme(sentences: Iterable[Sequence[str]]) -> str:
                 opens_with_b = split_tag(tags[chunk.start])[0] == "B"
                 opened_by_b += opens_with_b
                 opened_by_i += not opens_with_b
-    return "IOB1" if opened_by_i > opened_by_b else "IOB2"
+    return "IOB1" if opened_by_i >= max(opened_by_b, 1) else "IOB2"

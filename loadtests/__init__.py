@@ -1,0 +1,1 @@
+"""Side-by-side benchmarks. docs/benchmarks.md has their method and results."""

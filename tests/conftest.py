@@ -1,0 +1,40 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+os.environ |= {
+    "BENTOML_DO_NOT_TRACK": "True",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "ORT_DISABLE_TELEMETRY": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+}
+for variable in [name for name in os.environ if name.startswith("MASKWELL_")]:
+    del os.environ[variable]
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def checkpoints(tmp_path_factory):
+    """A folder with a tiny checkpoint for each task, named after it."""
+    from . import tiny
+
+    folder = tmp_path_factory.mktemp("checkpoints")
+    for task in tiny.HEADS:
+        tiny.save_checkpoint(folder / task, task, "roberta" if task == "qa" else "bert")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def repository(checkpoints, tmp_path_factory):
+    """Those checkpoints in int8. Random weights make near ties, so the gate is lenient here."""
+    from maskwell.export.settings import GateSettings
+
+    from .support import export
+
+    root = tmp_path_factory.mktemp("repository")
+    for folder in checkpoints.iterdir():
+        export(folder, root, folder.name, precision="int8", gate=GateSettings(min_agreement=50))
+    return root

@@ -22,14 +22,15 @@ def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
     """A folder that is removed afterwards or, if the process is killed, by the next export."""
     parent = parent or Path(tempfile.gettempdir())
     for leftover in parent.glob(f"{_SCRATCH_PREFIX}*"):
-        # A live export holds its folder's lock, and takes it before it writes anything there.
+        # A live export holds its folder's lock, and takes it before it makes the inner folder.
         with suppress(OSError), _locked(leftover, fcntl.LOCK_NB):
             if any(leftover.iterdir()):
                 shutil.rmtree(leftover)
     folder = Path(tempfile.mkdtemp(prefix=_SCRATCH_PREFIX, dir=parent))
     with _locked(folder):
         try:
-            yield folder
+            (folder / "work").mkdir()
+            yield folder / "work"
         finally:
             shutil.rmtree(folder, ignore_errors=True)
 

@@ -6,8 +6,8 @@ from typing import Any
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ..tasks.errors import InputError, LimitError, quote_all
-from ..tasks.validation import Parameters, check_text, kind_of
+from ..tasks.errors import LimitError, quote_all
+from ..tasks.validation import Parameters, kind_of
 from .errors import MalformedRequestError, error_response
 from .schemas import TYPED_REQUESTS
 
@@ -35,7 +35,7 @@ class CheckBodies:
             if schema := TYPED_REQUESTS.get(scope["path"]):
                 body = _checked_typed_body(body, schema)
                 MutableHeaders(scope=scope)["content-type"] = "application/json"
-        except InputError as error:
+        except Exception as error:  # BentoML would leave the client waiting until its timeout
             return await error_response(error)(scope, receive, send)
 
         unread: list[Message] = [{"type": "http.request", "body": body}]
@@ -79,9 +79,6 @@ def parse_inference_body(body: bytes) -> tuple[Any, dict[str, Any]]:
 
 def _checked_typed_body(body: bytes, schema: type[Parameters]) -> bytes:
     content = _parse_object(body, f"send an object with {', '.join(schema.model_fields)}")
-    for name in schema.model_fields:
-        if isinstance(content.get(name), str):
-            check_text(content[name], name)
     return schema.parse(content).model_dump_json().encode()
 
 

@@ -30,6 +30,10 @@ class Parameters(BaseModel):
                 f"unknown parameter {quote_all(unknown, most=3)}; "
                 f"this model takes {', '.join(cls.model_fields)}"
             )
+        for name, value in given.items():
+            for item in value if isinstance(value, list) else [value]:
+                if isinstance(item, str):
+                    check_text(item, name)
         try:
             # Clients send null for an option that the caller left out.
             return cls(**{name: value for name, value in given.items() if value is not None})

@@ -13,7 +13,7 @@ _WORD = regex.compile(
     rf"""
       {_CLITIC}                                           # the 's of "Curie's"
     | (?!.\p{{L}}*{_CLITIC}|n{_APOSTROPHE}t\b)
-      {_ELISION}{_APOSTROPHE}(?=\p{{L}})                  # the l' of "l'eau"
+      {_ELISION}{_APOSTROPHE}(?=\s?\p{{L}})               # the l' of "l'eau"
     | (?:\p{{L}}\.){{2,}}(?![\p{{L}}\p{{N}}-])            # U.S.
     | \p{{Lu}}\.(?=\s\p{{Lu}})                            # the initial of "F. Scott"
     | {_ABBREVIATION}\.(?!{_LETTER})

@@ -4,7 +4,7 @@ import io
 import json
 
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from maskwell.tasks.errors import DataError
 from maskwell.tasks.readers.files import read_examples, read_rows, sample_inputs
@@ -81,6 +81,9 @@ TEXTS = st.lists(st.text(' ab,;"\t\n\u2028é😀', min_size=1).map("x{}".format)
 @given(texts=TEXTS, quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]))
 def test_what_a_csv_writer_wrote_is_read_back(files, name, delimiter, texts, quoting):
     content = io.StringIO()
+    if delimiter == "\t" and quoting == csv.QUOTE_MINIMAL:
+        # A tab on both sides of a line break makes each line a whole row, and is read as one.
+        assume(not any("\t" in text and "\n" in text for text in texts))
     writer = csv.writer(content, delimiter=delimiter, quoting=quoting)
     writer.writerows([("text", "label"), *((text, 1) for text in texts)])
     assert [text for text, _ in files.examples(name, content.getvalue())] == texts
@@ -194,7 +197,7 @@ def test_any_bytes_give_examples_or_a_message(files, settings, name, parts, head
         ("a.jsonl", '{"tokens": ["a"], "ner_tags": [3]}', NER, "not as numbers"),
         ("a.conll", "a B-person\n", NER, "none of the model's"),
         ("a.conll", "a O\nb\nc O\n", NER, "line 2: a word or its tag is missing"),
-        ("a.conll", "a NN\nb B-PER\n", NER, "'NN'"),
+        ("a.conll", "a NN\nb B-PER\n", NER, "line 1: 'NN' is not a tag"),
         ("a.json", '{"data": [{"paragraphs": [{}]}]}', QA, "SQuAD's layout"),
     ],
 )

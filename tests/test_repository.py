@@ -115,7 +115,7 @@ def test_changed_weights_fail_the_stored_probes(root):
     with (path.parent / place["location"]).open("r+b") as file:
         file.seek(int(place["offset"]))
         file.write(bytes(int(place["length"]) // 2))
-    with pytest.raises(ModelError, match="no longer gives the results .* export it again"):
+    with pytest.raises(ModelError, match=r"no longer gives the results .* export it again"):
         load("ner", root)
 
 

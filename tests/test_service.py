@@ -60,7 +60,7 @@ def test_reply_shapes(http, expected, name):
 
 def test_the_hugging_face_client_with_every_parameter_that_it_sends(server, expected):
     def call(name, method, *arguments, **parameters):
-        client = InferenceClient(f"{server.url}/models/{name}", token=False)
+        client = InferenceClient(f"{server.url}/models/{name}", token="unused")
         return getattr(client, method)(*arguments, **parameters)
 
     options = {"top_k": 2, "function_to_apply": "sigmoid"}

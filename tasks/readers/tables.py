@@ -1,7 +1,7 @@
 """CSV and TSV, as programs and spreadsheets write them."""
 
 import csv
-import re
+import io
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
@@ -13,8 +13,6 @@ from .options import Notify, Record
 _DELIMITERS = ("\t", ",", ";", "|")
 _MAX_TITLE_LINES = 10
 _MAX_FIELD_CHARS = 1 << 24
-# A whole field in quotes, which it needed: it holds a doubled quote, a tab or a line break.
-_NEEDED_QUOTES = re.compile(r'(?:^|\t)"[^"]*+(?:""[^"]*+)++"(?=[\t\r\n]|$)', re.MULTILINE)
 
 _Cells = tuple[int, list[str] | DataError]  # with the number of the row's first line
 CheckHeader = Callable[[Sequence[str]], object]  # raises DataError if the names will not do
@@ -33,15 +31,15 @@ def read_table(
     else:
         header_line, first = 0, next(line for line in lines.head if line.strip())
         delimiter = next((each for each in delimiters if each in first), usual_delimiter)
-        _, cells = next(_quoted_rows(lines.head, delimiter))
-        width = len(first.split(delimiter) if delimiter == "\t" else _or_empty(cells))
+        _, cells = next(_rows(lines.head, delimiter, None), (0, []))
+        width = len(cells) if isinstance(cells, list) else first.count(delimiter) + 1
         names = [str(number) for number in range(1, max(width, 1) + 1)]
 
-    body = islice(lines, header_line, None)
-    if delimiter == "\t" and not _tabs_are_quoted(lines.head[max(header_line - 1, 0) :]):
-        rows = _plain_rows(body)
-    else:
-        rows = _quoted_rows(body, delimiter)
+    # GLUE's TSV files hold stray quotes that are plain text, while spreadsheets quote as in CSV.
+    sample = [line for line in lines.head[max(header_line - 1, 0) :] if line.strip()]
+    quotes_everything = all(line.startswith('"') for line in sample[: 1 if header_line else 5])
+    lenient_width = len(names) if delimiter == "\t" and not quotes_everything else None
+    rows = _rows(islice(lines, header_line, None), delimiter, lenient_width)
     # With no header, tab-separated rows may go on past the first row's columns, as STS-B's do.
     allow_extra = not check_header and delimiter == "\t"
     for number, (line, cells) in enumerate(rows, 1):
@@ -80,33 +78,11 @@ def _split_line(line: str, delimiter: str) -> list[str]:
     return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
 
 
-def _or_empty(cells: list[str] | DataError) -> list[str]:
-    return [] if isinstance(cells, DataError) else cells
+def _rows(lines: Iterable[str], delimiter: str, lenient_width: int | None) -> Iterator[_Cells]:
+    """Rows by CSV's rules. An unclosed quote costs its own line, not those that it swallowed.
 
-
-def _tabs_are_quoted(head: list[str]) -> bool:
-    """GLUE's TSV files hold stray quotes that are plain text; spreadsheets quote as in CSV."""
-    quoted = [cells for _, cells in _quoted_rows(head, "\t")]
-    # The last rows are not judged, because the sample may end inside one.
-    if any(isinstance(cells, DataError) for cells in quoted[: max(len(quoted) - 5, 0)]):
-        return False
-    quoted_widths = {len(_or_empty(cells)) for cells in quoted}
-    plain_widths = {len(_or_empty(cells)) for _, cells in _plain_rows(head)}
-    return (
-        bool(_NEEDED_QUOTES.search("".join(head)))
-        or len(quoted_widths) < len(plain_widths)
-        or all(line.startswith('"') for line in head[:3] if line.strip())
-    )
-
-
-def _plain_rows(lines: Iterable[str]) -> Iterator[_Cells]:
-    for number, line in enumerate(lines, 1):
-        if line.strip():
-            yield number, line.rstrip("\r\n").split("\t")
-
-
-def _quoted_rows(lines: Iterable[str], delimiter: str) -> Iterator[_Cells]:
-    """Rows by CSV's rules. An unclosed quote costs its own line, not those that it swallowed."""
+    Given `lenient_width`, the table's, quotes that no CSV writer would have put there are text.
+    """
     source = enumerate(lines, 1)
     returned: deque[tuple[int, str]] = deque()
     taken: list[tuple[int, str]] = []
@@ -117,22 +93,39 @@ def _quoted_rows(lines: Iterable[str], delimiter: str) -> Iterator[_Cells]:
             yield entry[1]
 
     while True:
+        taken.clear()
         try:
-            for cells in csv.reader(feed(), delimiter=delimiter, strict=True):
-                if any(cell.strip() for cell in cells):
-                    yield taken[0][0], _unpad(cells, taken[0][1], delimiter)
-                taken.clear()
+            cells = next(csv.reader(feed(), delimiter=delimiter, strict=True))
+            if lenient_width and not _needed_its_quotes(cells, taken, lenient_width):
+                raise csv.Error
+        except StopIteration:
             return
         except csv.Error as error:
-            remedy = 'close the quote, and write a quote inside a field as ""'
-            yield taken[0][0], DataError(f"the quoting is broken ({error}); {remedy}")
             returned.extendleft(reversed(taken[1:]))
-            taken.clear()
+            if not lenient_width:
+                remedy = 'close the quote, and write a quote inside a field as ""'
+                yield taken[0][0], DataError(f"the quoting is broken ({error}); {remedy}")
+                continue
+            cells = taken[0][1].rstrip("\r\n").split(delimiter)
+        if any(cell.strip() for cell in cells):
+            is_typed = not lenient_width and len(taken) == 1
+            yield taken[0][0], _unpad(cells, taken[0][1], delimiter) if is_typed else cells
+
+
+def _needed_its_quotes(cells: list[str], lines: list[tuple[int, str]], width: int) -> bool:
+    if len(cells) != width:
+        return False
+    if len(lines) > 1:  # if each line is a whole row, two stray quotes have paired up
+        return any(line.count("\t") + 1 < width for _, line in lines)
+    written = io.StringIO()
+    csv.writer(written, delimiter="\t").writerow(cells)
+    return written.getvalue().rstrip("\r\n") == lines[0][1].rstrip("\r\n")
 
 
 def _unpad(cells: list[str], line: str, delimiter: str) -> list[str]:
     """People type `1, "a, b"`. Other leading spaces stay, as offsets count from them."""
-    return _split_line(line, delimiter) if any(cell.startswith(' "') for cell in cells) else cells
+    is_padded = any(cell.startswith(' "') for cell in cells) and f'{delimiter} "' in line
+    return _split_line(line, delimiter) if is_padded else cells
 
 
 def _name_cells(

@@ -23,7 +23,7 @@ def target_converter(settings: TaskSettings, values: Sequence[Any], notify: Noti
         return _gold_answers
     if isinstance(settings, NerSettings):
         _check_tags(values, settings.labels, notify)
-        return _tagged_words
+        return lambda value: _tagged_words(value, settings.labels)
     if settings.task == "regression":
         return _number
     if settings.task == "classification":
@@ -108,13 +108,16 @@ def _gold_answers(value: Any) -> list[str]:
     return [str(text) for text in texts if text != ""]
 
 
-def _tagged_words(value: tuple[Any, Any]) -> TaggedWords:
+def _tagged_words(value: tuple[Any, Any], labels: Sequence[str]) -> TaggedWords:
     words, tags = value
     if not isinstance(words, list) or not _is_strings(tags) or len(words) != len(tags):
         raise DataError(
             "NER needs a list of words and as many tags, written as names like 'B-PER' and not "
             "as numbers; use CoNLL, or JSON lines with 'tokens' and 'tags'"
         )
+    for tag in tags:
+        if tag not in (*labels, OUTSIDE) and split_tag(tag)[1] == tag:
+            raise DataError(f"{quote(tag)} is not a tag; write tags like 'O', 'B-PER' and 'I-PER'")
     starts = list(accumulate((len(word) + 1 for word in words), initial=0))[:-1]
     return TaggedWords(starts, [chunk for chunk in chunk_tags(tags) if chunk.kind != OUTSIDE])
 

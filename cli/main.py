@@ -1,5 +1,6 @@
 """The `maskwell` command."""
 
+import io
 import os
 import signal
 import sys
@@ -40,6 +41,8 @@ def main() -> None:
     # Texts are tokenised one at a time, so the tokenizer's own pool would only take up threads.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that we clean up
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a path or a label may not fit an ASCII locale
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app()
     except MaskwellError as error:

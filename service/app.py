@@ -14,6 +14,16 @@ from .schemas import Answer, ClassifyRequest, Entity, LabelScore, NerRequest, Qa
 from .settings import STARTUP_ERROR_VARIABLE, ServerSettings
 
 _settings = ServerSettings.read()
+# The checkout is the package, so a Bento's source must be installed before it can be imported.
+_SOURCE = (
+    "pyproject.toml constraints.txt README.md LICENSE checkpoints cli export runtime service tasks"
+)
+_image = (
+    bentoml.images.Image(lock_python_packages=False)
+    .python_packages("bentoml")  # commands that follow a package list run after the copy
+    .build_include(*_SOURCE.split())
+    .run("uv pip install --constraint src/constraints.txt ./src")
+)
 
 
 def _handlers() -> Handlers:
@@ -32,6 +42,7 @@ def _report_to_launcher(error: Exception) -> None:
 
 @bentoml.service(
     name="maskwell",
+    image=_image,
     workers=1,  # one process feeds every core, and holds each model once
     traffic={"timeout": _settings.timeout_s + 5},  # ours comes first, with our error body
     logging={"access": {"enabled": False}},

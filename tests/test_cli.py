@@ -124,6 +124,13 @@ def test_mistakes_exit_2_with_a_message(maskwell, tmp_path, arguments, message):
     assert_refused(maskwell(*arguments.split()), message)
 
 
+def test_an_ascii_locale_changes_nothing(repository, tmp_path):
+    (tmp_path / "in.txt").write_text("Zoë 東京\n", "utf-8")
+    arguments = ["predict", "ner", "--input", tmp_path / "in.txt", "--repository", repository]
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    assert run(*arguments, env=os.environ | ascii_only).stdout == run(*arguments).stdout != ""
+
+
 def test_serve_explains_why_it_cannot_start(maskwell, repository, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert_refused(maskwell("serve", "--port", taken.getsockname()[1]), "another --port")

@@ -186,6 +186,8 @@ def test_any_bytes_give_examples_or_a_message(files, settings, name, parts, head
     ("name", "content", "settings", "message"),
     [
         ("a.csv", "a,1\nb,0\n", SINGLE, "--no-header"),
+        ("a.csv", "id,label\n7,1\n", SINGLE, "--text-column"),
+        ("a.csv", "sentence2,label\nhalf,1\n", SINGLE, "--text-column"),
         ("a.csv", "text,mood\na,1\n", SINGLE, "--label-column"),
         ("a.csv", "text,text,label\na,b,1\n", SINGLE, "repeats 'text'"),
         ("a.csv", "text,label\na,1\nb,2\n", SINGLE, "line 3: '2' is not one of the model's labels"),

@@ -28,6 +28,8 @@ _TARGETS = {
     "classification": "label labels goldlabel category class intent sentiment target quality "
     "isduplicate tags",
 }
+# Row numbers and halves of a pair: if only these are left, the text's column is missing.
+_NOT_A_TEXT = re.compile(r"id|idx|index|row|unnamed0|premise|hypothesis|textpair|\D+[12]")
 
 
 class Columns(NamedTuple):
@@ -63,7 +65,8 @@ def choose_columns(
     if options.text_column:
         inputs = (given(options.text_column), *inputs[1 : 2 if settings.task == "qa" else 1])
     others = [name for name in names if name and name not in targets]
-    if not inputs and len(others) == 1 and (targets or not options.header):
+    is_only_choice = len(others) == 1 and not _NOT_A_TEXT.fullmatch(_simplify(others[0]))
+    if not inputs and is_only_choice and (targets or not options.header):
         inputs = (others[0],)
     if inputs and options.pair_column:
         inputs = (inputs[0], given(options.pair_column))

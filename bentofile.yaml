@@ -1,0 +1,19 @@
+# `bentoml build` packs the source and the exported models. service/app.py describes the image.
+service: "maskwell.service.app:Maskwell"
+include:
+  - "pyproject.toml"
+  - "README.md"
+  - "LICENSE"
+  - "constraints.txt"
+  - "checkpoints/"
+  - "cli/"
+  - "export/"
+  - "runtime/"
+  - "service/"
+  - "tasks/"
+  - "model_repository/"
+exclude:
+  - "__pycache__/"
+envs:
+  - name: BENTOML_DO_NOT_TRACK
+    value: "True"

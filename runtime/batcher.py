@@ -86,8 +86,9 @@ class Batcher:
             for job in self._schedule.jobs():
                 _fail(job, _closed_error())
             self._has_work.notify_all()
-        for stream in self._streams:
-            if stream is not threading.current_thread():
+        # The collector can close us from a stream, which may hold the lock that the others need.
+        if threading.current_thread() not in self._streams:
+            for stream in self._streams:
                 stream.join()
 
     def _drop(self, job: _Job) -> None:

@@ -53,7 +53,8 @@ class Classification(Task[ClassificationSettings, ClassificationParameters, Enco
             texts = [check_text(item, "the text")]
         else:
             texts = list(check_fields(item, _SHAPE, ("text",), ("text_pair",)).values())
-        parts = [self.encoder.encode(text).ids for text in texts]
+        enough = max_tokens if parameters.long_text == "windows" else self.settings.max_length
+        parts = [self.encoder.encode(text, enough).ids for text in texts]
         template = self.encoder.single if len(parts) == 1 else self.encoder.pair
         room = self.settings.max_length - template.special_count
         length = sum(map(len, parts))
@@ -62,7 +63,7 @@ class Classification(Task[ClassificationSettings, ClassificationParameters, Enco
             return EncodedText(self._slide(parts, template, max_tokens), truncated=False)
         if length > room and parameters.long_text == "error":
             raise InputError(
-                f"the text has {length + template.special_count} tokens and the model reads "
+                f"the text has at least {length + template.special_count} tokens and the model reads "
                 f"{self.settings.max_length}; shorten it, or set long_text to 'windows' or "
                 "'truncate'"
             )

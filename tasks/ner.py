@@ -14,7 +14,7 @@ from .settings import NerSettings
 from .tags import OUTSIDE, Chunk, chunk_tags, split_tag
 from .tokens import Floats, Ids
 from .validation import Parameters, check_text
-from .windows import WindowPlan, default_overlap, plan_windows
+from .windows import WindowPlan, check_budget, default_overlap, plan_windows
 from .words import split_words
 
 Entities = list[dict[str, Any]]
@@ -55,7 +55,8 @@ class Ner(Task[NerSettings, NerParameters, EncodedWords]):
         self, item: object, parameters: NerParameters, max_tokens: int | None = None
     ) -> EncodedWords:
         text = check_text(item, "an input")
-        words = split_words(text)
+        words = split_words(text, None if max_tokens is None else max_tokens + 1)
+        check_budget(len(words), max_tokens)  # early, as tokenising many words takes much memory
         encoding = self.encoder.encode_words([text[start:end] for start, end in words])
         ids = encoding.ids
         template = self.encoder.single

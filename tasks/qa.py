@@ -64,11 +64,11 @@ class QuestionAnswering(Task[QaSettings, QaParameters, EncodedQuestion]):
                 f"max_seq_len can be at most {self.settings.max_length} for this model"
             )
 
-        whole_question = self.encoder.encode(fields["question"].strip()).ids
+        whole_question = self.encoder.encode(fields["question"].strip(), window).ids
         if not whole_question:
             raise InputError("the question is empty; send one to answer")
         question = whole_question[: parameters.max_question_len]
-        context = self.encoder.encode(fields["context"])
+        context = self.encoder.encode(fields["context"], max_tokens)
         context_ids = context.ids
         passage = Passage(fields["context"], context.offsets)
         if not passage.has_text.any():

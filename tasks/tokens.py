@@ -11,6 +11,9 @@ from tokenizers import Encoding, Tokenizer
 Ids = NDArray[np.int64]
 Floats = NDArray[np.float32]
 
+_CHUNK_CHARS = 1 << 16
+_CUT_WORD_TOKENS = 512  # a margin: a word that is cut in two is tokenised differently
+
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Window:
@@ -61,7 +64,20 @@ class TextEncoder:
         self.single = Template(tokenizer.encode("a"))
         self.pair = Template(tokenizer.encode("a", "a"))
 
-    def encode(self, text: str) -> Encoding:
+    def encode(self, text: str, enough: int | None = None) -> Encoding:
+        """The tokens of `text`; or of its start only, if that alone has more than `enough`.
+
+        A token takes some 500 bytes here, so a huge text that will be cut or refused is not
+        tokenised whole.
+        """
+        if enough is not None and len(text) > _CHUNK_CHARS:
+            counted = 0
+            for end in range(_CHUNK_CHARS, len(text), _CHUNK_CHARS):
+                counted += len(self.encode(text[end - _CHUNK_CHARS : end]))
+                if counted > enough + 2 * _CUT_WORD_TOKENS:
+                    start = self.encode(text[:end])
+                    if len(start) > enough + _CUT_WORD_TOKENS:
+                        return start
         # The batch call releases the GIL, which matters for long texts.
         encoding: Encoding = self._tokenizer.encode_batch([text], add_special_tokens=False)[0]
         return encoding

@@ -1,5 +1,7 @@
 """Where words begin and end in raw text, much as they are split in annotated corpora."""
 
+from itertools import islice
+
 import regex
 
 # Chinese and Japanese put no spaces between words, so each of these characters stands alone.
@@ -12,9 +14,9 @@ _ABBREVIATION = r"(?:Bros|Co|Corp|Dr|Ft|Gen|Gov|Inc|Jr|Ltd|Mr|Mrs|Ms|Mt|Prof|Rep
 _WORD = regex.compile(
     rf"""
       {_CLITIC}                                           # the 's of "Curie's"
-    | (?!.\p{{L}}*{_CLITIC}|n{_APOSTROPHE}t\b)
-      {_ELISION}{_APOSTROPHE}(?=\s?\p{{L}})               # the l' of "l'eau"
-    | (?:\p{{L}}\.){{2,}}(?![\p{{L}}\p{{N}}-])            # U.S.
+    | {_ELISION}(?!{_CLITIC}|{_APOSTROPHE}t\b)
+      {_APOSTROPHE}(?=\s?\p{{L}})                         # the l' of "l'eau"
+    | (?:\p{{L}}\.){{2,9}}(?![\p{{L}}\p{{N}}-])           # U.S.
     | \p{{Lu}}\.(?=\s\p{{Lu}})                            # the initial of "F. Scott"
     | {_ABBREVIATION}\.(?!{_LETTER})
     | [A-Z]{{1,3}}\$                                      # US$
@@ -28,21 +30,22 @@ _WORD = regex.compile(
         )
         {_LETTER}++
       )*+
+    | \p{{Regional_Indicator}}{{1,2}}                     # a flag; \X is quadratic on a row of them
     | (?=\S)\X                                            # any other character, or one emoji
     """,
     regex.VERBOSE | regex.VERSION1,
 )
-_LETTERS_BEFORE = regex.compile(rf"{_LETTER}{{2,}}", regex.REVERSE | regex.VERSION1)
-_LETTERS_AFTER = regex.compile(rf"{_LETTER}{{2,}}", regex.VERSION1)
+_LETTERS_BEFORE = regex.compile(rf"{_LETTER}{{2,64}}", regex.REVERSE | regex.VERSION1)
+_LETTERS_AFTER = regex.compile(rf"{_LETTER}{{2,64}}", regex.VERSION1)
 
 
-def split_words(text: str) -> list[tuple[int, int]]:
+def split_words(text: str, most: int | None = None) -> list[tuple[int, int]]:
     """The (start, end) of every word and punctuation mark, in code points."""
-    return [match.span() for match in _WORD.finditer(text)]
+    return [match.span() for match in islice(_WORD.finditer(text), most)]
 
 
 def widen_to_words(text: str, start: int, end: int) -> tuple[int, int]:
-    """Move each edge of a span outward while it lies between two letters."""
+    """Move each edge of a span outward while it lies between two letters, for up to 63."""
     before = _LETTERS_BEFORE.match(text, 0, start + 1)
     after = _LETTERS_AFTER.match(text, end - 1)
     return before.start() if before else start, after.end() if after else end

@@ -37,6 +37,15 @@ def test_ids_and_truncation_equal_the_tokenizers_own(kind, first, second):
     assert encoded.truncated == (whole > 32)
 
 
+@pytest.mark.parametrize("kind", ["wordpiece", "byte-level", "metaspace"])
+def test_only_the_start_of_a_huge_text_is_tokenised(kind):
+    text = " " * 60_000 * (kind == "wordpiece") + " ".join(tiny.CORPUS) * 12
+    whole, start = (tiny.encoder(kind).encode(text, enough).ids for enough in (None, 5000))
+    assert 5000 < len(start) < len(whole) / 2
+    assert start[:5000] == whole[:5000]
+    assert tiny.encoder(kind).encode(text, len(whole)).ids == whole
+
+
 def test_the_activation_follows_the_task():
     def scores(task, **given):
         return [entry["score"] for entry in answer(make(task), "Late", [1, 2], **given)]

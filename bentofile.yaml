@@ -11,6 +11,7 @@ include:
   - "runtime/"
   - "service/"
   - "tasks/"
+  - "training/"
   - "model_repository/"
 exclude:
   - "__pycache__/"

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from tokenizers import Tokenizer
 
 from ..tasks.settings import TaskSettings
-from .config import Head, ModelConfig, find_head, read_config, task_settings
+from .config import ModelConfig, find_head, read_config, task_settings
+from .families import Head
 from .source import CheckpointError, Source, find_source
 from .tokenizer import load_tokenizer
 from .weights import Weights

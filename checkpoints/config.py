@@ -2,12 +2,16 @@
 
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, model_validator
 
 from ..tasks.errors import explain, quote
-from ..tasks.settings import ClassificationSettings, NerSettings, QaSettings, TaskSettings
-from .families import FAMILIES, Family
+from ..tasks.registry import new_settings
+from ..tasks.settings import TaskName, TaskSettings
+from .families import FAMILIES, Family, Head
 from .source import CheckpointError, Source
+
+#: Where fine-tuning records QA's no-answer threshold. It is part of the stored format.
+THRESHOLD_KEY = "maskwell_null_threshold"
 
 
 class ModelConfig(BaseModel):
@@ -29,6 +33,9 @@ class ModelConfig(BaseModel):
     pad_token_id: int = 1  # only RoBERTa's matters, so this is its default
     id2label: dict[int, str] = {}
     problem_type: str | None = None
+    hidden_dropout_prob: float = 0.1
+    attention_probs_dropout_prob: float = 0.1
+    null_threshold: float = Field(default=0.0, alias=THRESHOLD_KEY, allow_inf_nan=False)
 
     @model_validator(mode="after")
     def _check_heads(self) -> Self:
@@ -49,7 +56,6 @@ class ModelConfig(BaseModel):
         return self.max_position_embeddings - self.first_position
 
 
-Head = Literal["text", "token", "span"]
 _HEADS: dict[str, Head] = {
     "ForSequenceClassification": "text",
     "ForTokenClassification": "token",
@@ -82,29 +88,35 @@ def read_config(source: Source) -> ModelConfig:
         ) from None
 
 
-def find_head(config: ModelConfig, source: Source) -> Head:
+def saved_head(config: ModelConfig) -> Head | None:
     for architecture in config.architectures:
         for suffix, head in _HEADS.items():
             if architecture.endswith(suffix):
                 return head
+    return None
+
+
+def find_head(config: ModelConfig, source: Source) -> Head:
+    if head := saved_head(config):
+        return head
     saved_as = ", ".join(map(quote, config.architectures)) or "a bare encoder"
     raise CheckpointError(
         f"{source.name} has no trained head for classification, NER or QA (it was saved as "
-        f"{saved_as}); fine-tune it on your labelled data and export the result, or choose a "
+        f"{saved_as}); train one with maskwell finetune and export the result, or choose a "
         f"checkpoint whose architecture ends in {', '.join(_HEADS)}"
     )
 
 
 def task_settings(config: ModelConfig, head: Head, output_count: int) -> TaskSettings:
-    max_length = config.max_length
     if head == "span":
-        usual = QaSettings(max_length=max_length)
-        return usual.model_copy(update={"window": min(usual.window, max_length)})
-    labels = tuple(config.id2label.get(index, f"LABEL_{index}") for index in range(output_count))
+        usual = new_settings("qa", config.max_length)
+        return usual.model_copy(update={"null_threshold": config.null_threshold})
+    task: TaskName = "classification"
     if head == "token":
-        return NerSettings(max_length=max_length, labels=labels)
-    if config.problem_type == "multi_label_classification":
-        return ClassificationSettings(task="multi-label", max_length=max_length, labels=labels)
-    if config.problem_type == "regression" or output_count == 1:
-        return ClassificationSettings(task="regression", max_length=max_length, labels=labels)
-    return ClassificationSettings(task="classification", max_length=max_length, labels=labels)
+        task = "ner"
+    elif config.problem_type == "multi_label_classification":
+        task = "multi-label"
+    elif config.problem_type == "regression" or output_count == 1:
+        task = "regression"
+    labels = tuple(config.id2label.get(index, f"LABEL_{index}") for index in range(output_count))
+    return new_settings(task, config.max_length, labels)

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+Head = Literal["text", "token", "span"]  # what a row of logits describes
+
 
 @dataclass(frozen=True)
 class Family:
@@ -17,6 +19,9 @@ class Family:
     has_token_types: bool = True
     positions_follow_padding: bool = False  # RoBERTa counts positions from pad id + 1
     config_names: dict[str, str] = field(default_factory=dict)  # BERT's name -> theirs
+
+    def classifier_of(self, head: Head) -> str:
+        return {"text": self.classifier, "token": "classifier", "span": "qa_outputs"}[head]
 
 
 _BERT = Family(
@@ -69,6 +74,8 @@ _DISTILBERT = Family(
         "num_attention_heads": "n_heads",
         "num_hidden_layers": "n_layers",
         "hidden_act": "activation",
+        "hidden_dropout_prob": "dropout",
+        "attention_probs_dropout_prob": "attention_dropout",
     },
 )
 
@@ -80,5 +87,3 @@ FAMILIES = {
     "camembert": replace(_ROBERTA, tokenizer="sentencepiece"),
     "distilbert": _DISTILBERT,
 }
-TOKEN_CLASSIFIER = "classifier"
-SPAN_CLASSIFIER = "qa_outputs"

@@ -7,8 +7,8 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from ..tasks.tokens import Floats
-from .config import Head, ModelConfig
-from .families import SPAN_CLASSIFIER, TOKEN_CLASSIFIER
+from .config import ModelConfig
+from .families import Head
 from .source import CheckpointError, Source
 
 _OLD_NORM_NAMES = {"gamma": "weight", "beta": "bias"}
@@ -102,18 +102,14 @@ class Weights:
         return self._linear(self._family.pooler, hidden, hidden)
 
     def classifier(self, head: Head) -> Linear:
-        names = {
-            "text": self._family.classifier,
-            "token": TOKEN_CLASSIFIER,
-            "span": SPAN_CLASSIFIER,
-        }
-        if f"{names[head]}.weight" not in self._locations:
+        name = self._family.classifier_of(head)
+        if f"{name}.weight" not in self._locations:
             raise CheckpointError(
-                f"{self._source.name} has no trained head: {names[head]}.weight is not among its "
-                "weights; fine-tune it on your labelled data and export the result"
+                f"{self._source.name} has no trained head: {name}.weight is not among its "
+                "weights; train one with maskwell finetune and export the result"
             )
         outputs = 2 if head == "span" else len(self._config.id2label) or None
-        return self._linear(names[head], self._config.hidden_size, outputs)
+        return self._linear(name, self._config.hidden_size, outputs)
 
     def _linear(self, name: str, inputs: int, outputs: int | None) -> Linear:
         weight = self._tensor(f"{name}.weight", outputs, inputs)

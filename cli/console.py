@@ -29,12 +29,20 @@ def say(message: str) -> None:
 
 
 class ConsoleProgress:
+    def __init__(self, *, silent: bool = False) -> None:
+        self._console = _console(stderr=True)
+        self._console.quiet = silent
+        self._status = ""
+
     def note(self, message: str) -> None:
-        _console(stderr=True).print(_printable(message))
+        self._console.print(_printable(message))
+
+    def status(self, text: str) -> None:
+        self._status = text
 
     def track(self, items: Iterable[T], title: str, total: int | None) -> Iterator[T]:
-        console = _console(stderr=True)
-        if not console.is_terminal:
+        self._status = ""
+        if not self._console.is_terminal:
             yield from self._log(items, title, total)
             return
         with progress.Progress(
@@ -42,11 +50,14 @@ class ConsoleProgress:
             progress.BarColumn(),
             progress.MofNCompleteColumn(),
             progress.TimeRemainingColumn(elapsed_when_finished=True),
-            console=console,
+            console=self._console,
             redirect_stdout=False,
             refresh_per_second=4,
         ) as bar:
-            yield from bar.track(items, total=total, description=title)
+            row = bar.add_task(title, total=total)
+            for item in items:
+                yield item
+                bar.update(row, advance=1, description=f"{title} {self._status}")
 
     def _log(self, items: Iterable[T], title: str, total: int | None) -> Iterator[T]:
         """A line now and then, for logs, where a bar would stay silent until the end."""
@@ -54,7 +65,7 @@ class ConsoleProgress:
         next_line = time.monotonic() + (_LOG_INTERVAL_S if total is None else 0)
         for done, item in enumerate(items, 1):
             if time.monotonic() >= next_line:
-                self.note(f"{title}: {done:,}{of_total}")
+                self.note(f"{title}: {done:,}{of_total} {self._status}".rstrip())
                 next_line = time.monotonic() + _LOG_INTERVAL_S
             yield item
 

@@ -1,13 +1,17 @@
 """maskwell export"""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 from ..tasks.readers.options import ReadOptions
 from . import options
 from .console import ConsoleProgress, say, show_fidelity
+
+if TYPE_CHECKING:
+    from ..checkpoints.checkpoint import Checkpoint
+    from ..runtime.repository import Repository
 
 PrecisionChoice = Literal["auto", "fp32", "int8"]
 _GATE = "The fidelity gate"
@@ -50,7 +54,6 @@ def export(
 ) -> None:
     """Write the next version of NAME from a checkpoint, if it passes the fidelity gate."""
     from ..checkpoints.checkpoint import open_checkpoint
-    from ..export.exporter import GateError, export_model
     from ..export.publishing import check_destination
     from ..export.settings import GateSettings
     from ..runtime.repository import Repository
@@ -70,19 +73,29 @@ def export(
     unlabelled = []
     if calibration_data:
         unlabelled = sample_inputs(calibration_data, settings, reading, progress.note)
+    export_and_report(
+        checkpoint,
+        models,
+        name,
+        precision=precision,
+        examples=examples,
+        unlabelled=unlabelled,
+        gate=gate,
+    )
+
+
+def export_and_report(
+    checkpoint: "Checkpoint", models: "Repository", name: str, **choices: Any
+) -> None:
+    from ..export.exporter import GateError, export_model
+
     try:
         version, manifest = export_model(
-            checkpoint,
-            models,
-            name,
-            progress=progress,
-            precision=precision,
-            examples=examples,
-            unlabelled=unlabelled,
-            gate=gate,
+            checkpoint, models, name, progress=ConsoleProgress(), **choices
         )
     except GateError as error:
         show_fidelity(error.fidelity)
         raise
     show_fidelity(manifest.fidelity)
-    say(f"Wrote {models.find(name, version)} ({settings.task}): {manifest.fidelity.verdict}")
+    folder = models.find(name, version)
+    say(f"Wrote {folder} ({manifest.settings.task}): {manifest.fidelity.verdict}")

@@ -12,11 +12,12 @@ from ..tasks.errors import MaskwellError
 from .console import ConsoleProgress, say
 from .evaluate import evaluate
 from .export import export
+from .finetune import finetune
 from .predict import predict
 from .serve import serve
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (export, serve, predict, evaluate):
+for command in (finetune, export, serve, predict, evaluate):
     app.command()(command)
 
 

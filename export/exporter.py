@@ -10,7 +10,6 @@ from typing import Literal
 import numpy as np
 
 from ..checkpoints.checkpoint import Checkpoint
-from ..runtime.evaluation import Progress, check_examples
 from ..runtime.layout import GRAPH_FILE, TOKENIZER_FILE
 from ..runtime.manifest import Fidelity, Manifest, Origin, Precision, Probe, Trial, write_manifest
 from ..runtime.onnx_runner import OnnxRunner
@@ -19,6 +18,7 @@ from ..runtime.repository import Repository
 from ..runtime.settings import RuntimeSettings
 from ..tasks.base import AnyTask, Example
 from ..tasks.errors import MaskwellError
+from ..tasks.progress import Progress, check_examples
 from ..tasks.registry import build_task
 from ..tasks.tokens import TextEncoder
 from .calibration import measure_input_peaks

@@ -8,13 +8,13 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ..runtime.evaluation import Progress
 from ..runtime.manifest import Check, Precision, Trial
 from ..runtime.pipeline import Pipeline
 from ..runtime.probes import relative_error
 from ..runtime.runner import Runner
 from ..runtime.settings import RuntimeSettings
 from ..tasks.base import AnyTask, Scores
+from ..tasks.progress import Progress
 from ..tasks.registry import build_task
 from ..tasks.settings import QaSettings
 from ..tasks.tokens import Floats

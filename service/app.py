@@ -15,13 +15,12 @@ from .settings import STARTUP_ERROR_VARIABLE, ServerSettings
 
 _settings = ServerSettings.read()
 # The checkout is the package, so a Bento's source must be installed before it can be imported.
-_SOURCE = (
-    "pyproject.toml constraints.txt README.md LICENSE checkpoints cli export runtime service tasks"
-)
+_SOURCE = ["pyproject.toml", "constraints.txt", "README.md", "LICENSE"]
+_SOURCE += ["checkpoints", "cli", "export", "runtime", "service", "tasks", "training"]
 _image = (
     bentoml.images.Image(lock_python_packages=False)
     .python_packages("bentoml")  # commands that follow a package list run after the copy
-    .build_include(*_SOURCE.split())
+    .build_include(*_SOURCE)
     .run("uv pip install --constraint src/constraints.txt ./src")
 )
 

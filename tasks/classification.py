@@ -63,8 +63,8 @@ class Classification(Task[ClassificationSettings, ClassificationParameters, Enco
             return EncodedText(self._slide(parts, template, max_tokens), truncated=False)
         if length > room and parameters.long_text == "error":
             raise InputError(
-                f"the text has at least {length + template.special_count} tokens and the model reads "
-                f"{self.settings.max_length}; shorten it, or set long_text to 'windows' or "
+                f"the text has at least {length + template.special_count} tokens and the model "
+                f"reads {self.settings.max_length}; shorten it, or set long_text to 'windows' or "
                 "'truncate'"
             )
         window = template.fill(*_truncate(parts, room))

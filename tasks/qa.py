@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from pydantic import Field
@@ -21,6 +21,13 @@ Answer = dict[str, Any]
 _SHAPE = '{"question": ..., "context": ...}'
 # With less room than this, a window shows too little context to answer from.
 _MIN_CONTEXT_TOKENS = 8
+
+
+class Gold(NamedTuple):
+    """One accepted answer. An example's target is a list of these, empty if there is no answer."""
+
+    text: str
+    start: int | None = None  # as the file gives it, unchecked
 
 
 class QaParameters(Parameters):
@@ -144,7 +151,7 @@ class QuestionAnswering(Task[QaSettings, QaParameters, EncodedQuestion]):
         return answers if parameters.top_k > 1 else answers[0]
 
     def score(self, examples: Sequence[Example], results: Sequence[Answer]) -> Scores:
-        golds = [example.target for example in examples]
+        golds = [[gold.text for gold in example.target] for example in examples]
         best_f1, best_threshold = squad_metrics.best_threshold(
             golds, [r["answer"] for r in results], [r["null_margin"] for r in results]
         )

@@ -26,6 +26,9 @@ class Quiet:
     def note(self, message):
         self.notes.append(message)
 
+    def status(self, text):
+        pass
+
     def track(self, items, title, total):
         return items
 

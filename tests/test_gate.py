@@ -13,6 +13,7 @@ from maskwell.runtime.manifest import read_manifest
 from maskwell.runtime.onnx_runner import OnnxRunner
 from maskwell.tasks.base import Example
 from maskwell.tasks.errors import DataError
+from maskwell.tasks.qa import Gold
 
 from . import tiny
 from .support import Quiet, export
@@ -103,7 +104,7 @@ def test_the_tuned_threshold_is_saved_and_served(checkpoints, repository, tmp_pa
         inputs = builtin_inputs(predictor.manifest.settings, "calibration")
         found = predictor.predict(inputs, handle_impossible_answer=False)
     middle = np.median([answer["null_margin"] for answer in found])
-    golds = [[answer["answer"]] * int(answer["null_margin"] < middle) for answer in found]
+    golds = [[Gold(answer["answer"])] * int(answer["null_margin"] < middle) for answer in found]
     examples = list(map(Example, inputs, golds))
 
     gate = GateSettings(min_agreement=0, max_score_loss=100)

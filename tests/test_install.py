@@ -12,7 +12,7 @@ import pytest
 
 from .support import ROOT, run, serving
 
-PACKAGES = ("checkpoints", "cli", "export", "runtime", "service", "tasks")
+PACKAGES = ("checkpoints", "cli", "export", "runtime", "service", "tasks", "training")
 
 pytestmark = pytest.mark.install
 

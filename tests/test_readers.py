@@ -231,7 +231,11 @@ SQUAD_QUESTIONS = [
 ]
 SQUAD = {"data": [{"paragraphs": [{"context": CONTEXT, "qas": SQUAD_QUESTIONS}]}]}
 FLAT = [
-    {"question": "Of what?", "context": CONTEXT, "answers": {"text": ["brass"]}},
+    {
+        "question": "Of what?",
+        "context": CONTEXT,
+        "answers": {"text": ["brass"], "answer_start": [13]},
+    },
     {"question": "Who?", "context": CONTEXT, "answers": {"text": []}},
 ]
 
@@ -247,7 +251,10 @@ FLAT = [
 )
 def test_questions_keep_their_context_unstripped(files, name, content):
     assert files.examples(name, content, QA) == [
-        ({"question": "Of what?", "context": CONTEXT}, ["brass"]),
+        (
+            {"question": "Of what?", "context": CONTEXT},
+            [("brass", None if name == "a.csv" else 13)],
+        ),
         ({"question": "Who?", "context": CONTEXT}, []),
     ]
 

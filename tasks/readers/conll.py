@@ -20,12 +20,16 @@ def looks_like_conll(head: list[str]) -> bool:
 
 def read_conll(lines: Lines) -> Iterator[Record]:
     groups = groupby(enumerate(lines, 1), key=lambda entry: _is_boundary(entry[1]))
-    sentences = (list(entries) for is_boundary, entries in groups if not is_boundary)
-    for number, entries in enumerate(sentences, 1):
-        yield _sentence(number, entries)
+    number, document = 0, None
+    for is_boundary, entries in groups:
+        if not is_boundary:
+            number += 1
+            yield _sentence(number, list(entries), document)
+        elif any(line.startswith("-DOCSTART-") for _, line in entries):
+            document = number  # a document is known by the count of sentences before it
 
 
-def _sentence(number: int, entries: list[tuple[int, str]]) -> Record:
+def _sentence(number: int, entries: list[tuple[int, str]], document: int | None) -> Record:
     rows = [_cells(line) for _, line in entries]
     is_tagged = any(len(cells) > 1 for cells in rows)
     for (line_number, line), cells in zip(entries, rows, strict=True):
@@ -36,7 +40,8 @@ def _sentence(number: int, entries: list[tuple[int, str]]) -> Record:
         except DataError as error:
             return Record(number, f"line {line_number}", error)
     tags = {"tags": [cells[-1] for cells in rows]} if is_tagged else {}
-    return Record(number, f"line {entries[0][0]}", {"tokens": [cells[0] for cells in rows], **tags})
+    fields = {"tokens": [cells[0] for cells in rows], "document": document, **tags}
+    return Record(number, f"line {entries[0][0]}", fields)
 
 
 def _cells(line: str) -> list[str]:

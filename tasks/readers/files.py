@@ -35,6 +35,7 @@ class Row(NamedTuple):
     place: str
     input: Any  # in its wire shape, or the DataError that says why it cannot be read
     label: Any = None  # as the file spells it
+    document: str | None = None  # the article or document that it comes from, if the file says
 
 
 def read_rows(
@@ -71,7 +72,11 @@ def read_rows(
                 try:
                     if isinstance(fields, DataError):
                         raise fields
-                    yield Row(number, place, *_pick(fields, columns_of(tuple(fields)), settings))
+                    item, label = _pick(fields, columns_of(tuple(fields)), settings)
+                    document = fields.get("document", fields.get("title"))
+                    yield Row(
+                        number, place, item, label, None if document is None else str(document)
+                    )
                 except (DataError, InputError) as error:
                     yield Row(number, place, DataError(str(error)))
     except DataError as error:
@@ -81,22 +86,29 @@ def read_rows(
 def read_examples(
     path: Path, settings: TaskSettings, options: ReadOptions, notify: Notify
 ) -> list[Example]:
+    return convert_rows(path, read_labelled_rows(path, settings, options, notify), settings, notify)
+
+
+def read_labelled_rows(
+    path: Path, settings: TaskSettings, options: ReadOptions, notify: Notify
+) -> list[Row]:
     """A whole labelled file. A bad row is an error: a score must describe all of the file."""
-    rows = list(read_rows(path, settings, options, notify, labelled=True))
-    if not rows:
-        raise DataError(f"{path} holds no examples; check the path")
-    place = ""
+    return _all_good(path, list(read_rows(path, settings, options, notify, labelled=True)))
+
+
+def convert_rows(
+    path: Path, rows: Sequence[Row], settings: TaskSettings, notify: Notify
+) -> list[Example]:
+    """Rows to examples, whose targets are in terms of the model's labels."""
+    place = str(path)
+    examples = []
     try:
-        labels = [row.label for row in rows if not isinstance(row.input, DataError)]
-        convert = target_converter(settings, labels, notify)
-        examples = []
+        convert = target_converter(settings, [row.label for row in rows], notify)
         for row in rows:
-            place = f", {row.place}"
-            if isinstance(row.input, DataError):
-                raise row.input
-            examples.append(Example(row.input, convert(row.label), f"{path}{place}"))
+            place = f"{path}, {row.place}"
+            examples.append(Example(row.input, convert(row.label), place))
     except DataError as error:
-        raise DataError(f"{path}{place}: {error}") from None
+        raise DataError(f"{place}: {error}") from None
     return examples
 
 
@@ -107,12 +119,16 @@ def sample_inputs(
     chance = random.Random(0)
     rows = read_rows(path, settings, options, notify)
     sample = heapq.nsmallest(_SAMPLE_SIZE, rows, key=lambda _: chance.random())
-    if not sample:
-        raise DataError(f"{path} holds no texts; check the path")
-    for row in sample:
+    return [Example(row.input, None, f"{path}, {row.place}") for row in _all_good(path, sample)]
+
+
+def _all_good(path: Path, rows: list[Row]) -> list[Row]:
+    if not rows:
+        raise DataError(f"{path} holds no examples; check the path")
+    for row in rows:
         if isinstance(row.input, DataError):
             raise DataError(f"{path}, {row.place}: {row.input}")
-    return [Example(row.input, None, f"{path}, {row.place}") for row in sample]
+    return rows
 
 
 def _detect(

@@ -56,6 +56,7 @@ def _squad_questions(articles: list[Any]) -> Iterator[dict[str, Any]]:
                         **question,
                         **({"answers": []} if unanswerable else {}),
                         "context": paragraph["context"],
+                        "document": number,
                     }
         except (KeyError, TypeError, AttributeError) as error:
             raise DataError(

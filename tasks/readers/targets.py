@@ -4,11 +4,13 @@ import json
 import math
 import re
 from collections.abc import Callable, Sequence
-from itertools import accumulate
+from contextlib import suppress
+from itertools import accumulate, zip_longest
 from typing import Any
 
 from ..errors import DataError, quote, quote_all
 from ..ner import TaggedWords
+from ..qa import Gold
 from ..settings import NerSettings, TaskSettings
 from ..tags import OUTSIDE, chunk_tags, detect_scheme, split_tag
 from .options import Notify
@@ -30,26 +32,24 @@ def target_converter(settings: TaskSettings, values: Sequence[Any], notify: Noti
         return _label_converter(settings.labels, values, notify)
 
     labels = settings.labels
-    rows = [_label_list(value, labels) for value in values]
+    rows = [label_list(value, labels) for value in values]
     if all(len(row) == len(labels) and all(_index(v) in (0, 1) for v in row) for row in rows):
         return lambda value: {
-            label
-            for label, on in zip(labels, _label_list(value, labels), strict=True)
-            if _index(on)
+            label for label, on in zip(labels, label_list(value, labels), strict=True) if _index(on)
         }
     convert = _label_converter(labels, [item for row in rows for item in row], notify)
-    return lambda value: {convert(item) for item in _label_list(value, labels)}
+    return lambda value: {convert(item) for item in label_list(value, labels)}
 
 
 def _label_converter(labels: Sequence[str], values: Sequence[Any], notify: Notify) -> Convert:
-    by_name = {_fold(label): label for label in labels}
-    by_position = not any(_fold(value) in by_name for value in values)
+    by_name = {fold_label(label): label for label in labels}
+    by_position = not any(fold_label(value) in by_name for value in values)
 
     def convert(value: Any) -> str:
         if value in labels:
             return str(value)
-        if _fold(value) in by_name:
-            return by_name[_fold(value)]
+        if fold_label(value) in by_name:
+            return by_name[fold_label(value)]
         if by_position and (index := _index(value)) is not None and index < len(labels):
             return labels[index]
         raise DataError(
@@ -62,16 +62,16 @@ def _label_converter(labels: Sequence[str], values: Sequence[Any], notify: Notif
     return convert
 
 
-def _fold(value: Any) -> str:
+def fold_label(value: Any) -> str:
     return str(value).strip().casefold().removesuffix(".0")
 
 
 def _index(value: Any) -> int | None:
-    text = _fold(value)
+    text = fold_label(value)
     return int(text) if re.fullmatch("[0-9]{1,9}", text) else _BOOLEANS.get(text)
 
 
-def _label_list(value: Any, labels: Sequence[str]) -> list[Any]:
+def label_list(value: Any, labels: Sequence[str]) -> list[Any]:
     if isinstance(value, list):
         return value
     if value in labels:  # a name may hold a separator
@@ -92,25 +92,29 @@ def _number(value: Any) -> float:
     raise DataError(f"{quote(value)} is not a plain number; write it like 3.25 or 1200")
 
 
-def _gold_answers(value: Any) -> list[str]:
+def _gold_answers(value: Any) -> list[Gold]:
     """From SQuAD's list of objects, the datasets library's object of lists, or plain strings."""
     if isinstance(value, str) and value.startswith(('["', "[{", "[]", '{"')):
-        try:
+        with suppress(ValueError, RecursionError):
             value = json.loads(value)
-        except (ValueError, RecursionError):
-            return [value]
-    if isinstance(value, dict):
-        value = value.get("text", value)
-    items = value if isinstance(value, list) else [] if value is None else [value]
-    texts = [item.get("text") if isinstance(item, dict) else item for item in items]
-    if not all(isinstance(text, str | int | float) for text in texts):
-        raise DataError(f"{quote(value)} is not an answer; give a string or a list of strings")
-    return [str(text) for text in texts if text != ""]
+    if isinstance(value, dict) and isinstance(texts := value.get("text"), list):
+        starts = value.get("answer_start")
+        pairs = zip_longest(texts, starts[: len(texts)] if isinstance(starts, list) else [])
+        value = [{"text": text, "answer_start": start} for text, start in pairs]
+    golds = []
+    for item in value if isinstance(value, list) else [] if value is None else [value]:
+        fields = item if isinstance(item, dict) else {"text": item}
+        text, start = fields.get("text"), fields.get("answer_start")
+        if not isinstance(text, str | int | float):
+            raise DataError(f"{quote(item)} is not an answer; give a string or a list of strings")
+        if str(text).strip():
+            golds.append(Gold(str(text), start if isinstance(start, int) else None))
+    return golds
 
 
 def _tagged_words(value: tuple[Any, Any], labels: Sequence[str]) -> TaggedWords:
     words, tags = value
-    if not isinstance(words, list) or not _is_strings(tags) or len(words) != len(tags):
+    if not isinstance(words, list) or not is_strings(tags) or len(words) != len(tags):
         raise DataError(
             "NER needs a list of words and as many tags, written as names like 'B-PER' and not "
             "as numbers; use CoNLL, or JSON lines with 'tokens' and 'tags'"
@@ -123,7 +127,7 @@ def _tagged_words(value: tuple[Any, Any], labels: Sequence[str]) -> TaggedWords:
 
 
 def _check_tags(values: Sequence[tuple[Any, Any]], labels: Sequence[str], notify: Notify) -> None:
-    sentences = [tags for _, tags in values if _is_strings(tags)]
+    sentences = [tags for _, tags in values if is_strings(tags)]
     known = {split_tag(label)[1] for label in labels} - {OUTSIDE}
     used = {split_tag(tag)[1] for tags in sentences for tag in tags} - {OUTSIDE}
     if used and not used & known:
@@ -136,5 +140,5 @@ def _check_tags(values: Sequence[tuple[Any, Any]], labels: Sequence[str], notify
         notify(f"the model cannot find {quote_all(sorted(used - known))}: these count as misses")
 
 
-def _is_strings(value: Any) -> bool:
+def is_strings(value: Any) -> bool:
     return isinstance(value, list) and all(isinstance(item, str) for item in value)

@@ -1,0 +1,82 @@
+"""maskwell finetune"""
+
+import os
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from ..tasks.errors import MaskwellError
+from ..tasks.readers.options import ReadOptions
+from . import options
+from .console import ConsoleProgress, say, show_scores
+from .export import export_and_report
+
+TaskChoice = Literal["classification", "multi-label", "regression", "ner", "qa"]
+
+
+def finetune(
+    task: Annotated[TaskChoice, typer.Option()],
+    model: Annotated[str, typer.Option(metavar="SOURCE", help="A Hub id or a folder.")],
+    train: Annotated[Path, typer.Option(metavar="FILE", help="A labelled file.")],
+    output: Annotated[
+        Path, typer.Option(metavar="DIR", help="For the checkpoint. A stopped run resumes here.")
+    ],
+    dev: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="By default, a tenth of the training file.")
+    ] = None,
+    epochs: Annotated[int | None, typer.Option(help="3, or more for little data.")] = None,
+    learning_rate: Annotated[float | None, typer.Option(help="By the model's size.")] = None,
+    batch_size: Annotated[int | None, typer.Option(show_default="32")] = None,
+    seed: Annotated[int | None, typer.Option(show_default="0")] = None,
+    recipe: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Settings in YAML; options win over it.")
+    ] = None,
+    deploy: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Export the result through the gate.")
+    ] = None,
+    repository: options.RepositoryPath = options.DEFAULT_REPOSITORY,
+    file_format: options.FileFormat = None,
+    encoding: options.Encoding = None,
+    no_header: options.NoHeader = False,
+    text_column: options.TextColumn = None,
+    pair_column: options.PairColumn = None,
+    label_column: options.LabelColumn = None,
+) -> None:
+    """Train a checkpoint on a labelled file, and keep the epoch that is best on dev."""
+    if not all(map(find_spec, ("torch", "accelerate", "transformers"))):
+        raise MaskwellError("fine-tuning needs the train extra; in a clone: pip install '.[train]'")
+    from ..checkpoints.checkpoint import open_checkpoint
+    from ..export.publishing import check_destination
+    from ..runtime.repository import Repository
+    from ..runtime.settings import RuntimeSettings
+    from ..training.recipe import Recipe
+
+    settings = Recipe.read(
+        recipe, epochs=epochs, learning_rate=learning_rate, batch_size=batch_size, seed=seed
+    )
+    if deploy is not None:
+        check_destination(Repository(repository), deploy)
+    from ..training.finetune import finetune as run  # last, as torch takes seconds to import
+
+    outcome = run(
+        task,
+        model,
+        train,
+        dev,
+        output,
+        recipe=settings,
+        reading=ReadOptions(
+            file_format, encoding, not no_header, text_column, pair_column, label_column
+        ),
+        progress=ConsoleProgress(silent=os.environ.get("RANK", "0") != "0"),
+        threads=RuntimeSettings.read().thread_count,
+    )
+    if outcome is None:
+        return
+    say(f"Wrote {output}, from epoch {outcome.epoch}. On dev:")
+    show_scores({**outcome.scores, "examples": len(outcome.dev)})
+    if deploy is not None:
+        checkpoint = open_checkpoint(str(output))
+        export_and_report(checkpoint, Repository(repository), deploy, examples=outcome.dev)

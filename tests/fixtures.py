@@ -1,0 +1,39 @@
+"""Small labelled files, made from templates, that a tiny model can learn."""
+
+import json
+import random
+
+FILLER = ["the", "of", "and", "was", "in", "to", "for", "with", "from", "first", "most", "later"]
+PEOPLE = ["Curie", "Darwin", "Gandhi", "Mandela", "Turing"]
+PLACES = ["Paris", "London", "Japan", "Chile", "Sweden"]
+
+
+def _words(chance, *planted):
+    words = chance.choices(FILLER, k=chance.randint(3, 8))
+    for word in planted:
+        words.insert(chance.randint(0, len(words)), word)
+    return words
+
+
+def _record(task, chance):
+    person, place = chance.choice(PEOPLE), chance.choice(PLACES)
+    present = [word for word in (person, place) if chance.random() < 0.6]
+    if task == "classification":
+        present = [chance.choice([person, place])]
+    words = _words(chance, *present)
+    text = " ".join(words)
+    kinds = ["person" if word == person else "place" for word in present]
+    if task == "ner":
+        tags = [{person: "I-PER", place: "I-LOC"}.get(word, "O") for word in words]
+        return {"tokens": words, "tags": tags}
+    if task == "qa":
+        found = [{"text": place, "answer_start": text.find(place)}] * (place in present)
+        return {"question": "Where?", "context": text, "answers": found}
+    label = {"classification": "".join(kinds), "multi-label": kinds, "regression": len(kinds)}
+    return {"text": text, "label": label[task]}
+
+
+def write_labelled(path, task, count, seed=0):
+    chance = random.Random(seed)
+    path.write_text("".join(json.dumps(_record(task, chance)) + "\n" for _ in range(count)))
+    return path

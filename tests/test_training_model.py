@@ -1,0 +1,59 @@
+"""The padding-free torch model against transformers' own forward pass."""
+
+import numpy as np
+import pytest
+import torch
+from maskwell.tasks.registry import build_task
+from maskwell.tasks.supervision import IGNORED, Supervised
+from maskwell.tasks.tokens import TextEncoder
+from maskwell.training.encoder import Packed
+from maskwell.training.objective import TaskObjective
+from maskwell.training.pretrained import load_model, open_base
+
+from . import tiny
+from .test_parity import reference_logits, windows_for
+
+
+def reference_loss(model, task, item):
+    """transformers' mean loss on one window, and the number of targets behind it."""
+    inputs = {"input_ids": torch.tensor(item.window.ids)[None]}
+    if model.config.model_type == "bert":
+        inputs["token_type_ids"] = torch.tensor(item.window.type_ids)[None]
+    target = torch.tensor(item.target)
+    if task == "qa":
+        inputs |= {"start_positions": target[:1], "end_positions": target[1:]}
+    else:
+        inputs["labels"] = target if task == "classification" else target[None]
+    return model(**inputs).loss, int((target != IGNORED).sum())
+
+
+@pytest.mark.parametrize("family", ["bert", "roberta", "distilbert"])
+@pytest.mark.parametrize("task", tiny.HEADS)
+def test_logits_losses_and_gradients_match_transformers(tmp_path, family, task):
+    reference = tiny.save_checkpoint(tmp_path, task, family)
+    base = open_base(str(tmp_path))
+    model = load_model(base, base.settings, keep_head=True).eval()
+    windows = windows_for(base.tokenizer)
+    expected = np.concatenate([reference_logits(reference, window) for window in windows])
+    np.testing.assert_allclose(model(Packed.of(windows, "cpu")).detach(), expected, atol=1e-4)
+
+    def target(window):
+        if task == "ner":
+            return np.resize([1, IGNORED, 3, 0], len(window))
+        labels = {"classification": [2], "qa": [1, len(window) - 1], "regression": [0.5]}
+        return np.array(labels.get(task, [1, 0]), int if task in ("classification", "qa") else "f")
+
+    items = [Supervised(window, target(window)) for window in windows]
+    served = build_task(base.settings, TextEncoder(base.tokenizer))
+    objective = TaskObjective(served, items, [], "cpu")
+    everything = range(len(items))
+    loss = objective.loss_sum(model, everything) / objective.target_count(everything)
+    losses = [reference_loss(reference, task, item) for item in items]
+    expected = sum(mean * count for mean, count in losses) / sum(count for _, count in losses)
+    torch.testing.assert_close(loss, expected)
+
+    loss.backward()
+    expected.backward()
+    for name, parameter in reference.named_parameters():
+        actual = model.pretrained.get_parameter(name).grad
+        torch.testing.assert_close(actual, parameter.grad, atol=1e-5, rtol=1e-3)

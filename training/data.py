@@ -1,0 +1,114 @@
+"""A user's training files: their labels, a dev part, and the windows to learn from."""
+
+import random
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..tasks.base import AnyTask, Example
+from ..tasks.errors import DataError, quote
+from ..tasks.progress import Progress, check_examples
+from ..tasks.readers.files import convert_rows, read_examples, read_labelled_rows
+from ..tasks.readers.labels import find_labels
+from ..tasks.readers.options import ReadOptions
+from ..tasks.registry import build_task, new_settings
+from ..tasks.settings import TaskName
+from ..tasks.supervision import Supervised, supervise
+from ..tasks.tokens import TextEncoder
+from .pretrained import Base
+
+_DEV_SHARE = 0.1
+_MOST_DEV_EXAMPLES = 5000
+_SHOWN_LABELS = 12
+_ENOUGH_DOCUMENTS = 5  # with fewer, a whole one would be too much to hold out
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    task: AnyTask
+    keeps_head: bool
+    items: list[Supervised]
+    dev: list[Example]
+
+
+def load_data(
+    name: TaskName,
+    base: Base,
+    train_path: Path,
+    dev_path: Path | None,
+    options: ReadOptions,
+    progress: Progress,
+) -> TrainingData:
+    max_length = base.config.max_length
+    rows = read_labelled_rows(train_path, new_settings(name, max_length), options, progress.note)
+    labels = find_labels(name, [row.label for row in rows], train_path)
+    inherited = getattr(base.settings, "labels", ())
+    if name == "regression":
+        fits = len(inherited) == 1
+    else:
+        fits = {label.casefold() for label in labels} <= {label.casefold() for label in inherited}
+    keeps_head = base.settings is not None and base.settings.task == name and fits
+    if keeps_head:
+        progress.note("Continuing the checkpoint's own head")
+    elif base.settings is not None:
+        progress.note(
+            "The checkpoint's head is for another task or other labels: it gets a new one"
+        )
+    settings = new_settings(name, max_length, inherited if keeps_head else labels)
+    task = build_task(settings, TextEncoder(base.tokenizer))
+
+    examples = convert_rows(train_path, rows, settings, progress.note)
+    if dev_path:
+        train, dev = examples, read_examples(dev_path, settings, options, progress.note)
+    else:
+        train, dev = hold_out(name, examples, [row.document for row in rows])
+    check_examples(task, [*train, *dev], progress)
+    origin = f"from {dev_path}" if dev_path else "held out"
+    progress.note(f"{len(train):,} examples to train on, and {len(dev):,} {origin} for dev")
+    if counts := _label_counts(name, train):
+        shown = [f"{quote(label)} {count:,}" for label, count in counts.most_common(_SHOWN_LABELS)]
+        more = f" and {len(counts) - len(shown)} more" if len(counts) > len(shown) else ""
+        progress.note(f"Labels: {', '.join(shown)}{more}")
+    return TrainingData(task, keeps_head, supervise(task, train, progress.note), dev)
+
+
+def hold_out(
+    name: TaskName, examples: Sequence[Example], documents: Sequence[Hashable]
+) -> tuple[list[Example], list[Example]]:
+    """About a tenth, whatever the seed: by label, and never splitting a document or a repeat."""
+    by_document = name in ("ner", "qa") and len(set(documents)) >= _ENOUGH_DOCUMENTS
+    groups: dict[Hashable, list[int]] = defaultdict(list)
+    for index, (example, document) in enumerate(zip(examples, documents, strict=True)):
+        text = example.input["context"] if name == "qa" else repr(example.input)
+        groups[document if by_document and document is not None else text].append(index)
+    strata: dict[Hashable, list[list[int]]] = defaultdict(list)
+    for group in groups.values():
+        strata[examples[group[0]].target if name == "classification" else None].append(group)
+
+    share = min(_DEV_SHARE, _MOST_DEV_EXAMPLES / len(examples))
+    held: set[int] = set()
+    chance = random.Random(0)
+    for stratum in strata.values():
+        chance.shuffle(stratum)
+        count = min(max(round(share * len(stratum)), 1), len(stratum) - 1)  # one stays to train on
+        held.update(index for group in stratum[:count] for index in group)
+    if not held:
+        raise DataError(
+            "there are too few distinct examples to hold some out; add more, or give --dev"
+        )
+    return (
+        [example for index, example in enumerate(examples) if index not in held],
+        [example for index, example in enumerate(examples) if index in held],
+    )
+
+
+def _label_counts(name: TaskName, examples: Sequence[Example]) -> Counter[str]:
+    targets = [example.target for example in examples]
+    if name == "multi-label":
+        return Counter(label for target in targets for label in sorted(target))
+    if name == "ner":
+        return Counter(entity.kind for target in targets for entity in target.entities)
+    if name == "qa":
+        return Counter("answerable" if target else "unanswerable" for target in targets)
+    return Counter(targets if name == "classification" else ())

@@ -138,7 +138,7 @@ def test_numeric_label_names_win_over_positions(files):
     [
         ("a.csv", 'id,text\n1,a\n2,"open\n3,c\n', [(1, "a"), (2, "line 3"), (3, "c")]),
         ("a.csv", "id,text\n1,a\n2,b,extra\n3\n", [(1, "a"), (2, "line 3"), (3, "line 4")]),
-        ("a.csv", "text\nHello, world\n", [(1, "Hello, world")]),
+        ("a.csv", 'text\n""\nHello, world\n', [(1, ""), (2, "Hello, world")]),
         (
             "a.txt",
             b"one, two\n\ncaf\xe9\n text \n",

@@ -46,6 +46,8 @@ def load_data(
     inherited = getattr(base.settings, "labels", ())
     if name == "regression":
         fits = len(inherited) == 1
+    elif name == "ner":
+        fits = set(labels) <= set(inherited)
     else:
         fits = {label.casefold() for label in labels} <= {label.casefold() for label in inherited}
     keeps_head = base.settings is not None and base.settings.task == name and fits

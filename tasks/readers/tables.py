@@ -107,7 +107,7 @@ def _rows(lines: Iterable[str], delimiter: str, lenient_width: int | None) -> It
                 yield taken[0][0], DataError(f"the quoting is broken ({error}); {remedy}")
                 continue
             cells = taken[0][1].rstrip("\r\n").split(delimiter)
-        if any(cell.strip() for cell in cells):
+        if any(cell.strip() for cell in cells) or taken[0][1].strip() == '""':  # an empty text
             is_typed = not lenient_width and len(taken) == 1
             yield taken[0][0], _unpad(cells, taken[0][1], delimiter) if is_typed else cells
 

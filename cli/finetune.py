@@ -75,7 +75,7 @@ def finetune(
     )
     if outcome is None:
         return
-    say(f"Wrote {output}, from epoch {outcome.epoch}. On dev:")
+    say(f"Wrote {output}, from epoch {outcome.epoch}, with report.html. On dev:")
     show_scores({**outcome.scores, "examples": len(outcome.dev)})
     if deploy is not None:
         checkpoint = open_checkpoint(str(output))

@@ -121,7 +121,7 @@ class Classification(Task[ClassificationSettings, ClassificationParameters, Enco
 
     def score(self, examples: Sequence[Example], results: Sequence[LabelScores]) -> Scores:
         targets = [example.target for example in examples]
-        chosen = [self._choice(result) for result in results]
+        chosen = [self.choice(result) for result in results]
         if self.settings.task == "regression":
             return label_metrics.correlations(targets, chosen)
         if self.settings.task == "multi-label":
@@ -131,8 +131,8 @@ class Classification(Task[ClassificationSettings, ClassificationParameters, Enco
     def agreement(
         self, reference: Sequence[LabelScores], candidate: Sequence[LabelScores]
     ) -> Agreement:
-        expected = [self._choice(result) for result in reference]
-        actual = [self._choice(result) for result in candidate]
+        expected = [self.choice(result) for result in reference]
+        actual = [self.choice(result) for result in candidate]
         if self.settings.task == "regression":
             tolerance = _REGRESSION_TOLERANCE * np.ptp(expected)
             same = int((np.abs(np.subtract(expected, actual)) <= tolerance).sum())
@@ -140,7 +140,7 @@ class Classification(Task[ClassificationSettings, ClassificationParameters, Enco
             same = sum(a == b for a, b in zip(expected, actual, strict=True))
         return Agreement(same, len(expected))
 
-    def _choice(self, result: LabelScores) -> Any:
+    def choice(self, result: LabelScores) -> Any:
         """What a result decides: a number, a set of labels or one label."""
         if self.settings.task == "regression":
             return next(e["score"] for e in result if e["label"] == self.settings.labels[0])

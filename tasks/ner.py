@@ -129,7 +129,7 @@ class Ner(Task[NerSettings, NerParameters, EncodedWords]):
     def score(self, examples: Sequence[Example], results: Sequence[Entities]) -> Scores:
         correct = expected = found = 0
         for example, entities in zip(examples, results, strict=True):
-            chunks = _on_words(entities, example.target.word_starts)
+            chunks = on_words(entities, example.target.word_starts)
             correct += len(chunks.intersection(example.target.entities))
             expected += len(example.target.entities)
             found += len(chunks)
@@ -172,7 +172,7 @@ def _close_stray_stops(tags: list[str], encoded: EncodedWords) -> None:
                 tags[index] = f"I-{kind}"
 
 
-def _on_words(entities: Entities, word_starts: list[int]) -> set[Chunk]:
+def on_words(entities: Entities, word_starts: list[int]) -> set[Chunk]:
     """Served entities in terms of a file's own words, each of which follows its first letter."""
     chunks = (
         Chunk(

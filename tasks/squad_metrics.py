@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .base import Scores
 
@@ -23,14 +24,14 @@ def squad_scores(golds: Sequence[Golds], answers: Sequence[str]) -> Scores:
     }
 
 
-def best_threshold(
+def f1_by_threshold(
     golds: Sequence[Golds], spans: Sequence[str], margins: Sequence[float]
-) -> tuple[float, float]:
-    """The best F1 that any threshold gives, and such a threshold.
+) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """A threshold for each distinct outcome, rising, and the F1 that each gives.
 
-    `spans` are the best non-empty answers. The official search returns the last answered
-    question's own margin. This returns the point halfway to the next one, and never splits equal
-    margins, so that applying the threshold reproduces the score on any processor.
+    `spans` are the best non-empty answers. The official search tries each question's own margin.
+    This tries the point halfway to the next one, and never splits equal margins, so that rounding
+    cannot move a question across a saved threshold.
     """
     abstained = np.array([_best_f1(gold, "") for gold in golds])
     answered = np.array([_best_f1(gold, span) for gold, span in zip(golds, spans, strict=True)])
@@ -38,10 +39,17 @@ def best_threshold(
     gains = np.bincount(level_of, weights=answered - abstained)
     totals = abstained.sum() + np.concatenate([[0], np.cumsum(gains)])  # by levels answered
     thresholds = np.concatenate([[levels[0] - 1], (levels[:-1] + levels[1:]) / 2, [levels[-1] + 1]])
-    # Among equally good thresholds, stay closest to the untuned one.
-    best = np.flatnonzero(totals >= totals.max() - 1e-9)
+    return thresholds, 100 * totals / len(golds)
+
+
+def best_threshold(
+    golds: Sequence[Golds], spans: Sequence[str], margins: Sequence[float]
+) -> tuple[float, float]:
+    """The best F1 that any threshold gives, and of those thresholds the one closest to 0."""
+    thresholds, scores = f1_by_threshold(golds, spans, margins)
+    best = np.flatnonzero(scores >= scores.max() - 1e-9)
     chosen = best[np.abs(thresholds[best]).argmin()]
-    return 100 * float(totals[chosen]) / len(golds), float(thresholds[chosen])
+    return float(scores[chosen]), float(thresholds[chosen])
 
 
 def _words(answer: str) -> list[str]:

@@ -78,6 +78,7 @@ def test_each_task_learns_exports_and_answers_over_http(base, tmp_path):
         auto = getattr(transformers, f"AutoModelFor{head}")
         _, report = auto.from_pretrained(tmp_path / task, output_loading_info=True)
         assert not any(report.values())
+        assert f"Epoch {outcome.epoch} was kept" in (tmp_path / task / "report.html").read_text()
 
         settings = export(tmp_path / task, tmp_path / "repository", task, precision="fp32").settings
         assert getattr(settings, "null_threshold", None) == outcome.scores.get("best_threshold")

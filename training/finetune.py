@@ -14,11 +14,13 @@ from ..tasks.base import Example, Scores
 from ..tasks.progress import Progress
 from ..tasks.readers.options import ReadOptions
 from ..tasks.settings import TaskName
+from .analysis import analyse
 from .data import TrainingData, load_data
 from .loop import Schedule, best_epoch, train
 from .objective import TaskObjective
 from .pretrained import load_model, open_base, save_model
 from .recipe import Recipe
+from .report import write_report
 from .run_state import STATE_FILE, TrainingError
 
 RECORD_FILE = "training.json"
@@ -105,6 +107,8 @@ def finetune(
     save_model(
         model, base, output, {THRESHOLD_KEY: scores["best_threshold"]} if task == "qa" else {}
     )
+    analysis = analyse(data.task, data.dev, objective.dev_results(model))
+    write_report(output, identity, state, objective.main_score, best, analysis)
     for leftover in output.glob(f"{STATE_FILE}*"):
         leftover.unlink()
     return Outcome(best + 1, scores, data.dev)

@@ -186,8 +186,7 @@ def _split_passes(longest_first: list[int], lengths: Sequence[int], budget: int)
 
 
 def _end_epoch(model: nn.Module, objective: Objective, state: RunState, progress: Progress) -> None:
-    with torch.no_grad():
-        state.dev_scores.append(objective.dev_scores(model.eval()))
+    state.dev_scores.append(objective.dev_scores(model))
     epoch, name = len(state.dev_scores), objective.main_score
     if best_epoch(state, name) == epoch - 1:
         state.best_model = {key: value.cpu().clone() for key, value in model.state_dict().items()}

@@ -1,6 +1,7 @@
 """The loss and the dev score of each fine-tuning task."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -55,7 +56,12 @@ class TaskObjective:
         return functional.cross_entropy(logits, targets, ignore_index=IGNORED, reduction="sum")
 
     def dev_scores(self, model: nn.Module) -> Scores:
-        """By the task's own decoding and scoring, as when the model is served."""
+        return self._task.score(self._dev, self.dev_results(model))
+
+    @torch.no_grad()
+    def dev_results(self, model: nn.Module) -> list[Any]:
+        """By the task's own decoding, as when the model is served."""
+        model.eval()
         windows = sorted((w for each in self._encoded_dev for w in each.windows), key=len)
         logits: dict[Window, Floats] = {}
         for start in range(0, len(windows), _DEV_BATCH_WINDOWS):
@@ -63,8 +69,7 @@ class TaskObjective:
             rows = model(Packed.of(group, self._device)).cpu()
             sizes = list(map(len, group)) if self._kind in ("ner", "qa") else 1
             logits |= zip(group, (part.numpy() for part in rows.split(sizes)), strict=True)
-        results = [
+        return [
             self._task.decode(each, [logits[window] for window in each.windows], self._parameters)
             for each in self._encoded_dev
         ]
-        return self._task.score(self._dev, results)

@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+
 from maskwell.runtime import load
 from maskwell.runtime.manifest import read_manifest
 from maskwell.runtime.repository import Repository

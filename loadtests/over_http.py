@@ -10,6 +10,7 @@ from typing import Any
 
 import aiohttp
 import numpy as np
+
 from maskwell.runtime import load
 
 from .common import (

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
+
 from maskwell.runtime.cpu import usable_cores
 from maskwell.tasks.base import AnyTask
 from maskwell.tasks.tokens import Floats, Ids, Window

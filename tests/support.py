@@ -11,6 +11,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+
 from maskwell.checkpoints.checkpoint import open_checkpoint
 from maskwell.export.exporter import export_model
 from maskwell.runtime.repository import Repository

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+
 from maskwell.runtime.batcher import Batcher
 from maskwell.runtime.errors import ModelError, OverloadedError
 from maskwell.runtime.scheduling import Schedule

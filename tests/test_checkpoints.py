@@ -4,9 +4,10 @@ import shutil
 import numpy as np
 import pytest
 import transformers
+from safetensors.numpy import load_file, save_file
+
 from maskwell.checkpoints.checkpoint import open_checkpoint
 from maskwell.checkpoints.source import CheckpointError
-from safetensors.numpy import load_file, save_file
 
 from . import tiny
 

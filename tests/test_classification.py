@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+
 from maskwell.tasks.base import Example
 from maskwell.tasks.classification import Classification, ClassificationParameters
 from maskwell.tasks.errors import InputError

@@ -7,6 +7,7 @@ import sys
 import httpx
 import psutil
 import pytest
+
 from maskwell.runtime import load
 
 from .support import assert_refused, free_port, run, serving

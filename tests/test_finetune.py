@@ -7,6 +7,8 @@ import httpx
 import numpy as np
 import pytest
 import transformers
+from safetensors.numpy import load_file
+
 from maskwell.runtime import load
 from maskwell.runtime.evaluation import score_examples
 from maskwell.tasks.readers.files import read_examples
@@ -16,7 +18,6 @@ from maskwell.training.loop import Schedule
 from maskwell.training.objective import TaskObjective
 from maskwell.training.recipe import Recipe
 from maskwell.training.run_state import TrainingError
-from safetensors.numpy import load_file
 
 from . import tiny
 from .fixtures import write_labelled

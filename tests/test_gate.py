@@ -2,6 +2,7 @@ import json
 
 import numpy as np
 import pytest
+
 from maskwell.export import exporter, int8
 from maskwell.export.exporter import GateError
 from maskwell.export.gate_data import choose_gate_data

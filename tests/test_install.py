@@ -50,7 +50,8 @@ def test_it_exports_predicts_evaluates_and_serves_without_torch(wheel, checkpoin
         assert done.returncode == 0, done.stderr
         return done.stdout
 
-    succeed(python, "-m", "pip", "install", "--no-compile", "-c", ROOT / "constraints.txt", wheel)
+    # Without the pins, as users install it, so that a dependency's new release shows here.
+    succeed(python, "-m", "pip", "install", "--no-compile", wheel)
     installed = succeed(python, "-m", "pip", "list", "--format=json")
     assert not {"torch", "transformers"} & {package["name"] for package in json.loads(installed)}
 

@@ -2,11 +2,12 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from onnx import TensorProto, helper
+
 from maskwell.checkpoints.weights import Linear
 from maskwell.export.builder import GraphBuilder
 from maskwell.export.int8 import Int8Products, quantise_weight
 from maskwell.runtime.onnx_runner import open_session
-from onnx import TensorProto, helper
 
 
 def multiply(folder, rows, weight, peaks, name="layer"):

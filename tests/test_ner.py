@@ -2,13 +2,14 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from seqeval import metrics
+from seqeval.metrics.sequence_labeling import get_entities
+
 from maskwell.tasks.base import Example
 from maskwell.tasks.ner import Ner, NerParameters, TaggedWords
 from maskwell.tasks.settings import NerSettings
 from maskwell.tasks.tags import chunk_tags, detect_scheme
 from maskwell.tasks.words import split_words
-from seqeval import metrics
-from seqeval.metrics.sequence_labeling import get_entities
 
 from . import tiny
 

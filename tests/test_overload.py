@@ -5,6 +5,7 @@ import threading
 
 import httpx
 import pytest
+
 from maskwell.runtime import load
 from maskwell.service.handlers import Handlers
 from maskwell.service.routes import build_routes

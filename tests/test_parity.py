@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
+
 from maskwell.checkpoints.checkpoint import open_checkpoint
 from maskwell.export.graph import write_graph
 from maskwell.runtime import load

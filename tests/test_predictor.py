@@ -5,6 +5,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+
 from maskwell.runtime import InputError, load
 from maskwell.runtime.cpu import usable_cores
 

@@ -2,6 +2,7 @@
 
 import pytest
 import transformers
+
 from maskwell.checkpoints.checkpoint import open_checkpoint
 from maskwell.checkpoints.source import CheckpointError
 from maskwell.runtime import load

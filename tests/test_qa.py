@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+
 from maskwell.tasks import squad_metrics
 from maskwell.tasks.errors import InputError
 from maskwell.tasks.qa import QaParameters, QuestionAnswering

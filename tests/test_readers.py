@@ -6,6 +6,7 @@ import json
 import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
+
 from maskwell.tasks.errors import DataError
 from maskwell.tasks.readers.files import read_examples, read_rows, sample_inputs
 from maskwell.tasks.readers.options import ReadOptions

@@ -2,6 +2,8 @@ from html.parser import HTMLParser
 
 import numpy as np
 import pytest
+from sklearn.metrics import precision_recall_fscore_support
+
 from maskwell.tasks.base import Example
 from maskwell.tasks.ner import TaggedWords
 from maskwell.tasks.qa import Gold
@@ -10,7 +12,6 @@ from maskwell.tasks.tags import Chunk
 from maskwell.training.analysis import analyse
 from maskwell.training.report import write_report
 from maskwell.training.run_state import RunState
-from sklearn.metrics import precision_recall_fscore_support
 
 from . import tiny
 

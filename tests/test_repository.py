@@ -8,11 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 import onnx
 import pytest
 from google.protobuf import text_format
+from tritonclient.grpc.model_config_pb2 import ModelConfig
+
 from maskwell.export.publishing import publish, scratch_folder
 from maskwell.runtime import InputError, ModelError, UnknownModelError, load
 from maskwell.runtime.manifest import read_manifest
 from maskwell.runtime.repository import Repository
-from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from .support import ROOT, export, run, snapshot
 

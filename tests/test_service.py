@@ -10,6 +10,7 @@ import httpx
 import psutil
 import pytest
 from huggingface_hub import InferenceClient
+
 from maskwell.runtime import load
 
 from .support import serving

@@ -4,6 +4,7 @@ from collections import Counter
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+
 from maskwell.tasks.base import Example
 from maskwell.tasks.errors import DataError, InputError
 from maskwell.tasks.ner import TaggedWords

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+
 from maskwell.tasks.registry import build_task
 from maskwell.tasks.supervision import IGNORED, Supervised
 from maskwell.tasks.tokens import TextEncoder

@@ -1,6 +1,7 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+
 from maskwell.tasks.errors import InputError, LimitError
 from maskwell.tasks.windows import plan_windows
 

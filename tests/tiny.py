@@ -4,8 +4,9 @@ from collections import Counter
 from functools import cache
 from importlib.resources import files
 
-from maskwell.tasks.tokens import TextEncoder
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
+
+from maskwell.tasks.tokens import TextEncoder
 
 CORPUS = (files("maskwell.export.samples") / "probes_passages.txt").read_text("utf-8").split("\n")
 TAGS = ["O", "B-PER", "I-PER", "B-LOC", "I-LOC"]

@@ -86,7 +86,9 @@ def export_model(
         ]
         chosen = allowed[-1][0] if allowed else None
         fidelity = Fidelity(
-            verdict=_verdict(chosen.run.precision if chosen else None, trials[-1]),
+            verdict=_verdict(
+                chosen.run.precision if chosen else None, trials[-1], bool(examples or unlabelled)
+            ),
             calibrated_on=data.calibrated_on,
             compared_on=data.compared_on,
             trials=trials,
@@ -120,11 +122,11 @@ def _build(
     )
 
 
-def _verdict(chosen: Precision | None, lowest: Trial) -> str:
+def _verdict(chosen: Precision | None, lowest: Trial, has_own_texts: bool) -> str:
     if lowest.passed:
         return f"{lowest.precision} passed the gate"
     failure = f"{lowest.precision} failed the gate: {describe_failure(lowest)}."
-    if lowest.precision == "int8":
+    if lowest.precision == "int8" and not has_own_texts:
         failure += (
             " Texts like your traffic, as --eval-data or --calibration-data, may let it pass."
         )

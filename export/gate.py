@@ -15,8 +15,6 @@ from ..runtime.runner import Runner
 from ..runtime.settings import RuntimeSettings
 from ..tasks.base import AnyTask, Scores
 from ..tasks.progress import Progress
-from ..tasks.registry import build_task
-from ..tasks.settings import QaSettings
 from ..tasks.tokens import Floats
 from .gate_data import GateData
 from .settings import GateSettings
@@ -47,11 +45,8 @@ def run_graph(
     scores = {}
     if data.examples:
         labelled = results[: len(data.examples)]
+        task = task.tuned(data.examples, labelled)
         scores = task.score(data.examples, labelled)
-        if isinstance(task.settings, QaSettings):
-            tuned = task.settings.model_copy(update={"null_threshold": scores["best_threshold"]})
-            task = build_task(tuned, task.encoder)
-            scores = task.score(data.examples, labelled)
 
     sample = data.compared[:: max(len(data.compared) // _BATCH_SAMPLE, 1)][:_BATCH_SAMPLE]
     windows = task.first_windows([data.inputs[index] for index in sample])

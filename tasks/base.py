@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 
@@ -77,6 +77,10 @@ class Task(ABC, Generic[SettingsT, ParametersT, EncodedT]):
     @abstractmethod
     def score(self, examples: Sequence[Example], results: Sequence[Any]) -> Scores:
         """Scores from 0 to 100, from results decoded with `scoring_parameters`."""
+
+    def tuned(self, examples: Sequence[Example], results: Sequence[Any]) -> Self:
+        """This task with the decoding settings, if it has any, that score best on these results."""
+        return self
 
     @abstractmethod
     def agreement(self, reference: Sequence[Any], candidate: Sequence[Any]) -> Agreement:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from pydantic import Field
@@ -161,6 +161,10 @@ class QuestionAnswering(Task[QaSettings, QaParameters, EncodedQuestion]):
             "best_f1": best_f1,
             "best_threshold": best_threshold,
         }
+
+    def tuned(self, examples: Sequence[Example], results: Sequence[Answer]) -> Self:
+        best = {"null_threshold": self.score(examples, results)["best_threshold"]}
+        return type(self)(self.settings.model_copy(update=best), self.encoder)
 
     def agreement(self, reference: Sequence[Answer], candidate: Sequence[Answer]) -> Agreement:
         pairs = zip(reference, candidate, strict=True)

@@ -89,7 +89,7 @@ def test_each_task_learns_exports_and_answers_over_http(base, tmp_path):
             name = predictor.pipeline.task.main_score
             assert score_examples(predictor.pipeline, examples, Quiet())[name] > 90, task
             served = score_examples(predictor.pipeline, outcome.dev, Quiet())[name]
-            assert served == pytest.approx(outcome.scores.get("best_f1", outcome.scores[name]))
+            assert served == pytest.approx(outcome.scores[name])
             inputs = [example.input for example in examples[:1]]
             samples[task] = (inputs, predictor.predict(inputs))
 

@@ -105,7 +105,7 @@ def finetune(
     }
     (output / RECORD_FILE).write_text(json.dumps(record) + "\n", "utf-8")
     save_model(
-        model, base, output, {THRESHOLD_KEY: scores["best_threshold"]} if task == "qa" else {}
+        model, base, output, {THRESHOLD_KEY: scores["null_threshold"]} if task == "qa" else {}
     )
     analysis = analyse(data.task, data.dev, objective.dev_results(model))
     write_report(output, identity, state, objective.main_score, best, analysis)

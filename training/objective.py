@@ -27,8 +27,7 @@ class TaskObjective:
         self.lengths: Sequence[int] = [len(item.window) for item in items]
         self._task = task
         self._kind: str = task.settings.task
-        # QA's threshold is tuned on dev, so its epochs are compared at their best thresholds.
-        self.main_score = "best_f1" if self._kind == "qa" else task.main_score
+        self.main_score = task.main_score
         self._items = items
         self._dev = dev
         self._device = device
@@ -56,7 +55,8 @@ class TaskObjective:
         return functional.cross_entropy(logits, targets, ignore_index=IGNORED, reduction="sum")
 
     def dev_scores(self, model: nn.Module) -> Scores:
-        return self._task.score(self._dev, self.dev_results(model))
+        results = self.dev_results(model)
+        return self._task.tuned(self._dev, results).score(self._dev, results)
 
     @torch.no_grad()
     def dev_results(self, model: nn.Module) -> list[Any]:

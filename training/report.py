@@ -45,7 +45,7 @@ def write_report(
         settings=settings,
         epoch=best_epoch + 1,
         scores=state.dev_scores[best_epoch],
-        charts=[_chart(title, points) for title, points in curves.items() if points],
+        charts=[_chart(title, points) for title, points in curves.items() if len(points) > 1],
         analysis=analysis,
         as_matrix=len(analysis.labels) <= _MOST_MATRIX_LABELS,
     )

@@ -246,6 +246,8 @@ FLAT = [
     [
         ("a.json", json.dumps(SQUAD)),
         ("a", json.dumps(SQUAD, indent=2)),
+        ("a.json", json.dumps(SQUAD).replace("13", "13.0")),
+        ("a.json", json.dumps(SQUAD).replace("13", '"13"')),
         ("a.jsonl", "\n".join(map(json.dumps, FLAT))),
         ("a.csv", f"question,context,answer\nOf what?,{CONTEXT},brass\nWho?,{CONTEXT},\n"),
     ],

@@ -108,7 +108,7 @@ def _gold_answers(value: Any) -> list[Gold]:
         if not isinstance(text, str | int | float):
             raise DataError(f"{quote(item)} is not an answer; give a string or a list of strings")
         if str(text).strip():
-            golds.append(Gold(str(text), start if isinstance(start, int) else None))
+            golds.append(Gold(str(text), _index(start)))
     return golds
 
 

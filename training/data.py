@@ -12,6 +12,7 @@ from ..tasks.progress import Progress, check_examples
 from ..tasks.readers.files import convert_rows, read_examples, read_labelled_rows
 from ..tasks.readers.labels import find_labels
 from ..tasks.readers.options import ReadOptions
+from ..tasks.readers.targets import fold_label
 from ..tasks.registry import build_task, new_settings
 from ..tasks.settings import TaskName
 from ..tasks.supervision import Supervised, supervise
@@ -49,7 +50,7 @@ def load_data(
     elif name == "ner":
         fits = set(labels) <= set(inherited)
     else:
-        fits = {label.casefold() for label in labels} <= {label.casefold() for label in inherited}
+        fits = set(map(fold_label, labels)) <= set(map(fold_label, inherited))
     keeps_head = base.settings is not None and base.settings.task == name and fits
     if keeps_head:
         progress.note("Continuing the checkpoint's own head")

@@ -138,9 +138,10 @@ def _detect(
     first = next(line for line in head if line.strip()).strip()
     if settings.task == "ner" and suffix != ".csv" and looks_like_conll(head):
         return "conll"
-    if suffix in _SUFFIXES and not (first == "[" or first.startswith('[{"')):
+    is_array = first == "[" or first.startswith('[{"')  # often saved as .jsonl by mistake
+    if suffix in _SUFFIXES and not is_array:
         return _SUFFIXES[suffix]
-    if suffix == ".json" or first in ("{", "[") or first.startswith(('{"', '[{"')):
+    if suffix == ".json" or is_array or first == "{" or first.startswith('{"'):
         return "jsonl" if is_json_lines(head) else "json"
     if labelled or settings.task == "qa" or options.text_column or _is_header(first, settings):
         return "tsv" if "\t" in first else "csv"

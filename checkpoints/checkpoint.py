@@ -1,12 +1,13 @@
-"""A fine-tuned checkpoint, opened and checked as a whole."""
+"""A checkpoint to export, opened and checked as a whole."""
 
 from dataclasses import dataclass
 
 from tokenizers import Tokenizer
 
-from ..tasks.settings import TaskSettings
+from ..tasks.settings import FeatureSettings, Layers, TaskSettings
 from .config import ModelConfig, find_head, read_config, task_settings
 from .families import Head
+from .pooling import saved_pooling
 from .source import CheckpointError, Source, find_source
 from .tokenizer import load_tokenizer
 from .weights import Weights
@@ -20,15 +21,31 @@ class Checkpoint:
     settings: TaskSettings
     tokenizer: Tokenizer
     weights: Weights
+    layers: Layers  # what the head reads
+
+    @property
+    def read_states(self) -> range:
+        return self.config.states_of(self.layers)
 
 
-def open_checkpoint(name: str) -> Checkpoint:
+def open_checkpoint(name: str, features: Layers | None = None) -> Checkpoint:
+    """With `features`, its head is ignored."""
     source = find_source(name)
     config = read_config(source)
-    head = find_head(config, source)
+    head: Head = "features" if features else find_head(config, source)
     tokenizer = load_tokenizer(source, config.family)
     weights = Weights(source, config)
-    settings = task_settings(config, head, output_count=len(weights.classifier(head).bias))
+    layers = features or (config.tagger.layers if config.tagger else "last")
+    settings: TaskSettings
+    if head == "features":
+        settings = FeatureSettings(
+            max_length=config.max_length,
+            layers=layers,
+            width=config.feature_width(layers),
+            **({} if features else saved_pooling(source)),
+        )
+    else:
+        settings = task_settings(config, head, output_count=len(weights.classifier(head).bias))
 
     # Otherwise a rare token would fail its whole batch, long after the export.
     highest_id, rows = max(tokenizer.get_vocab().values()), len(weights.embeddings().words)
@@ -37,4 +54,4 @@ def open_checkpoint(name: str) -> Checkpoint:
             f"the tokenizer of {source.name} has ids up to {highest_id}, but the model has only "
             f"{rows} embeddings; save the tokenizer that the model was trained with"
         )
-    return Checkpoint(source, config, head, settings, tokenizer, weights)
+    return Checkpoint(source, config, head, settings, tokenizer, weights, layers)

@@ -6,12 +6,20 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError,
 
 from ..tasks.errors import explain, quote
 from ..tasks.registry import new_settings
-from ..tasks.settings import TaskName, TaskSettings
+from ..tasks.settings import Layers, TaskName, TaskSettings
 from .families import FAMILIES, Family, Head
 from .source import CheckpointError, Source
 
-#: Where fine-tuning records QA's no-answer threshold. It is part of the stored format.
+# What fine-tuning adds to config.json. These are part of the stored format.
 THRESHOLD_KEY = "maskwell_null_threshold"
+DOCUMENTS_KEY = "maskwell_document_context"
+TAGGER_KEY = "maskwell_tagger"
+TAGGER_DEPTH = 2
+
+
+class TaggerConfig(BaseModel):
+    format_version: Literal[1] = 1
+    layers: Layers
 
 
 class ModelConfig(BaseModel):
@@ -36,6 +44,8 @@ class ModelConfig(BaseModel):
     hidden_dropout_prob: float = 0.1
     attention_probs_dropout_prob: float = 0.1
     null_threshold: float = Field(default=0.0, alias=THRESHOLD_KEY, allow_inf_nan=False)
+    document_context: bool = Field(default=False, alias=DOCUMENTS_KEY)
+    tagger: TaggerConfig | None = Field(default=None, alias=TAGGER_KEY)
 
     @model_validator(mode="after")
     def _check_heads(self) -> Self:
@@ -55,9 +65,21 @@ class ModelConfig(BaseModel):
     def max_length(self) -> int:
         return self.max_position_embeddings - self.first_position
 
+    def states_of(self, layers: Layers) -> range:
+        """Which outputs are read: 0 is the embeddings', which a shallow model's four include."""
+        last = self.num_hidden_layers
+        if layers in ("last", "second-to-last"):
+            index = last - (layers != "last")
+            return range(index, index + 1)
+        return range(max(last - 3, 0), last + 1)
+
+    def feature_width(self, layers: Layers) -> int:
+        return self.hidden_size * (len(self.states_of(layers)) if layers == "last-four" else 1)
+
 
 _HEADS: dict[str, Head] = {
     "ForSequenceClassification": "text",
+    "ForMultipleChoice": "choice",
     "ForTokenClassification": "token",
     "ForQuestionAnswering": "span",
 }
@@ -89,6 +111,9 @@ def read_config(source: Source) -> ModelConfig:
 
 
 def saved_head(config: ModelConfig) -> Head | None:
+    """The head that fine-tuning gave it."""
+    if config.tagger:
+        return "tagger"
     for architecture in config.architectures:
         for suffix, head in _HEADS.items():
             if architecture.endswith(suffix):
@@ -99,11 +124,12 @@ def saved_head(config: ModelConfig) -> Head | None:
 def find_head(config: ModelConfig, source: Source) -> Head:
     if head := saved_head(config):
         return head
-    saved_as = ", ".join(map(quote, config.architectures)) or "a bare encoder"
+    if any(name.endswith("Model") for name in config.architectures):
+        return "features"
+    saved_as = ", ".join(map(quote, config.architectures)) or "no architecture"
     raise CheckpointError(
-        f"{source.name} has no trained head for classification, NER or QA (it was saved as "
-        f"{saved_as}); train one with maskwell finetune and export the result, or choose a "
-        f"checkpoint whose architecture ends in {', '.join(_HEADS)}"
+        f"{source.name} has no trained head that can be served (it was saved with {saved_as}); "
+        "train one with maskwell finetune and export the result, or use --features for its vectors"
     )
 
 
@@ -111,12 +137,15 @@ def task_settings(config: ModelConfig, head: Head, output_count: int) -> TaskSet
     if head == "span":
         usual = new_settings("qa", config.max_length)
         return usual.model_copy(update={"null_threshold": config.null_threshold})
+    if head == "choice":
+        return new_settings("multiple-choice", config.max_length)
+    labels = tuple(config.id2label.get(index, f"LABEL_{index}") for index in range(output_count))
+    if head in ("token", "tagger"):
+        usual = new_settings("ner", config.max_length, labels)
+        return usual.model_copy(update={"document_context": config.document_context})
     task: TaskName = "classification"
-    if head == "token":
-        task = "ner"
-    elif config.problem_type == "multi_label_classification":
+    if config.problem_type == "multi_label_classification":
         task = "multi-label"
     elif config.problem_type == "regression" or output_count == 1:
         task = "regression"
-    labels = tuple(config.id2label.get(index, f"LABEL_{index}") for index in range(output_count))
     return new_settings(task, config.max_length, labels)

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-Head = Literal["text", "token", "span"]  # what a row of logits describes
+Head = Literal["text", "choice", "token", "span", "tagger", "features"]
+POOLED_HEADS = ("text", "choice")  # these read the first token, and give a row per text
 
 
 @dataclass(frozen=True)
@@ -14,6 +15,7 @@ class Family:
     layer_parts: dict[str, str]  # our name -> theirs, within a layer
     # A text classifier is dense, activation, dense on the first token.
     pooler: str
+    choice_pooler: str
     pooler_activation: Literal["tanh", "relu"]
     classifier: str
     has_token_types: bool = True
@@ -21,7 +23,11 @@ class Family:
     config_names: dict[str, str] = field(default_factory=dict)  # BERT's name -> theirs
 
     def classifier_of(self, head: Head) -> str:
-        return {"text": self.classifier, "token": "classifier", "span": "qa_outputs"}[head]
+        special = {"text": self.classifier, "span": "qa_outputs", "tagger": "tagger.classifier"}
+        return special.get(head, "classifier")
+
+    def pooler_of(self, head: Head) -> str:
+        return self.choice_pooler if head == "choice" else self.pooler
 
 
 _BERT = Family(
@@ -39,6 +45,7 @@ _BERT = Family(
         "output_norm": "output.LayerNorm",
     },
     pooler="bert.pooler.dense",
+    choice_pooler="bert.pooler.dense",
     pooler_activation="tanh",
     classifier="classifier",
 )
@@ -47,6 +54,7 @@ _ROBERTA = replace(
     prefix="roberta",
     tokenizer="byte-level",
     pooler="classifier.dense",
+    choice_pooler="roberta.pooler.dense",
     classifier="classifier.out_proj",
     positions_follow_padding=True,
 )
@@ -65,6 +73,7 @@ _DISTILBERT = Family(
         "output_norm": "output_layer_norm",
     },
     pooler="pre_classifier",
+    choice_pooler="pre_classifier",
     pooler_activation="relu",
     classifier="classifier",
     has_token_types=False,

@@ -16,6 +16,8 @@ _DESCRIPTIONS = [
     "vocab.txt",
     "vocab.json",
     "merges.txt",
+    "modules.json",
+    "1_Pooling/config.json",
 ]
 _WEIGHTS = ["model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors"]
 

@@ -6,12 +6,14 @@ import ml_dtypes  # noqa: F401 - teaches NumPy bfloat16, which some checkpoints 
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
+from ..tasks.base import softmax
 from ..tasks.tokens import Floats
-from .config import ModelConfig
+from .config import TAGGER_DEPTH, ModelConfig
 from .families import Head
 from .source import CheckpointError, Source
 
 _OLD_NORM_NAMES = {"gamma": "weight", "beta": "bias"}
+_ENCODER_PARTS = ("embeddings.", "encoder.", "transformer.", "pooler.")
 
 
 class Linear(NamedTuple):
@@ -42,6 +44,15 @@ class Layer(NamedTuple):
     output_norm: Norm
 
 
+class Lstm(NamedTuple):
+    """Each array is [directions, 4 gates x width, ...], with the gates in torch's order."""
+
+    input: Floats
+    recurrent: Floats
+    input_bias: Floats
+    recurrent_bias: Floats
+
+
 class Weights:
     def __init__(self, source: Source, config: ModelConfig) -> None:
         self._source = source
@@ -66,6 +77,8 @@ class Weights:
                 raise source.damaged(file, error) from None
             for stored in stored_names:
                 module, _, leaf = stored.rpartition(".")
+                if module.startswith(_ENCODER_PARTS):  # a bare encoder is saved with no prefix
+                    module = f"{self._family.prefix}.{module}"
                 self._locations[f"{module}.{_OLD_NORM_NAMES.get(leaf, leaf)}"] = (file, stored)
 
     def embeddings(self) -> Embeddings:
@@ -97,9 +110,9 @@ class Weights:
             output_norm=self._norm(names["output_norm"]),
         )
 
-    def pooler(self) -> Linear:
+    def pooler(self, head: Head) -> Linear:
         hidden = self._config.hidden_size
-        return self._linear(self._family.pooler, hidden, hidden)
+        return self._linear(self._family.pooler_of(head), hidden, hidden)
 
     def classifier(self, head: Head) -> Linear:
         name = self._family.classifier_of(head)
@@ -108,8 +121,31 @@ class Weights:
                 f"{self._source.name} has no trained head: {name}.weight is not among its "
                 "weights; train one with maskwell finetune and export the result"
             )
-        outputs = 2 if head == "span" else len(self._config.id2label) or None
+        outputs = {"span": 2, "choice": 1}.get(head, len(self._config.id2label) or None)
         return self._linear(name, self._config.hidden_size, outputs)
+
+    def tagger_shares(self) -> Floats:
+        """Each layer's part in a weighted sum."""
+        return softmax(self._tensor("tagger.mix", len(self._config.states_of("weighted-sum"))))
+
+    def tagger_lstms(self) -> list[Lstm]:
+        assert self._config.tagger
+        hidden = self._config.hidden_size
+
+        def both_ways(name: str, *columns: int) -> Floats:
+            names = (f"tagger.lstm.{name}{direction}" for direction in ("", "_reverse"))
+            return np.stack([self._tensor(each, 2 * hidden, *columns) for each in names])
+
+        first_width = self._config.feature_width(self._config.tagger.layers)
+        return [
+            Lstm(
+                both_ways(f"weight_ih_l{index}", hidden if index else first_width),
+                both_ways(f"weight_hh_l{index}", hidden // 2),
+                both_ways(f"bias_ih_l{index}"),
+                both_ways(f"bias_hh_l{index}"),
+            )
+            for index in range(TAGGER_DEPTH)
+        ]
 
     def _linear(self, name: str, inputs: int, outputs: int | None) -> Linear:
         weight = self._tensor(f"{name}.weight", outputs, inputs)

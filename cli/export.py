@@ -23,6 +23,9 @@ def export(
     precision: Annotated[
         PrecisionChoice, typer.Option(help="auto takes int8 if it passes the gate, else fp32.")
     ] = "auto",
+    features: Annotated[
+        options.LayersChoice | None, typer.Option(help="Serve these layers' vectors, with no head.")
+    ] = None,
     eval_data: Annotated[
         Path | None,
         typer.Option(
@@ -67,7 +70,7 @@ def export(
     check_destination(models, name)
     progress = ConsoleProgress()
     progress.note(f"Exporting {source} as {name}")
-    checkpoint = open_checkpoint(source)
+    checkpoint = open_checkpoint(source, features)
     settings = checkpoint.settings
     examples = read_examples(eval_data, settings, reading, progress.note) if eval_data else []
     unlabelled = []

@@ -13,7 +13,7 @@ from . import options
 from .console import ConsoleProgress, say, show_scores
 from .export import export_and_report
 
-TaskChoice = Literal["classification", "multi-label", "regression", "ner", "qa"]
+TaskChoice = Literal["classification", "multi-label", "regression", "multiple-choice", "ner", "qa"]
 
 
 def finetune(
@@ -30,6 +30,20 @@ def finetune(
     learning_rate: Annotated[float | None, typer.Option(help="By the model's size.")] = None,
     batch_size: Annotated[int | None, typer.Option(show_default="32")] = None,
     seed: Annotated[int | None, typer.Option(show_default="0")] = None,
+    search: Annotated[
+        bool, typer.Option("--search", help="Try four learning rates, and keep the best on dev.")
+    ] = False,
+    restarts: Annotated[int | None, typer.Option(help="Seeds to try at each rate.")] = None,
+    frozen: Annotated[
+        options.LayersChoice | None,
+        typer.Option(help="NER: train only a BiLSTM tagger, on these layers."),
+    ] = None,
+    document_context: Annotated[
+        bool, typer.Option("--document-context", help="NER: read whole documents.")
+    ] = False,
+    tensorboard: Annotated[
+        bool, typer.Option("--tensorboard", help="Write logs to DIR/tensorboard.")
+    ] = False,
     recipe: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Settings in YAML; options win over it.")
     ] = None,
@@ -54,7 +68,16 @@ def finetune(
     from ..training.recipe import Recipe
 
     settings = Recipe.read(
-        recipe, epochs=epochs, learning_rate=learning_rate, batch_size=batch_size, seed=seed
+        recipe,
+        epochs=epochs,
+        learning_rate=learning_rate,
+        batch_size=batch_size,
+        seed=seed,
+        search=search or None,
+        restarts=restarts,
+        frozen=frozen,
+        document_context=document_context or None,
+        tensorboard=tensorboard or None,
     )
     if deploy is not None:
         check_destination(Repository(repository), deploy)

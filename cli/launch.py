@@ -24,6 +24,7 @@ _SERVICE = "maskwell.service.app:Maskwell"
 _POLL_INTERVAL_S = 0.1
 _EXAMPLES = {
     "qa": {"question": "Where does the Nile end?", "context": "The Nile ends in Egypt."},
+    "multiple-choice": {"context": "She fills the kettle.", "choices": ["It boils.", "It barks."]},
     "ner": "Marie Curie moved from Warsaw to Paris.",
 }
 _TEXT_EXAMPLE = "A warm, funny and moving film."

@@ -1,7 +1,7 @@
 """Options that several commands share."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -16,10 +16,12 @@ RepositoryPath = Annotated[
 ]
 DEFAULT_REPOSITORY = Path("model_repository")
 
+LayersChoice = Literal["last", "second-to-last", "weighted-sum", "last-four"]
+
 _PANEL = "Reading files (detected if not given)"
 FileFormat = Annotated[Format | None, typer.Option("--format", rich_help_panel=_PANEL)]
 Encoding = Annotated[
-    str | None, typer.Option(help="Such as cp1252, if not UTF-8 or UTF-16.", rich_help_panel=_PANEL)
+    str | None, typer.Option(help="Such as cp1251 or shift_jis.", rich_help_panel=_PANEL)
 ]
 NoHeader = Annotated[
     bool,
@@ -29,8 +31,14 @@ TextColumn = Annotated[
     str | None, typer.Option(help="The text, or QA's question.", rich_help_panel=_PANEL)
 ]
 PairColumn = Annotated[
-    str | None, typer.Option(help="A pair's second text, or QA's context.", rich_help_panel=_PANEL)
+    str | None,
+    typer.Option(
+        help="A pair's second text, QA's context, or choices: a,b,c.", rich_help_panel=_PANEL
+    ),
 ]
 LabelColumn = Annotated[
-    str | None, typer.Option(help="The label, score, tags or answers.", rich_help_panel=_PANEL)
+    str | None,
+    typer.Option(
+        help="The label, score, tags or answers; or 0/1 columns: a,b.", rich_help_panel=_PANEL
+    ),
 ]

@@ -11,9 +11,11 @@ from typing import Protocol
 from onnx import GraphProto, TensorProto, helper
 
 from ..checkpoints.checkpoint import Checkpoint
+from ..checkpoints.families import POOLED_HEADS
 from ..checkpoints.weights import Layer, Linear, Norm
 from ..runtime.layout import INPUT_NAMES, OUTPUT_NAME
 from .builder import RUNTIME_DOMAIN, GraphBuilder
+from .heads import add_head
 
 
 class Products(Protocol):
@@ -32,7 +34,9 @@ def float_products(graph: GraphBuilder, rows: str, linears: Mapping[str, Linear]
 
 def write_graph(checkpoint: Checkpoint, path: Path, products: Products = float_products) -> None:
     graph = GraphBuilder(path)
-    output_count = _Model(graph, checkpoint, products).build()
+    is_pooled = checkpoint.head in POOLED_HEADS
+    states = _Encoder(graph, checkpoint, products).build(max(checkpoint.read_states), is_pooled)
+    add_head(graph, checkpoint, states)
     graph.save(
         inputs=[
             helper.make_tensor_value_info(
@@ -42,40 +46,32 @@ def write_graph(checkpoint: Checkpoint, path: Path, products: Products = float_p
         ],
         outputs=[
             helper.make_tensor_value_info(
-                OUTPUT_NAME,
-                TensorProto.FLOAT,
-                ["texts" if checkpoint.head == "text" else "tokens", output_count],
+                OUTPUT_NAME, TensorProto.FLOAT, ["texts" if is_pooled else "tokens", "outputs"]
             )
         ],
     )
 
 
-class _Model:
+class _Encoder:
     def __init__(self, graph: GraphBuilder, checkpoint: Checkpoint, products: Products) -> None:
         self._graph = graph
         self._config = checkpoint.config
         self._weights = checkpoint.weights
-        self._head = checkpoint.head
         self._products = products
 
-    def build(self) -> int:
-        """Add every node, and return the number of logits in a row."""
-        hidden = self._embed()
-        layer_count = self._config.num_hidden_layers
-        for index in range(layer_count):
-            # A text classifier reads one token, so its last layer computes only that row.
-            first_only = self._head == "text" and index == layer_count - 1
-            layer = self._weights.layer(index)
-            hidden = self._attention_block(hidden, f"layer.{index}", layer, first_only)
-            hidden = self._feed_forward_block(hidden, f"layer.{index}", layer)
+    def build(self, depth: int, first_only: bool) -> list[str]:
+        """The embeddings, and then each layer's output.
 
-        # The head is tiny and its errors reach the answer undamped, so it stays in fp32.
-        if self._head == "text":
-            hidden = self._dense(hidden, "pooler", self._weights.pooler())
-            hidden = self._graph.op(self._config.family.pooler_activation.capitalize(), hidden)
-        classifier = self._weights.classifier(self._head)
-        self._dense(hidden, "classifier", classifier, output=OUTPUT_NAME)
-        return len(classifier.bias)
+        With `first_only`, the last layer computes only each text's first token.
+        """
+        states = [self._embed()]
+        for index in range(depth):
+            name, layer = f"layer.{index}", self._weights.layer(index)
+            hidden = self._attention_block(
+                states[-1], name, layer, first_only and index == depth - 1
+            )
+            states.append(self._feed_forward_block(hidden, name, layer))
+        return states
 
     def _embed(self) -> str:
         graph, tables = self._graph, self._weights.embeddings()
@@ -165,8 +161,3 @@ class _Model:
             *bias,
             epsilon=self._config.layer_norm_eps,
         )
-
-    def _dense(self, rows: str, name: str, linear: Linear, output: str | None = None) -> str:
-        weight = self._graph.weight(f"{name}.weight", linear.weight)
-        bias = self._graph.weight(f"{name}.bias", linear.bias)
-        return self._graph.op("Gemm", rows, weight, bias, output=output)

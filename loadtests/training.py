@@ -17,7 +17,8 @@ from maskwell.cli.console import ConsoleProgress
 from maskwell.runtime.cpu import usable_cores
 from maskwell.tasks.readers.options import ReadOptions
 from maskwell.training.data import load_data
-from maskwell.training.loop import Schedule, train
+from maskwell.training.epochs import Epochs
+from maskwell.training.loop import train
 from maskwell.training.objective import TaskObjective
 from maskwell.training.pretrained import load_model, open_base
 from maskwell.training.recipe import Recipe
@@ -33,7 +34,7 @@ def measure(route: str, source: str, path: Path, steps: int) -> tuple[float, flo
     """Seconds per step and peak resident MB, of one epoch in fp32 over a sample of the file."""
     torch.set_num_threads(usable_cores())
     progress, base = ConsoleProgress(silent=True), open_base(source)
-    data = load_data("classification", base, path, None, ReadOptions(), progress)
+    data = load_data("classification", base, path, None, ReadOptions(), progress, Recipe())
     count = steps * _BATCH_SIZE
     items = data.items[:: len(data.items) // count][:count]
     model = load_model(base, data.task.settings, keep_head=False)
@@ -42,10 +43,10 @@ def measure(route: str, source: str, path: Path, steps: int) -> tuple[float, flo
         if route == _OURS:
             accelerator = Accelerator(cpu=True)
             objective = TaskObjective(data.task, items, data.dev[:2], accelerator.device)
-            schedule = Schedule(Recipe(batch_size=_BATCH_SIZE), 1, 3e-5, count)
+            schedule = Epochs(Recipe(batch_size=_BATCH_SIZE), 1, 3e-5, count)
             options = {"accelerator": accelerator, "folder": Path(folder), "progress": progress}
             started = time.perf_counter()
-            train(model, objective, schedule, identity={}, **options)
+            train(model, objective, schedule, None, curves=Path(folder), identity={}, **options)
         else:
             settings = transformers.TrainingArguments(
                 folder,
@@ -60,7 +61,7 @@ def measure(route: str, source: str, path: Path, steps: int) -> tuple[float, flo
                 model.pretrained,
                 settings,
                 train_dataset=[
-                    {"input_ids": item.window.ids.tolist(), "label": int(item.target[0])}
+                    {"input_ids": item.windows[0].ids.tolist(), "label": int(item.target[0])}
                     for item in items
                 ],
                 processing_class=transformers.AutoTokenizer.from_pretrained(base.source.folder),

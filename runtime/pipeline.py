@@ -46,6 +46,8 @@ class Pipeline:
         self, inputs: Sequence[Any], parameters: Mapping[str, Any], max_tokens: int | None = None
     ) -> Request:
         request = Request([], self.task.parameters_type.parse(parameters))
+        if max_tokens is not None:
+            max_tokens = self.task.token_limit(max_tokens, request.parameters)
         tokens_left = max_tokens
         for index, item in enumerate(inputs):
             try:

@@ -9,6 +9,8 @@ from .errors import ModelError
 from .manifest import Manifest, Probe
 from .runner import Runner
 
+_MOST_COLUMNS = 128  # of a wider output, an even sample is stored
+
 
 def relative_error(expected: Sequence[Floats], actual: Sequence[Floats]) -> float:
     """The size of the difference between two runs' logits, over the size of the first's."""
@@ -25,6 +27,7 @@ def record_probes(
         while len(window := _window(encoder, texts)) > max_length:
             texts = [text[: len(text) // 2] for text in texts]
         [logits] = runner.run([window])
+        logits = _thinned(logits, _MOST_COLUMNS)
         probes.append(Probe(texts=list(texts), ids=window.ids.tolist(), logits=logits.tolist()))
     return probes
 
@@ -37,7 +40,8 @@ def check_probes(manifest: Manifest, encoder: TextEncoder, runner: Runner, title
             "restore its tokenizer.json or export the model again"
         )
     stored = [np.array(probe.logits, np.float32) for probe in manifest.probes]
-    error = relative_error(stored, runner.run(windows))
+    actual = [_thinned(logits, stored[0].shape[1]) for logits in runner.run(windows)]
+    error = relative_error(stored, actual)
     if not error <= manifest.probe_tolerance:  # written so that NaN fails
         raise ModelError(
             f"{title} no longer gives the results that it gave at export (relative error "
@@ -45,6 +49,11 @@ def check_probes(manifest: Manifest, encoder: TextEncoder, runner: Runner, title
             f"or this processor computes {manifest.precision} differently; export it again on "
             "this machine"
         )
+
+
+def _thinned(logits: Floats, most: int) -> Floats:
+    count = min(logits.shape[1], most)
+    return logits[:, np.arange(count) * logits.shape[1] // count]
 
 
 def _window(encoder: TextEncoder, texts: Sequence[str]) -> Window:

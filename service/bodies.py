@@ -12,6 +12,8 @@ from .errors import MalformedRequestError, error_response
 from .schemas import TYPED_REQUESTS
 
 _INFERENCE_SHAPE = 'send {"inputs": ..., "parameters": {...}}'
+# For feature extraction, InferenceClient puts these at the top level.
+_BESIDE_INPUTS = ("normalize", "truncate", "truncation_direction")
 
 
 class CheckBodies:
@@ -67,6 +69,7 @@ class CheckBodies:
 def parse_inference_body(body: bytes) -> tuple[Any, dict[str, Any]]:
     """The inputs and the parameters."""
     content = _parse_object(body, _INFERENCE_SHAPE)
+    beside = {name: content.pop(name) for name in _BESIDE_INPUTS if name in content}
     if unknown := [name for name in content if name not in ("inputs", "parameters")]:
         raise MalformedRequestError(f"unknown field {quote_all(unknown, 3)}; {_INFERENCE_SHAPE}")
     if "inputs" not in content:
@@ -74,7 +77,7 @@ def parse_inference_body(body: bytes) -> tuple[Any, dict[str, Any]]:
     parameters = content.get("parameters")
     if not isinstance(parameters, dict | None):
         raise MalformedRequestError(f"'parameters' is {kind_of(parameters)}; {_INFERENCE_SHAPE}")
-    return content["inputs"], parameters or {}
+    return content["inputs"], beside | (parameters or {})
 
 
 def _checked_typed_body(body: bytes, schema: type[Parameters]) -> bytes:

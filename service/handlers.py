@@ -22,7 +22,7 @@ ROUTE_TASKS = {
 }
 # Up to here, tokenising takes about a millisecond, and a thread would cost more than it saves.
 _INLINE_CHARS = 4096
-_CHARS_PER_INPUT = 128  # the fixed cost of an input, in the same unit
+_CHARS_PER_TEXT = 128  # the fixed cost of a text, in the same unit
 _MAX_WAITING_CHARS = 32 * 1024 * 1024
 
 
@@ -118,5 +118,6 @@ def describe(model: Predictor) -> dict[str, Any]:
 
 def _weigh(item: Any) -> int:
     """Roughly what an input, not yet checked, will cost to tokenise."""
-    texts = item.values() if isinstance(item, dict) else [item]
-    return _CHARS_PER_INPUT + sum(len(text) for text in texts if isinstance(text, str))
+    texts = list(item.values()) if isinstance(item, dict) else [item]
+    texts += [choice for each in texts if isinstance(each, list) for choice in each]
+    return sum(_CHARS_PER_TEXT + len(text) for text in texts if isinstance(text, str))

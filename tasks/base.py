@@ -66,6 +66,10 @@ class Task(ABC, Generic[SettingsT, ParametersT, EncodedT]):
     ) -> EncodedT:
         """Check one input and cut it into windows, or raise `InputError`."""
 
+    def token_limit(self, limit: int, parameters: ParametersT) -> int:
+        """The tokens that one request may take, where a server allows `limit`."""
+        return limit
+
     def first_windows(self, items: Sequence[object]) -> list[Window]:
         """A sample of what the model reads for these inputs."""
         return [self.encode(item, self.parameters_type()).windows[0] for item in items]

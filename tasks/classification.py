@@ -13,7 +13,7 @@ from .errors import InputError
 from .settings import ClassificationSettings
 from .tokens import Floats, Template, Window
 from .validation import Parameters, check_fields, check_text
-from .windows import check_budget, default_overlap, plan_windows
+from .windows import check_budget, default_overlap, plan_windows, truncate
 
 LabelScores = list[dict[str, Any]]
 
@@ -67,7 +67,7 @@ class Classification(Task[ClassificationSettings, ClassificationParameters, Enco
                 f"reads {self.settings.max_length}; shorten it, or set long_text to 'windows' or "
                 "'truncate'"
             )
-        window = template.fill(*_truncate(parts, room))
+        window = template.fill(*truncate(parts, room))
         check_budget(len(window), max_tokens)
         return EncodedText([window], truncated=length > room)
 
@@ -147,15 +147,3 @@ class Classification(Task[ClassificationSettings, ClassificationParameters, Enco
         if self.settings.task == "multi-label":
             return {entry["label"] for entry in result if entry["score"] > 0.5}
         return result[0]["label"]
-
-
-def _truncate(parts: list[list[int]], room: int) -> list[list[int]]:
-    """Cut from the end, the longer text of a pair first, as transformers does."""
-    if len(parts) == 1:
-        return [parts[0][:room]]
-    first, second = parts
-    if len(first) > len(second):
-        second = second[: room // 2]
-        return [first[: room - len(second)], second]
-    first = first[: room // 2]
-    return [first, second[: room - len(first)]]

@@ -87,7 +87,8 @@ class Ner(Task[NerSettings, NerParameters, EncodedWords]):
         if not len(encoded.words):
             return []
         strategy = parameters.aggregation_strategy
-        chances = _pool_pieces(softmax(self._merge(encoded.plan, logits)), encoded, strategy)
+        merged = encoded.plan.merge(logits, self.encoder.single.specials_before_last_text)
+        chances = _pool_pieces(softmax(merged), encoded, strategy)
         tags = [self.settings.labels[index] for index in chances.argmax(axis=1)]
         _close_stray_stops(tags, encoded)
         scores = chances.max(axis=1).tolist()
@@ -113,18 +114,6 @@ class Ner(Task[NerSettings, NerParameters, EncodedWords]):
                 }
             )
         return entities
-
-    def _merge(self, plan: WindowPlan, logits: Sequence[Floats]) -> Floats:
-        """[tokens, labels]: each token's logits from the window where it has the most context."""
-        skipped = self.encoder.single.specials_before_last_text
-        if len(logits) == 1:
-            return logits[0][skipped : skipped + plan.length]
-        owners = plan.owners()
-        merged = np.empty((plan.length, logits[0].shape[1]), np.float32)
-        for index, (span, rows) in enumerate(zip(plan, logits, strict=True)):
-            owned = np.flatnonzero(owners[span] == index)
-            merged[span.start + owned] = rows[skipped + owned]
-        return merged
 
     def score(self, examples: Sequence[Example], results: Sequence[Entities]) -> Scores:
         correct = expected = found = 0

@@ -1,15 +1,29 @@
 """From saved settings to the task that they describe."""
 
 from .base import AnyTask
+from .choice import MultipleChoice
 from .classification import Classification
+from .features import Features
 from .ner import Ner
 from .qa import QuestionAnswering
-from .settings import ClassificationSettings, NerSettings, QaSettings, TaskName, TaskSettings
+from .settings import (
+    ChoiceSettings,
+    ClassificationSettings,
+    FeatureSettings,
+    NerSettings,
+    QaSettings,
+    TaskName,
+    TaskSettings,
+)
 from .tokens import TextEncoder
 
 
 def new_settings(task: TaskName, max_length: int, labels: tuple[str, ...] = ()) -> TaskSettings:
-    """A task's usual settings. Regression needs no labels, and QA takes none."""
+    """A task's usual settings. Regression needs no labels, and QA and choices take none."""
+    if task == "features":
+        raise ValueError("a features model's settings depend on its encoder")
+    if task == "multiple-choice":
+        return ChoiceSettings(max_length=max_length)
     if task == "qa":
         usual = QaSettings(max_length=max_length)
         return usual.model_copy(update={"window": min(usual.window, max_length)})
@@ -24,4 +38,8 @@ def build_task(settings: TaskSettings, encoder: TextEncoder) -> AnyTask:
         return QuestionAnswering(settings, encoder)
     if isinstance(settings, NerSettings):
         return Ner(settings, encoder)
+    if isinstance(settings, ChoiceSettings):
+        return MultipleChoice(settings, encoder)
+    if isinstance(settings, FeatureSettings):
+        return Features(settings, encoder)
     return Classification(settings, encoder)

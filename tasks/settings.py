@@ -4,7 +4,11 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-TaskName = Literal["classification", "multi-label", "regression", "ner", "qa"]
+TaskName = Literal[
+    "classification", "multi-label", "regression", "multiple-choice", "ner", "qa", "features"
+]
+#: Which of an encoder's layers make a token's features.
+Layers = Literal["last", "second-to-last", "weighted-sum", "last-four"]
 
 
 class _Settings(BaseModel):
@@ -22,6 +26,19 @@ class ClassificationSettings(_Settings):
 class NerSettings(_Settings):
     task: Literal["ner"] = "ner"
     labels: tuple[str, ...] = Field(min_length=1)
+    document_context: bool = Field(default=False, description="Trained and scored on documents.")
+
+
+class ChoiceSettings(_Settings):
+    task: Literal["multiple-choice"] = "multiple-choice"
+
+
+class FeatureSettings(_Settings):
+    task: Literal["features"] = "features"
+    layers: Layers = "last"
+    width: int = Field(gt=0, description="Numbers in a vector.")
+    pooling: Literal["none", "mean", "cls"] = "none"
+    normalize: bool = False
 
 
 class QaSettings(_Settings):
@@ -32,5 +49,6 @@ class QaSettings(_Settings):
 
 
 TaskSettings = Annotated[
-    ClassificationSettings | NerSettings | QaSettings, Field(discriminator="task")
+    ClassificationSettings | ChoiceSettings | FeatureSettings | NerSettings | QaSettings,
+    Field(discriminator="task"),
 ]

@@ -25,8 +25,8 @@ _DROPPED = "could not be placed in their context, and their questions are left o
 
 
 class Supervised(NamedTuple):
-    window: Window
-    # One label's index; a float per label; a tag's index per token; or an answer's two tokens.
+    windows: list[Window]  # one, or one for each choice
+    # A label's or a choice's index; a float per label; a tag per token; or an answer's two tokens.
     target: NDArray[Any]
 
 
@@ -46,9 +46,11 @@ def supervise(
         elif kind == "ner":
             skipped = task.encoder.single.specials_before_last_text
             items += _tag_targets(encoded, example.target, task.settings.labels, skipped)
+        elif kind == "multiple-choice":
+            items.append(Supervised(encoded.windows, np.array([example.target], np.int64)))
         else:
             target = _label_target(kind, example.target, task.settings.labels)
-            items.append(Supervised(encoded.windows[0], target))
+            items.append(Supervised(encoded.windows, target))
     for fault in (_REPAIRED, _MID_WORD, _DROPPED):
         if faults[fault]:
             notify(f"{faults[fault]:,} of the answers {fault}")
@@ -89,9 +91,9 @@ def _span_targets(encoded: EncodedQuestion, span: tuple[int, int] | None) -> Ite
     )
     for window, part in zip(encoded.windows, encoded.plan, strict=True):
         if len(inside) and part.start <= inside[0] and inside[-1] < part.stop:
-            yield Supervised(window, inside[[0, -1]] - part.start + encoded.context_start)
+            yield Supervised([window], inside[[0, -1]] - part.start + encoded.context_start)
         else:
-            yield Supervised(window, np.zeros(2, np.int64))
+            yield Supervised([window], np.zeros(2, np.int64))
 
 
 def _tag_targets(
@@ -109,4 +111,4 @@ def _tag_targets(
     for window, part in zip(encoded.windows, encoded.plan, strict=True):
         target = np.full(len(window), IGNORED)
         target[skipped : skipped + part.stop - part.start] = by_token[part]
-        yield Supervised(window, target)
+        yield Supervised([window], target)

@@ -82,6 +82,13 @@ class TextEncoder:
         encoding: Encoding = self._tokenizer.encode_batch([text], add_special_tokens=False)[0]
         return encoding
 
+    def encode_end(self, text: str, count: int) -> list[int]:
+        """The ids of the last `count` tokens, without tokenising all of a huge text."""
+        ids: list[int] = self.encode(text[-_CHUNK_CHARS:]).ids
+        if len(text) > _CHUNK_CHARS and len(ids) < count + _CUT_WORD_TOKENS:
+            ids = self.encode(text).ids
+        return ids[-count:]
+
     def encode_words(self, words: Sequence[str]) -> Encoding:
         """Tokenise each word as if a space came before it, as taggers are trained."""
         encoding: Encoding = self._tokenizer.encode_batch(

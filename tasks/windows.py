@@ -1,12 +1,12 @@
 """Overlapping windows over a text that is longer than the model can read at once."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from .errors import InputError, LimitError
-from .tokens import Ids
+from .tokens import Floats, Ids
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +37,17 @@ class WindowPlan:
             owners[span][context > best[span]] = index
             best[span] = np.maximum(best[span], context)
         return owners
+
+    def merge(self, outputs: Sequence[Floats], skipped: int) -> Floats:
+        """[tokens, width]: each token's row from its owner, past `skipped` special tokens."""
+        if len(outputs) == 1:
+            return outputs[0][skipped : skipped + self.length]
+        owners = self.owners()
+        merged = np.empty((self.length, outputs[0].shape[1]), np.float32)
+        for index, (span, rows) in enumerate(zip(self, outputs, strict=True)):
+            owned = np.flatnonzero(owners[span] == index)
+            merged[span.start + owned] = rows[skipped + owned]
+        return merged
 
 
 def plan_windows(
@@ -69,3 +80,15 @@ def default_overlap(saved: int, room: int) -> int:
 def check_budget(tokens: int, max_tokens: int | None) -> None:
     if max_tokens is not None and tokens > max_tokens:
         raise LimitError(f"{tokens:,} tokens are needed and {max_tokens:,} are allowed")
+
+
+def truncate(parts: list[list[int]], room: int) -> list[list[int]]:
+    """Cut from the end, the longer text of a pair first, as transformers does."""
+    if len(parts) == 1:
+        return [parts[0][:room]]
+    first, second = parts
+    if len(first) > len(second):
+        second = second[: room // 2]
+        return [first[: room - len(second)], second]
+    first = first[: room // 2]
+    return [first, second[: room - len(first)]]

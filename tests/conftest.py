@@ -38,3 +38,13 @@ def repository(checkpoints, tmp_path_factory):
     for folder in checkpoints.iterdir():
         export(folder, root, folder.name, precision="int8", gate=GateSettings(min_agreement=50))
     return root
+
+
+@pytest.fixture(scope="session")
+def base(tmp_path_factory):
+    """An encoder with no head, as after pretraining."""
+    from . import tiny
+
+    folder = tmp_path_factory.mktemp("base")
+    tiny.save_checkpoint(folder, initializer_range=0.05).bert.save_pretrained(folder)
+    return folder

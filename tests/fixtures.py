@@ -18,6 +18,11 @@ def _words(chance, *planted):
 def _record(task, chance):
     person, place = chance.choice(PEOPLE), chance.choice(PLACES)
     present = [word for word in (person, place) if chance.random() < 0.6]
+    if task == "multiple-choice":
+        choices = [" ".join(_words(chance, word)) for word in (place, *chance.sample(PEOPLE, 2))]
+        right = choices[0]
+        chance.shuffle(choices)
+        return {"context": "Where?", "choices": choices, "answer": "ABC"[choices.index(right)]}
     if task == "classification":
         present = [chance.choice([person, place])]
     words = _words(chance, *present)

@@ -1,6 +1,7 @@
 """Ways to drive the product: its export, its command and a real server."""
 
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -34,8 +35,23 @@ class Quiet:
         return items
 
 
-def export(folder, root, name="model", **options):
-    checkpoint = open_checkpoint(str(folder))
+class Interrupting(Quiet):
+    """Sends Ctrl-C during the given training step, counted over all runs."""
+
+    def __init__(self, step):
+        super().__init__()
+        self.steps_left = step
+
+    def track(self, items, title, total):
+        for item in items:
+            self.steps_left -= title == "Training"
+            if self.steps_left == 0:
+                signal.raise_signal(signal.SIGINT)
+            yield item
+
+
+def export(folder, root, name="model", features=None, **options):
+    checkpoint = open_checkpoint(str(folder), features)
     return export_model(checkpoint, Repository(root), name, progress=Quiet(), **options)[1]
 
 

@@ -13,15 +13,15 @@ from maskwell.runtime import load
 from maskwell.runtime.evaluation import score_examples
 from maskwell.tasks.readers.files import read_examples
 from maskwell.tasks.readers.options import ReadOptions
+from maskwell.training.epochs import Epochs
 from maskwell.training.finetune import finetune
-from maskwell.training.loop import Schedule
 from maskwell.training.objective import TaskObjective
 from maskwell.training.recipe import Recipe
 from maskwell.training.run_state import TrainingError
 
 from . import tiny
 from .fixtures import write_labelled
-from .support import Quiet, assert_refused, export, free_port, run, serving
+from .support import Interrupting, Quiet, assert_refused, export, free_port, run, serving
 
 NO_DROPOUT = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
 # Runs `maskwell`, and kills it in the middle of the step after the fifth.
@@ -29,19 +29,11 @@ KILLED = """
 import os, signal
 from maskwell.cli.main import main
 from maskwell.training import loop
-step = loop._step
+step = loop.take_step
 kill = lambda: os.kill(os.getpid(), signal.SIGKILL)
-loop._step = lambda *given: kill() if given[-1].step == 5 else step(*given)
+loop.take_step = lambda *given: kill() if given[-1] == 5 else step(*given)
 main()
 """
-
-
-@pytest.fixture(scope="module")
-def base(tmp_path_factory):
-    """An encoder with no head, as after pretraining."""
-    folder = tmp_path_factory.mktemp("base")
-    tiny.save_checkpoint(folder, initializer_range=0.05).bert.save_pretrained(folder)
-    return folder
 
 
 def train(source, folder, task="classification", rows=106, progress=None, **recipe):
@@ -101,16 +93,9 @@ def test_each_task_learns_exports_and_answers_over_http(base, tmp_path):
 
 @pytest.mark.parametrize("stop_at", [4, 6])  # within an epoch, and at the end of one
 def test_ctrl_c_resumes_to_the_same_weights(base, tmp_path, stop_at):
-    class Interrupting(Quiet):
-        def track(self, items, title, total):
-            for step, item in enumerate(items, 1):
-                if step == stop_at:
-                    signal.raise_signal(signal.SIGINT)
-                yield item
-
     train(base, tmp_path / "whole")
     with pytest.raises(KeyboardInterrupt):
-        train(base, tmp_path / "resumed", progress=Interrupting())
+        train(base, tmp_path / "resumed", progress=Interrupting(stop_at))
     with pytest.raises(TrainingError, match="differs in data, seed"):
         train(base, tmp_path / "resumed", rows=107, seed=1)
     progress = Quiet()
@@ -182,7 +167,7 @@ def test_a_diverging_run_stops_with_advice(base, tmp_path):
 
 
 def test_the_rate_warms_up_then_decays_and_every_epoch_sees_every_item():
-    schedule = Schedule(Recipe(batch_size=4, warmup=0.25), epochs=4, peak_rate=1, item_count=10)
+    schedule = Epochs(Recipe(batch_size=4, warmup=0.25), epochs=4, peak_rate=1, item_count=10)
     rates = [schedule.rate(step) for step in range(schedule.steps)]
     assert rates == pytest.approx([1 / 4, 2 / 4, 3 / 4, *(n / 9 for n in range(9, 0, -1))])
     batches = list(schedule.batches(0))

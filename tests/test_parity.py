@@ -35,6 +35,8 @@ def reference_logits(model, window):
     inputs = {"input_ids": torch.tensor(window.ids)[None]}
     if model.config.model_type != "distilbert":
         inputs["token_type_ids"] = torch.tensor(window.type_ids)[None]
+    if type(model).__name__.endswith("MultipleChoice"):
+        inputs = {name: tensor[None] for name, tensor in inputs.items()}
     with torch.no_grad():
         outputs = model(**inputs).to_tuple()
     logits = outputs[0] if len(outputs) == 1 else torch.stack(outputs, dim=-1)

@@ -142,7 +142,7 @@ def test_numeric_label_names_win_over_positions(files):
         ("a.csv", 'text\n""\nHello, world\n', [(1, ""), (2, "Hello, world")]),
         (
             "a.txt",
-            b"one, two\n\ncaf\xe9\n text \n",
+            b"\xef\xbb\xbfone, two\n\ncaf\xe9\n text \n",
             [(1, "one, two"), (3, "line 3"), (4, " text ")],
         ),
         ("a.txt", "a\u2028b\x0cc\n", [(1, "a\u2028b\x0cc")]),
@@ -192,7 +192,6 @@ def test_any_bytes_give_examples_or_a_message(files, settings, name, parts, head
         ("a.csv", "text,mood\na,1\n", SINGLE, "--label-column"),
         ("a.csv", "text,text,label\na,b,1\n", SINGLE, "repeats 'text'"),
         ("a.csv", "text,label\na,1\nb,2\n", SINGLE, "line 3: '2' is not one of the model's labels"),
-        ("a.csv", "text,label\ncafé,1\n".encode("cp1252"), SINGLE, "line 2: .* --encoding cp1252"),
         ("a.csv", 'text,label\na,"1,234"\n', NUMBER, "not a plain number"),
         ("a.csv", "text,label\n", SINGLE, "no examples"),
         ("a.xlsx", b"PK\x03\x04....", SINGLE, "save it as CSV"),

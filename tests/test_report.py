@@ -63,8 +63,10 @@ def test_users_text_stays_text(tmp_path, label_count):
     result = ranked(**dict.fromkeys(labels, 0.5))
     examples = [Example(MARKUP, label, MARKUP) for label in labels]
     analysis = analyse(task_of("classification", labels), examples, [result] * label_count)
-    state = RunState({}, losses=[1.0, 1.0], dev_scores=[{"accuracy": 50.0}])
-    write_report(tmp_path, {"task": "x", "model": MARKUP}, state, "accuracy", 0, analysis)
+    state = RunState(
+        {"task": "x", "model": MARKUP}, losses=[1.0, 1.0], dev_scores=[{"accuracy": 50.0}]
+    )
+    write_report(tmp_path, state, "accuracy", analysis, [{"seed": 0, "accuracy": None}])
 
     tags, texts, parser = set(), [], HTMLParser()
     parser.handle_starttag = lambda tag, _: tags.add(tag)

@@ -47,7 +47,7 @@ def test_span_targets_point_at_the_answer_in_every_window_that_holds_it(kind, be
     answer = tiny.encoder(kind).encode(" in Paris").ids
     items = supervise(task, [Example({"question": "Who", "context": context}, [gold])], print)
     assert any(item.target.any() for item in items)
-    for window, (start, end) in items:
+    for [window], (start, end) in items:
         ids = window.ids.tolist()
         if any(ids[at : at + len(answer)] == answer for at in range(len(ids))):
             assert ids[start : end + 1] == answer
@@ -76,7 +76,7 @@ def load(checkpoints, tmp_path):
     def load_file(task, name, content):
         (tmp_path / name).write_text(content)
         base = open_base(str(checkpoints / task))
-        return load_data(task, base, tmp_path / name, None, ReadOptions(), Quiet())
+        return load_data(task, base, tmp_path / name, None, ReadOptions(), Quiet(), Recipe())
 
     return load_file
 

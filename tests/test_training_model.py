@@ -17,9 +17,22 @@ from .test_parity import reference_logits, windows_for
 
 def reference_loss(model, task, item):
     """transformers' mean loss on one window, and the number of targets behind it."""
-    inputs = {"input_ids": torch.tensor(item.window.ids)[None]}
+    if task == "multiple-choice":
+        ids, type_ids, mask = (
+            torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, rows)), True, padding)[None]
+            for rows, padding in [
+                ([window.ids for window in item.windows], model.config.pad_token_id),
+                ([window.type_ids for window in item.windows], 0),
+                ([np.ones_like(window.ids) for window in item.windows], 0),
+            ]
+        )
+        inputs = {"attention_mask": mask, "labels": torch.tensor(item.target)}
+        if model.config.model_type == "bert":
+            inputs["token_type_ids"] = type_ids
+        return model(ids, **inputs).loss, 1
+    inputs = {"input_ids": torch.tensor(item.windows[0].ids)[None]}
     if model.config.model_type == "bert":
-        inputs["token_type_ids"] = torch.tensor(item.window.type_ids)[None]
+        inputs["token_type_ids"] = torch.tensor(item.windows[0].type_ids)[None]
     target = torch.tensor(item.target)
     if task == "qa":
         inputs |= {"start_positions": target[:1], "end_positions": target[1:]}
@@ -44,11 +57,12 @@ def test_logits_losses_and_gradients_match_transformers(tmp_path, family, task):
         labels = {"classification": [2], "qa": [1, len(window) - 1], "regression": [0.5]}
         return np.array(labels.get(task, [1, 0]), int if task in ("classification", "qa") else "f")
 
-    items = [Supervised(window, target(window)) for window in windows]
+    items = [Supervised([window], target(window)) for window in windows]
+    if task == "multiple-choice":  # with unequal numbers of choices
+        items = [Supervised(windows[:2], np.array([1])), Supervised(windows[2:], np.array([2]))]
     served = build_task(base.settings, TextEncoder(base.tokenizer))
     objective = TaskObjective(served, items, [], "cpu")
-    everything = range(len(items))
-    loss = objective.loss_sum(model, everything) / objective.target_count(everything)
+    loss = objective.loss_sums(model, items) / objective.target_counts(items)[0]
     losses = [reference_loss(reference, task, item) for item in items]
     expected = sum(mean * count for mean, count in losses) / sum(count for _, count in losses)
     torch.testing.assert_close(loss, expected)

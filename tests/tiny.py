@@ -14,6 +14,7 @@ HEADS = {
     "classification": ("SequenceClassification", ["bad", "fine", "good"], None),
     "multi-label": ("SequenceClassification", ["late", "damaged"], "multi_label_classification"),
     "regression": ("SequenceClassification", ["score"], "regression"),
+    "multiple-choice": ("MultipleChoice", ["LABEL_0", "LABEL_1"], None),
     "ner": ("TokenClassification", TAGS, None),
     "qa": ("QuestionAnswering", ["start", "end"], None),
 }

@@ -63,6 +63,8 @@ def analyse(task: AnyTask, examples: Sequence[Example], results: Sequence[Any]) 
     for example, result in zip(examples, results, strict=True):
         if isinstance(task, Classification):
             _add_labels(analysis, example, task.choice(result), result)
+        elif task.settings.task == "multiple-choice":
+            _add_choice(analysis, example, result)
         else:
             _add_entities(analysis, example, result)
     return analysis
@@ -84,6 +86,14 @@ def _add_labels(analysis: Analysis, example: Example, chosen: Any, result: Any) 
     else:
         severity, shown = abs(right - chosen), (f"{right:g}", f"{chosen:.3g}")
     if right != chosen:
+        analysis.mistakes.append(Mistake(severity, example.place, _text(example), *shown))
+
+
+def _add_choice(analysis: Analysis, example: Example, result: Any) -> None:
+    chosen, right = result[0], next(each for each in result if each["index"] == example.target)
+    analysis.confusion[f"choice {right['index']}", f"choice {chosen['index']}"] += 1
+    if chosen is not right:
+        severity, shown = chosen["score"] - right["score"], (right["choice"], chosen["choice"])
         analysis.mistakes.append(Mistake(severity, example.place, _text(example), *shown))
 
 
@@ -127,4 +137,5 @@ def _add_answers(analysis: Analysis, examples: Sequence[Example], results: Seque
 
 def _text(example: Example) -> str:
     item = example.input
-    return item if isinstance(item, str) else "\n".join(item.values())
+    texts = [item] if isinstance(item, str) else item.values()
+    return "\n".join(text for text in texts if isinstance(text, str))

@@ -9,15 +9,16 @@ from pathlib import Path
 from ..tasks.base import AnyTask, Example
 from ..tasks.errors import DataError, quote
 from ..tasks.progress import Progress, check_examples
+from ..tasks.readers.cells import fold_label
 from ..tasks.readers.files import convert_rows, read_examples, read_labelled_rows
 from ..tasks.readers.labels import find_labels
 from ..tasks.readers.options import ReadOptions
-from ..tasks.readers.targets import fold_label
 from ..tasks.registry import build_task, new_settings
 from ..tasks.settings import TaskName
 from ..tasks.supervision import Supervised, supervise
 from ..tasks.tokens import TextEncoder
 from .pretrained import Base
+from .recipe import Recipe
 
 _DEV_SHARE = 0.1
 _MOST_DEV_EXAMPLES = 5000
@@ -40,6 +41,7 @@ def load_data(
     dev_path: Path | None,
     options: ReadOptions,
     progress: Progress,
+    recipe: Recipe,
 ) -> TrainingData:
     max_length = base.config.max_length
     rows = read_labelled_rows(train_path, new_settings(name, max_length), options, progress.note)
@@ -51,6 +53,7 @@ def load_data(
         fits = set(labels) <= set(inherited)
     else:
         fits = set(map(fold_label, labels)) <= set(map(fold_label, inherited))
+    fits &= recipe.frozen == (base.config.tagger and base.config.tagger.layers)
     keeps_head = base.settings is not None and base.settings.task == name and fits
     if keeps_head:
         progress.note("Continuing the checkpoint's own head")
@@ -59,13 +62,20 @@ def load_data(
             "The checkpoint's head is for another task or other labels: it gets a new one"
         )
     settings = new_settings(name, max_length, inherited if keeps_head else labels)
+    if recipe.document_context:
+        if all(row.document is None for row in rows):
+            raise DataError(
+                f"{train_path} marks no documents; add -DOCSTART- lines or a 'document' field, "
+                "or leave out --document-context"
+            )
+        settings = settings.model_copy(update={"document_context": True})
     task = build_task(settings, TextEncoder(base.tokenizer))
 
-    examples = convert_rows(train_path, rows, settings, progress.note)
+    examples, documents = convert_rows(train_path, rows, settings, progress.note)
     if dev_path:
         train, dev = examples, read_examples(dev_path, settings, options, progress.note)
     else:
-        train, dev = hold_out(name, examples, [row.document for row in rows])
+        train, dev = hold_out(name, examples, documents)
     check_examples(task, [*train, *dev], progress)
     origin = f"from {dev_path}" if dev_path else "held out"
     progress.note(f"{len(train):,} examples to train on, and {len(dev):,} {origin} for dev")
@@ -87,7 +97,7 @@ def hold_out(
         groups[document if by_document and document is not None else text].append(index)
     strata: dict[Hashable, list[list[int]]] = defaultdict(list)
     for group in groups.values():
-        strata[examples[group[0]].target if name == "classification" else None].append(group)
+        strata[_stratum(name, [examples[index] for index in group])].append(group)
 
     share = min(_DEV_SHARE, _MOST_DEV_EXAMPLES / len(examples))
     held: set[int] = set()
@@ -106,6 +116,12 @@ def hold_out(
     )
 
 
+def _stratum(name: TaskName, group: Sequence[Example]) -> Hashable:
+    if name == "qa":  # a threshold cannot be tuned on dev that has no unanswerable question
+        return all(example.target for example in group)
+    return group[0].target if name == "classification" else None
+
+
 def _label_counts(name: TaskName, examples: Sequence[Example]) -> Counter[str]:
     targets = [example.target for example in examples]
     if name == "multi-label":
@@ -114,4 +130,6 @@ def _label_counts(name: TaskName, examples: Sequence[Example]) -> Counter[str]:
         return Counter(entity.kind for target in targets for entity in target.entities)
     if name == "qa":
         return Counter("answerable" if target else "unanswerable" for target in targets)
+    if name == "multiple-choice":
+        return Counter(f"choice {target}" for target in targets)
     return Counter(targets if name == "classification" else ())

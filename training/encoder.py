@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ..checkpoints.config import ModelConfig
-from ..checkpoints.families import Head
 from ..tasks.tokens import Window
 
 
@@ -28,6 +27,7 @@ class Packed:
     starts: Tensor  # [texts]
     mask: Tensor  # [texts, longest], true at real tokens
     slots: Tensor  # [tokens]: each token's place in the flattened mask
+    features: Tensor | None = None  # [tokens, width], from a frozen encoder
 
     @classmethod
     def of(cls, windows: Sequence[Window], device: torch.device) -> "Packed":
@@ -49,45 +49,45 @@ class Packed:
         return padded.index_copy(0, self.slots, rows).view(*self.mask.shape, -1)
 
 
-class PackedModel(nn.Module):
-    """An encoder and its task head: logits with a row per text, or a row per token."""
-
-    def __init__(self, pretrained: Any, config: ModelConfig, head: Head) -> None:
+class PackedEncoder(nn.Module):
+    def __init__(self, pretrained: Any, config: ModelConfig) -> None:
         super().__init__()
         self.pretrained = pretrained
-        self._config = config
-        self._family = config.family
-        self._head = head
+        self.config = config
 
-    def forward(self, batch: Packed) -> Tensor:
-        config, family, part = self._config, self._family, self.pretrained.get_submodule
-        hidden = self._embed(batch)
-        for index in range(config.num_hidden_layers):
-            # A text classifier reads one token, so its last layer computes only that row.
-            first_only = self._head == "text" and index == config.num_hidden_layers - 1
-            layer = part(f"{family.prefix}.{family.layer.format(index)}")
-            parts = {ours: layer.get_submodule(name) for ours, name in family.layer_parts.items()}
-            hidden = self._layer(parts, hidden, batch, first_only)
+    def states(
+        self, batch: Packed, *, depth: int | None = None, first_only: bool = False
+    ) -> list[Tensor]:
+        """The embeddings, and then each layer's output.
 
-        if self._head == "text":
-            hidden = getattr(torch, family.pooler_activation)(part(family.pooler)(hidden))
-        logits: Tensor = part(family.classifier_of(self._head))(self._drop(hidden)).float()
-        return logits
+        With `first_only`, the last layer computes only each text's first token.
+        """
+        count = self.config.num_hidden_layers if depth is None else depth
+        states = [self._embed(batch)]
+        for index in range(count):
+            layer = self.pretrained.base_model.get_submodule(self.config.family.layer.format(index))
+            states.append(
+                self.apply_layer(layer, states[-1], batch, first_only and index == count - 1)
+            )
+        return states
 
     def _embed(self, batch: Packed) -> Tensor:
         tables = self.pretrained.base_model.embeddings
         rows = tables.word_embeddings(batch.ids)
-        if self._family.has_token_types:
+        if self.config.family.has_token_types:
             is_typed = tables.token_type_embeddings.num_embeddings > 1
             rows = rows + tables.token_type_embeddings(batch.type_ids * is_typed)
-        rows = rows + tables.position_embeddings(batch.positions + self._config.first_position)
-        return self._drop(tables.LayerNorm(rows))
+        rows = rows + tables.position_embeddings(batch.positions + self.config.first_position)
+        return self.drop(tables.LayerNorm(rows))
 
-    def _layer(
-        self, parts: dict[str, nn.Module], hidden: Tensor, batch: Packed, first_only: bool
+    def apply_layer(
+        self, layer: nn.Module, hidden: Tensor, batch: Packed, first_only: bool = False
     ) -> Tensor:
+        names = self.config.family.layer_parts
+        parts = {ours: layer.get_submodule(theirs) for ours, theirs in names.items()}
+
         def by_head(rows: Tensor) -> Tensor:  # to [texts, heads, length, head size]
-            return rows.view(*rows.shape[:2], self._config.num_attention_heads, -1).transpose(1, 2)
+            return rows.view(*rows.shape[:2], self.config.num_attention_heads, -1).transpose(1, 2)
 
         key, value = (by_head(batch.spread(parts[name](hidden))) for name in ("key", "value"))
         if first_only:
@@ -98,21 +98,21 @@ class PackedModel(nn.Module):
             key,
             value,
             attn_mask=batch.mask[:, None, None],
-            dropout_p=self._config.attention_probs_dropout_prob * self.training,
+            dropout_p=self.config.attention_probs_dropout_prob * self.training,
         )
         mixed = mixed.transpose(1, 2).flatten(2).flatten(0, 1)
         if not first_only:
             mixed = mixed.index_select(0, batch.slots)
-        hidden = parts["attention_norm"](hidden + self._drop(parts["attention_out"](mixed)))
+        hidden = parts["attention_norm"](hidden + self.drop(parts["attention_out"](mixed)))
 
         wide = parts["expand"](hidden)
-        if self._config.hidden_act == "relu":
+        if self.config.hidden_act == "relu":
             wide = functional.relu(wide)
         else:
-            form = "none" if self._config.hidden_act == "gelu" else "tanh"
+            form = "none" if self.config.hidden_act == "gelu" else "tanh"
             wide = functional.gelu(wide, approximate=form)
-        output: Tensor = parts["output_norm"](hidden + self._drop(parts["contract"](wide)))
+        output: Tensor = parts["output_norm"](hidden + self.drop(parts["contract"](wide)))
         return output
 
-    def _drop(self, rows: Tensor) -> Tensor:
-        return functional.dropout(rows, self._config.hidden_dropout_prob, self.training)
+    def drop(self, rows: Tensor) -> Tensor:
+        return functional.dropout(rows, self.config.hidden_dropout_prob, self.training)

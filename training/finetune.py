@@ -2,29 +2,47 @@
 
 import hashlib
 import json
-import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from accelerate import Accelerator
+from torch import nn
 
-from ..checkpoints.config import THRESHOLD_KEY
+from ..checkpoints.config import DOCUMENTS_KEY, THRESHOLD_KEY
 from ..tasks.base import Example, Scores
 from ..tasks.progress import Progress
 from ..tasks.readers.options import ReadOptions
 from ..tasks.settings import TaskName
 from .analysis import analyse
+from .curves import CURVES_FOLDER
 from .data import TrainingData, load_data
-from .loop import Schedule, best_epoch, train
+from .epochs import Epochs
+from .loop import Selection, best_epoch, train
 from .objective import TaskObjective
-from .pretrained import load_model, open_base, save_model
+from .pretrained import (
+    Base,
+    load_encoder,
+    load_model,
+    load_tagger,
+    open_base,
+    save_model,
+    save_tagger,
+)
 from .recipe import Recipe
 from .report import write_report
-from .run_state import STATE_FILE, TrainingError
-
-RECORD_FILE = "training.json"
-_RECORD_VERSION = 1
+from .run_state import RunState
+from .search import Trial, search
+from .tagger import FeatureStore
+from .workspace import (
+    accelerating,
+    check_output,
+    claim_output,
+    describe_hardware,
+    remove_state,
+    write_record,
+)
 
 
 @dataclass(frozen=True)
@@ -47,95 +65,133 @@ def finetune(
     threads: int,
 ) -> Outcome | None:
     """Train and save. Under torchrun, only the main process returns an outcome."""
-    _check_output(output)
-    accelerator = _accelerator(recipe, threads)
-    with accelerator.local_main_process_first():  # one download per machine
-        base = open_base(source)
-    data = load_data(task, base, train_path, dev_path, reading, progress)
-    torch.manual_seed(recipe.seed)
-    model = load_model(base, data.task.settings, keep_head=data.keeps_head)
-
-    label_count = len(getattr(data.task.settings, "labels", ()))
-    schedule = Schedule(
-        recipe,
-        epochs=recipe.epochs_for(len(data.items), label_count),
-        peak_rate=recipe.learning_rate_for(base.config),
-        item_count=len(data.items),
-    )
-    progress.note(
-        f"{schedule.epochs} epochs of {schedule.steps_per_epoch:,} steps, at a learning rate of "
-        f"{schedule.peak_rate:g}, in {'bf16' if accelerator.mixed_precision == 'bf16' else 'fp32'} "
-        f"on {accelerator.num_processes} x {accelerator.device.type}"
-    )
-    identity = {
-        "task": task,
-        "model": base.source.name,
-        "data": _fingerprint(data),
-        # A run may resume on other hardware, so settings that only concern it are left out.
-        **recipe.model_dump(exclude={"precision", "max_pass_tokens", "save_every_s"}),
-        "epochs": schedule.epochs,
-        "learning_rate": schedule.peak_rate,
-    }
-    output.mkdir(parents=True, exist_ok=True)
-    objective = TaskObjective(data.task, data.items, data.dev, accelerator.device)
-    try:
-        state = train(
-            model,
-            objective,
-            schedule,
-            accelerator=accelerator,
-            folder=output,
-            identity=identity,
-            progress=progress,
+    recipe = recipe.for_task(task)
+    check_output(output)
+    with accelerating(recipe, threads) as accelerator:
+        with accelerator.local_main_process_first():  # one download per machine
+            base = open_base(source)
+        data = load_data(task, base, train_path, dev_path, reading, progress, recipe)
+        trials = _plan(base, data, recipe)
+        first = trials[0].schedule
+        rates = ", ".join(f"{rate:g}" for rate in recipe.learning_rates_for(base.config))
+        progress.note(
+            f"{first.epochs} epochs of {first.steps_per_epoch:,} steps, at a learning rate of "
+            f"{rates}, {describe_hardware(accelerator)}"
         )
+        claim_output(output)
+        job = _Job(base, data, recipe, accelerator, output, progress)
+        summaries: list[dict[str, Any]] = []
+        if len(trials) == 1:
+            state = job.run(trials[0], output)
+        else:
+            score = data.task.main_score
+            state, summaries = search(trials, job.run, score, accelerator, output, progress)
         accelerator.wait_for_everyone()
         if not accelerator.is_main_process:
             return None
-    finally:
-        accelerator.end_training()
-
-    best = best_epoch(state, objective.main_score)
-    scores = state.dev_scores[best]
-    record = {
-        "format_version": _RECORD_VERSION,
-        "settings": identity,
-        "best_epoch": best + 1,
-        "dev_scores": state.dev_scores,
-        "losses": state.losses,
-    }
-    (output / RECORD_FILE).write_text(json.dumps(record) + "\n", "utf-8")
-    save_model(
-        model, base, output, {THRESHOLD_KEY: scores["null_threshold"]} if task == "qa" else {}
-    )
-    analysis = analyse(data.task, data.dev, objective.dev_results(model))
-    write_report(output, identity, state, objective.main_score, best, analysis)
-    for leftover in output.glob(f"{STATE_FILE}*"):
-        leftover.unlink()
-    return Outcome(best + 1, scores, data.dev)
+    return job.finish(state, summaries)
 
 
-def _check_output(output: Path) -> None:
-    names = [path.name for path in output.iterdir()] if output.exists() else []
-    is_ours = any(name.startswith(STATE_FILE) for name in names)
-    if "config.json" in names or (names and not is_ours):
-        raise TrainingError(f"{output} is not empty, and nothing is overwritten; change --output")
+def _plan(base: Base, data: TrainingData, recipe: Recipe) -> list[Trial]:
+    label_count = len(getattr(data.task.settings, "labels", ()))
+    epochs = recipe.epochs_for(len(data.items), label_count)
+    shared = {"task": data.task.settings.task, "model": base.source.name, "data": _digest(data)}
+    trials = []
+    for rate in recipe.learning_rates_for(base.config):
+        for restart in range(recipe.restarts):
+            changes = {"epochs": epochs, "learning_rate": rate, "seed": recipe.seed + restart}
+            own = recipe.model_copy(update=changes)
+            trials.append(
+                Trial(Epochs(own, epochs, rate, len(data.items)), shared | own.identity())
+            )
+    return trials
 
 
-def _accelerator(recipe: Recipe, threads: int) -> Accelerator:
-    on_gpu = torch.cuda.is_available()
-    if on_gpu:
-        has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:  # without these instructions, bf16 is slower than fp32
-        has_bf16 = torch.cpu._is_avx512_bf16_supported()
-    use_bf16 = has_bf16 if recipe.precision == "auto" else recipe.precision == "bf16"
-    accelerator = Accelerator(cpu=not on_gpu, mixed_precision="bf16" if use_bf16 else "no")
-    torch.set_num_threads(max(threads // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1))
-    return accelerator
+class _Job:
+    """What the runs of a search share."""
+
+    def __init__(
+        self,
+        base: Base,
+        data: TrainingData,
+        recipe: Recipe,
+        accelerator: Accelerator,
+        output: Path,
+        progress: Progress,
+    ) -> None:
+        self._base, self._data, self._recipe = base, data, recipe
+        self._accelerator, self._output, self._progress = accelerator, output, progress
+        self._objective = TaskObjective(data.task, data.items, data.dev, accelerator.device)
+        if recipe.frozen:
+            self._objective.pack = FeatureStore(
+                load_encoder(base),
+                recipe.frozen,
+                self._objective.windows(),
+                folder=output,
+                device=accelerator.device,
+                progress=progress,
+            ).pack
+
+    def run(self, trial: Trial, folder: Path) -> RunState:
+        self._accelerator.free_memory()  # it holds the last run's model
+        torch.manual_seed(trial.schedule.recipe.seed)
+        return train(
+            self._new_model(),
+            self._objective,
+            trial.schedule,
+            Selection(self._recipe.patience),
+            accelerator=self._accelerator,
+            folder=folder,
+            curves=self._output / CURVES_FOLDER / trial.name,
+            identity=trial.identity,
+            progress=self._progress,
+        )
+
+    def finish(self, state: RunState, runs: list[dict[str, Any]]) -> Outcome:
+        """The model comes last, as it is what marks the folder as finished."""
+        task, output = self._data.task, self._output
+        self._accelerator.free_memory()
+        model = self._new_model()
+        model.load_state_dict(state.best_model)
+        best = best_epoch(state, task.main_score)
+        scores = state.dev_scores[best]
+        write_record(
+            output,
+            settings=state.identity,
+            best_epoch=best + 1,
+            dev_scores=state.dev_scores,
+            losses=state.losses,
+            runs=runs,
+        )
+        results = self._objective.dev_results(model.to(self._accelerator.device))
+        write_report(output, state, task.main_score, analyse(task, self._data.dev, results), runs)
+
+        extra: dict[str, Any] = {DOCUMENTS_KEY: True} if self._recipe.document_context else {}
+        if task.settings.task == "qa":
+            extra[THRESHOLD_KEY] = scores["null_threshold"]
+        if self._recipe.frozen:
+            save_tagger(model, self._recipe.frozen, task.settings.labels, self._base, output, extra)
+        else:
+            save_model(model.pretrained, self._base, output, extra)
+        remove_state(output)
+        return Outcome(best + 1, scores, self._data.dev)
+
+    def _new_model(self) -> nn.Module:
+        settings, keep_head = self._data.task.settings, self._data.keeps_head
+        if self._recipe.frozen:
+            return load_tagger(
+                self._base, self._recipe.frozen, settings.labels, keep_head=keep_head
+            )
+        return load_model(self._base, settings, keep_head=keep_head)
 
 
-def _fingerprint(data: TrainingData) -> str:
-    digest = hashlib.sha256(data.task.settings.model_dump_json().encode())
+def _digest(data: TrainingData) -> str:
+    # Runs stopped before documents could be joined must keep their digest.
+    settings = data.task.settings.model_dump_json(exclude={"document_context"})
+    digest = hashlib.sha256(settings.encode())
     for item in data.items:
-        digest.update(item.window.ids.tobytes() + item.target.tobytes())
+        for window in item.windows:
+            digest.update(window.ids.tobytes())
+        digest.update(item.target.tobytes())
     digest.update(json.dumps([example.input for example in data.dev]).encode())
     return digest.hexdigest()

@@ -1,12 +1,13 @@
 """The loss and the dev score of each fine-tuning task."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
 
 from ..tasks.base import AnyTask, Example, Scores
 from ..tasks.supervision import IGNORED, Supervised
@@ -24,7 +25,7 @@ class TaskObjective:
         dev: Sequence[Example],
         device: torch.device,
     ) -> None:
-        self.lengths: Sequence[int] = [len(item.window) for item in items]
+        self.pack: Callable[[Sequence[Window], torch.device], Packed] = Packed.of
         self._task = task
         self._kind: str = task.settings.task
         self.main_score = task.main_score
@@ -34,14 +35,23 @@ class TaskObjective:
         self._parameters = task.parameters_type.parse(task.scoring_parameters)
         self._encoded_dev = [task.encode(example.input, self._parameters) for example in dev]
 
-    def target_count(self, items: Sequence[int]) -> int:
-        targets = np.concatenate([self._items[index].target for index in items])
-        return int((targets != IGNORED).sum()) if self._kind == "ner" else len(targets)
+    def windows(self) -> list[Window]:
+        """All that training and scoring will read."""
+        return [window for each in (*self._items, *self._encoded_dev) for window in each.windows]
 
-    def loss_sum(self, model: nn.Module, items: Sequence[int]) -> Tensor:
-        chosen = [self._items[index] for index in items]
-        batch = Packed.of([item.window for item in chosen], self._device)
-        targets = torch.from_numpy(np.concatenate([item.target for item in chosen]))
+    def load(self, indices: Sequence[int], step: int) -> list[Supervised]:
+        return [self._items[index] for index in indices]
+
+    def length(self, item: Supervised) -> int:
+        return len(item.windows) * max(map(len, item.windows))
+
+    def target_counts(self, items: Sequence[Supervised]) -> list[int]:
+        targets = np.concatenate([item.target for item in items])
+        return [int((targets != IGNORED).sum()) if self._kind == "ner" else len(targets)]
+
+    def loss_sums(self, model: nn.Module, items: Sequence[Supervised]) -> Tensor:
+        batch = self.pack([window for item in items for window in item.windows], self._device)
+        targets = torch.from_numpy(np.concatenate([item.target for item in items]))
         targets = targets.to(self._device)
         logits = model(batch)
         if self._kind == "regression":
@@ -52,6 +62,9 @@ class TaskObjective:
             )
         if self._kind == "qa":  # a start and an end per text, each chosen among its own tokens
             logits = batch.spread(logits, -torch.inf).transpose(1, 2).flatten(0, 1)
+        elif self._kind == "multiple-choice":
+            by_item = logits.flatten().split([len(item.windows) for item in items])
+            logits = pad_sequence(list(by_item), batch_first=True, padding_value=-torch.inf)
         return functional.cross_entropy(logits, targets, ignore_index=IGNORED, reduction="sum")
 
     def dev_scores(self, model: nn.Module) -> Scores:
@@ -66,7 +79,7 @@ class TaskObjective:
         logits: dict[Window, Floats] = {}
         for start in range(0, len(windows), _DEV_BATCH_WINDOWS):
             group = windows[start : start + _DEV_BATCH_WINDOWS]
-            rows = model(Packed.of(group, self._device)).cpu()
+            rows = model(self.pack(group, self._device)).cpu()
             sizes = list(map(len, group)) if self._kind in ("ner", "qa") else 1
             logits |= zip(group, (part.numpy() for part in rows.split(sizes)), strict=True)
         return [

@@ -1,23 +1,38 @@
 """Loading a checkpoint for training, and saving the result as an ordinary Hugging Face folder."""
 
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from safetensors import safe_open
 from tokenizers import Tokenizer
 
-from ..checkpoints.config import ModelConfig, read_config, saved_head, task_settings
+from ..checkpoints.config import (
+    DOCUMENTS_KEY,
+    TAGGER_KEY,
+    THRESHOLD_KEY,
+    ModelConfig,
+    TaggerConfig,
+    read_config,
+    saved_head,
+    task_settings,
+)
 from ..checkpoints.families import Head
 from ..checkpoints.source import Source, find_source
 from ..checkpoints.tokenizer import load_tokenizer
 from ..checkpoints.weights import Weights
-from ..tasks.settings import TaskSettings
-from .encoder import PackedModel
+from ..tasks.settings import Layers, TaskSettings
+from .encoder import PackedEncoder
+from .tagger import Tagger
+from .task_model import TaskModel
 
+_TASK_HEADS: dict[str, Head] = {"qa": "span", "ner": "token", "multiple-choice": "choice"}
 _AUTO_CLASSES = {
+    "choice": transformers.AutoModelForMultipleChoice,
     "text": transformers.AutoModelForSequenceClassification,
     "token": transformers.AutoModelForTokenClassification,
     "span": transformers.AutoModelForQuestionAnswering,
@@ -49,34 +64,79 @@ def open_base(name: str) -> Base:
     return Base(source, config, tokenizer, settings)
 
 
-def load_model(base: Base, settings: TaskSettings, *, keep_head: bool) -> PackedModel:
-    head: Head = "span" if settings.task == "qa" else "token" if settings.task == "ner" else "text"
-    labels = getattr(settings, "labels", ("LABEL_0", "LABEL_1"))
+def load_pretrained(base: Base, auto_class: Any, **changes: Any) -> Any:
+    """The checkpoint as a transformers model, less what we recorded about its old head."""
     transformers.logging.set_verbosity_error()  # its report on a new head reads like a fault
     transformers.logging.disable_progress_bar()
     config = transformers.AutoConfig.from_pretrained(base.source.folder)
-    config.id2label = dict(enumerate(labels))
-    config.label2id = {label: index for index, label in enumerate(labels)}
-    config.problem_type = _PROBLEM_TYPES.get(settings.task)
-    pretrained = _AUTO_CLASSES[head].from_pretrained(
+    for name in (TAGGER_KEY, DOCUMENTS_KEY, THRESHOLD_KEY):
+        vars(config).pop(name, None)
+    config.update(changes)
+    return auto_class.from_pretrained(
         base.source.folder,
         config=config,
         dtype=torch.float32,
         use_safetensors=True,
         ignore_mismatched_sizes=True,
     )
+
+
+def load_model(base: Base, settings: TaskSettings, *, keep_head: bool) -> TaskModel:
+    head = _TASK_HEADS.get(settings.task, "text")
+    pretrained = load_pretrained(
+        base,
+        _AUTO_CLASSES[head],
+        problem_type=_PROBLEM_TYPES.get(settings.task),
+        **_label_maps(getattr(settings, "labels", ("LABEL_0", "LABEL_1"))),
+    )
     if not keep_head:  # an old head of the same shape would have been loaded
         last = pretrained.get_submodule(base.config.family.classifier_of(head))
-        torch.nn.init.normal_(last.weight, std=config.initializer_range)
+        torch.nn.init.normal_(last.weight, std=pretrained.config.initializer_range)
         torch.nn.init.zeros_(last.bias)
-    return PackedModel(pretrained, base.config, head)
+    return TaskModel(pretrained, base.config, head)
 
 
-def save_model(model: PackedModel, base: Base, folder: Path, extra_config: dict[str, Any]) -> None:
+def load_encoder(base: Base) -> PackedEncoder:
+    return PackedEncoder(load_pretrained(base, transformers.AutoModel), base.config)
+
+
+def load_tagger(base: Base, layers: Layers, labels: Sequence[str], *, keep_head: bool) -> Tagger:
+    tagger = Tagger(base.config, layers, len(labels))
+    if keep_head:
+        with safe_open(base.source.folder / "model.safetensors", "pt") as saved:
+            names = tagger.state_dict()
+            tagger.load_state_dict({name: saved.get_tensor(f"tagger.{name}") for name in names})
+    return tagger
+
+
+def save_tagger(
+    tagger: torch.nn.Module,
+    layers: Layers,
+    labels: Sequence[str],
+    base: Base,
+    folder: Path,
+    extra_config: dict[str, Any],
+) -> None:
+    """Beside the bare encoder, so that transformers does not take it for a linear head."""
+    pretrained = load_pretrained(base, transformers.AutoModel, **_label_maps(labels))
+    pretrained.tagger = tagger
+    # cuDNN keeps an LSTM's weights in one buffer, which safetensors would refuse as shared.
+    for parameter in tagger.parameters():
+        parameter.data = parameter.data.to("cpu", copy=True)
+    extra_config = extra_config | {TAGGER_KEY: TaggerConfig(layers=layers).model_dump()}
+    save_model(pretrained, base, folder, extra_config)
+
+
+def _label_maps(labels: Sequence[str]) -> dict[str, Any]:
+    ids = {label: index for index, label in enumerate(labels)}
+    return {"id2label": dict(enumerate(labels)), "label2id": ids}
+
+
+def save_model(pretrained: Any, base: Base, folder: Path, extra_config: dict[str, Any]) -> None:
     """config.json arrives last, so a folder that has one is complete."""
     with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as draft:
-        model.pretrained.config.update(extra_config)
-        model.pretrained.save_pretrained(draft)
+        pretrained.config.update(extra_config)
+        pretrained.save_pretrained(draft)
         base.tokenizer.save(f"{draft}/tokenizer.json")
         # transformers reads options such as do_lower_case from these, not from tokenizer.json.
         for name in ("tokenizer_config.json", "special_tokens_map.json"):

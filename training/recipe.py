@@ -2,7 +2,7 @@
 
 import math
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import yaml
 from pydantic import (
@@ -18,28 +18,33 @@ from pydantic import (
 
 from ..checkpoints.config import ModelConfig
 from ..tasks.errors import InputError, explain, quote_all
+from ..tasks.settings import Layers, TaskName
 
 _USUAL_EPOCHS = 3
 _MOST_EPOCHS = 20
 # A small file or many labels need more passes, because a new head needs a number of updates.
 _ENOUGH_STEPS = 300
 _STEPS_PER_LABEL = 25
+_SEARCH_FACTORS = (2 / 3, 1, 4 / 3, 5 / 3)  # the paper's 2e-5 to 5e-5, around 3e-5
+_DOCUMENTS_PER_BATCH = 4
+_TAGGER_EPOCHS = 5
+_TAGGER_RATE = 1e-3
 
 
-class Recipe(BaseModel):
+class LoopSettings(BaseModel):
+    """The keys that every kind of run has."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
-    epochs: PositiveInt | None = None
-    learning_rate: PositiveFloat | None = None
-    batch_size: PositiveInt = 32  # windows per update, over all processes
+    batch_size: PositiveInt = 32  # items per update, over all processes
     seed: NonNegativeInt = Field(default=0, lt=2**32)
     warmup: float = Field(default=0.1, ge=0, lt=1)  # a share of all steps
     weight_decay: NonNegativeFloat = 0.01
-    max_gradient_norm: PositiveFloat = 1.0
-    patience: PositiveInt | None = None  # epochs without a better dev score; None never stops
+    max_gradient_norm: PositiveFloat | None = 1.0
     precision: Literal["auto", "fp32", "bf16"] = "auto"
-    max_pass_tokens: PositiveInt = 4096  # a larger batch is accumulated over several passes
+    max_pass_tokens: PositiveInt | None = None  # a larger batch is accumulated over passes
     save_every_s: NonNegativeFloat = 300
+    tensorboard: bool = False
 
     @classmethod
     def read(cls, path: Path | None, **given: Any) -> Self:
@@ -62,12 +67,43 @@ class Recipe(BaseModel):
         except ValidationError as error:
             raise InputError(f"bad setting {explain(error)}") from None
 
-    def epochs_for(self, window_count: int, label_count: int) -> int:
-        steps_per_epoch = math.ceil(window_count / self.batch_size)
-        needed = math.ceil(max(_ENOUGH_STEPS, _STEPS_PER_LABEL * label_count) / steps_per_epoch)
-        return self.epochs or min(max(needed, _USUAL_EPOCHS), _MOST_EPOCHS)
+    def identity(self) -> dict[str, Any]:
+        """A run may resume on other hardware, so settings that only concern it are left out."""
+        free = {"precision", "max_pass_tokens", "save_every_s", "tensorboard"}
+        return self.model_dump(mode="json", exclude=free)
 
-    def learning_rate_for(self, config: ModelConfig) -> float:
+    def pass_tokens(self, device_type: str) -> int:
+        return self.max_pass_tokens or (4096 if device_type == "cpu" else 8192)
+
+
+class Recipe(LoopSettings):
+    """For fine-tuning."""
+
+    epochs: PositiveInt | None = None
+    learning_rate: PositiveFloat | Annotated[list[PositiveFloat], Field(min_length=1)] | None = None
+    search: bool = False  # also try the rates around it
+    restarts: PositiveInt = 1  # runs at each rate, with successive seeds
+    patience: PositiveInt | None = None  # epochs without a better dev score; None never stops
+    frozen: Layers | None = None
+    document_context: bool = False
+
+    def for_task(self, task: TaskName) -> Self:
+        if task != "ner" and (self.frozen or self.document_context):
+            raise InputError("frozen and document_context are for --task ner; leave them out")
+        if self.document_context and "batch_size" not in self.model_fields_set:
+            return self.model_copy(update={"batch_size": _DOCUMENTS_PER_BATCH})
+        return self
+
+    def epochs_for(self, item_count: int, label_count: int) -> int:
+        steps_per_epoch = math.ceil(item_count / self.batch_size)
+        needed = math.ceil(max(_ENOUGH_STEPS, _STEPS_PER_LABEL * label_count) / steps_per_epoch)
+        usual = _TAGGER_EPOCHS if self.frozen else _USUAL_EPOCHS
+        return self.epochs or min(max(needed, usual), _MOST_EPOCHS)
+
+    def learning_rates_for(self, config: ModelConfig) -> list[float]:
         """The paper's 3e-5 for BERT-base, rising for smaller models to about 4e-4 for BERT-Tiny."""
+        if isinstance(self.learning_rate, list):
+            return list(dict.fromkeys(self.learning_rate))
         scale = (768 / config.hidden_size) ** 1.25 * (12 / config.num_hidden_layers) ** 0.25
-        return self.learning_rate or float(f"{3e-5 * scale:.2g}")
+        rate = self.learning_rate or (_TAGGER_RATE if self.frozen else float(f"{3e-5 * scale:.2g}"))
+        return [float(f"{rate * each:.2g}") for each in _SEARCH_FACTORS] if self.search else [rate]

@@ -27,13 +27,13 @@ class Chart:
 
 def write_report(
     folder: Path,
-    settings: Mapping[str, Any],
     state: RunState,
     main_score: str,
-    best_epoch: int,
     analysis: Analysis,
+    runs: Sequence[Mapping[str, Any]],
 ) -> None:
     dev_scores = [scores[main_score] for scores in state.dev_scores]
+    best_epoch = int(np.argmax(dev_scores))
     curves: dict[str, Sequence[tuple[float, float]]] = {
         "Training loss by step": list(enumerate(state.losses, 1)),
         f"Dev {main_score} by epoch": list(enumerate(dev_scores, 1)),
@@ -42,7 +42,8 @@ def write_report(
     # Autoescaping keeps users' texts and labels from becoming markup.
     templates = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     page = templates.from_string((files(__package__) / REPORT_FILE).read_text("utf-8")).render(
-        settings=settings,
+        settings=state.identity,
+        runs=runs,
         epoch=best_epoch + 1,
         scores=state.dev_scores[best_epoch],
         charts=[_chart(title, points) for title, points in curves.items() if len(points) > 1],

@@ -24,21 +24,37 @@ def builtin_inputs(settings: TaskSettings, use: Use) -> list[Any]:
     contexts = [context for context, *_ in passages]
     if settings.task == "ner":
         return contexts + remarks[::4]
+    sentences = [part for context in contexts for part in re.split(r"(?<=\w\w\.) ", context)]
+    if settings.task == "features":
+        return [*remarks, *sentences, *contexts[::4]]
+    if settings.task == "multiple-choice":  # a sentence's true ending, among two of others
+        halves = [_halves(text) for text in sentences + remarks if " " in text]
+        endings = [ending for _, ending in halves]
+        return [
+            {"context": start, "choices": [endings[index - step] for step in (7, 0, 19)]}
+            for index, (start, _) in enumerate(halves)
+        ]
     # A checkpoint does not say whether it was trained on single texts or pairs, so it gets both.
     pairs = [
         {"text": question, "text_pair": context.partition(". ")[0] + "."}
         for context, question, *_ in passages
     ]
-    sentences = [part for context in contexts for part in re.split(r"(?<=\w\w\.) ", context)]
     return [*remarks, *sentences, *contexts[::4], *pairs]
 
 
 def stored_probes(settings: TaskSettings) -> list[list[str]]:
     """A few texts and pairs for the manifest, which must hold none of the user's own."""
-    count = 2 if settings.task in ("qa", "ner") else 12  # those have logits for every token
+    count = 2 if settings.task in ("qa", "ner", "features") else 12  # a row for every token
     inputs = builtin_inputs(settings, "probes")
     chosen = inputs[:: len(inputs) // count][:count]
+    if settings.task == "multiple-choice":
+        return [[item["context"], item["choices"][0]] for item in chosen]
     return [[item] if isinstance(item, str) else list(item.values()) for item in chosen]
+
+
+def _halves(sentence: str) -> tuple[str, str]:
+    words = sentence.split()
+    return " ".join(words[: len(words) // 2]), " ".join(words[len(words) // 2 :])
 
 
 def _read(name: str) -> str:

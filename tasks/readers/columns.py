@@ -18,69 +18,139 @@ _PAIRS = (
 )
 _INPUTS = {
     "qa": "question+context question+passage",
-    "ner": f"tokens words {_TEXTS}",
+    "ner": f"text+spans text+entities tokens words {_TEXTS}",
+    "multiple-choice": "context+question article+question passage+question sent1+sent2 "
+    f"context ctx startphrase premise question {_TEXTS}",
+    "features": _TEXTS,
     "classification": f"{_PAIRS} {_TEXTS}",
 }
 _TARGETS = {
     "qa": "answers answer answertext",
-    "ner": "tags nertags labels",
+    "ner": "spans entities tags nertags labels label",
+    "multiple-choice": "label answer answerkey correct gold target",
     "regression": "label score target similarity rating",
     "classification": "label labels goldlabel category class intent sentiment target quality "
     "isduplicate tags",
 }
-# Row numbers and halves of a pair: if only these are left, the text's column is missing.
-_NOT_A_TEXT = re.compile(r"id|idx|index|row|unnamed0|premise|hypothesis|textpair|\D+[12]")
+_CHOICE_LIST = re.compile("choices|options|endings")
+_ONE_CHOICE = re.compile(r"(choice|option|ending|answer)(\d+|[a-j])|[a-j]")
+_ROW_NUMBER = re.compile("id|idx|index|row|unnamed0")
+# If only half of a pair is left, the text's column is missing.
+_HALF_A_PAIR = re.compile(r"premise|hypothesis|textpair|\D+[12]")
 
 
 class Columns(NamedTuple):
     inputs: tuple[str, ...]  # one text, a pair, or a question and its context
     targets: tuple[str, ...]  # none if unlabelled; several for one 0/1 column per label
+    choices: tuple[str, ...] = ()
 
     def describe(self) -> str:
-        targets = f", labels from {quote_all(self.targets, most=5)}" if self.targets else ""
-        return f"inputs from {quote_all(self.inputs)}{targets}"
+        parts = {"inputs": self.inputs, "choices": self.choices, "labels": self.targets}
+        return ", ".join(
+            f"{role} from {quote_all(names, most=5)}" for role, names in parts.items() if names
+        )
+
+
+class _Header:
+    def __init__(self, names: Sequence[str], task: str) -> None:
+        self.names = names
+        self._task = task
+        self._known = {_simplify(name): name for name in reversed(names) if _simplify(name)}
+
+    def given(self, name: str) -> str:
+        if name not in self.names and _simplify(name) not in self._known:
+            raise DataError(
+                f"there is no column {quote(name)}; choose from {quote_all(self.names)}"
+            )
+        return name if name in self.names else self._known[_simplify(name)]
+
+    def given_list(self, names: str) -> tuple[str, ...]:
+        return (names,) if names in self.names else tuple(map(self.given, names.split(",")))
+
+    def usual(self, choices: dict[str, str]) -> tuple[str, ...]:
+        for choice in choices.get(self._task, choices["classification"]).split():
+            if all(part in self._known for part in choice.split("+")):
+                return tuple(self._known[part] for part in choice.split("+"))
+        return ()
+
+    def others(self, *taken: str) -> tuple[str, ...]:
+        return tuple(name for name in self.names if name and name not in taken)
 
 
 def choose_columns(
     names: Sequence[str], settings: TaskSettings, options: ReadOptions, labelled: bool
 ) -> Columns:
-    known = {_simplify(name): name for name in reversed(names)}
-
-    def given(name: str) -> str:
-        if name not in names and not (_simplify(name) and _simplify(name) in known):
-            raise DataError(f"there is no column {quote(name)}; choose from {quote_all(names)}")
-        return name if name in names else known[_simplify(name)]
-
-    def usual(choices: dict[str, str]) -> tuple[str, ...]:
-        for choice in choices.get(settings.task, choices["classification"]).split():
-            if all(part in known for part in choice.split("+")):
-                return tuple(known[part] for part in choice.split("+"))
-        return ()
-
-    targets = (given(options.label_column),) if options.label_column else usual(_TARGETS)
+    header, task = _Header(names, settings.task), settings.task
+    targets = header.usual(_TARGETS)
+    if options.label_column and task == "multi-label":
+        targets = header.given_list(options.label_column)
+    elif options.label_column:
+        targets = (header.given(options.label_column),)
     if settings.task == "multi-label" and not targets and set(settings.labels) <= set(names):
         targets = settings.labels
 
-    inputs = usual(_INPUTS)
-    if options.text_column:
-        inputs = (given(options.text_column), *inputs[1 : 2 if settings.task == "qa" else 1])
-    others = [name for name in names if name and name not in targets]
-    is_only_choice = len(others) == 1 and not _NOT_A_TEXT.fullmatch(_simplify(others[0]))
-    if not inputs and is_only_choice and (targets or not options.header):
-        inputs = (others[0],)
-    if inputs and options.pair_column:
-        inputs = (inputs[0], given(options.pair_column))
+    if task == "multiple-choice":
+        inputs, choices = _context_and_choices(header, targets, options)
+    else:
+        inputs, choices = _texts(header, targets, task, options), ()
+    if task == "multi-label" and not targets:
+        others = header.others(*inputs)
+        flags = tuple(name for name in others if not _ROW_NUMBER.fullmatch(_simplify(name)))
+        targets = flags if len(flags) > 1 else ()
+    if labelled and not targets:
+        raise DataError(f"none of {quote_all(names)} is known to be the label; use --label-column")
+    return Columns(inputs, targets if labelled else (), choices)
 
-    if settings.task == "qa" and len(inputs) != 2:
+
+def _texts(
+    header: _Header, targets: tuple[str, ...], task: str, options: ReadOptions
+) -> tuple[str, ...]:
+    inputs = header.usual(_INPUTS)[: 1 if task == "ner" else 2]
+    if options.text_column:
+        inputs = (header.given(options.text_column), *inputs[1 : 2 if task == "qa" else 1])
+    others = header.others(*targets)
+    if not inputs and len(others) == 1 and (targets or not options.header):
+        name = _simplify(others[0])
+        inputs = () if _ROW_NUMBER.fullmatch(name) or _HALF_A_PAIR.fullmatch(name) else others
+    if inputs and options.pair_column:
+        inputs = (inputs[0], header.given(options.pair_column))
+
+    names = quote_all(header.names)
+    if task == "qa" and len(inputs) != 2:
         raise DataError(
-            f"QA needs a 'question' and a 'context', and the fields are {quote_all(names)}; "
+            f"QA needs a 'question' and a 'context', and the fields are {names}; "
             "name them with --text-column and --pair-column"
         )
     if not inputs:
-        raise DataError(f"none of {quote_all(names)} is known to be the text; use --text-column")
-    if labelled and not targets:
-        raise DataError(f"none of {quote_all(names)} is known to be the label; use --label-column")
-    return Columns(inputs, targets if labelled else ())
+        raise DataError(f"none of {names} is known to be the text; use --text-column")
+    return inputs
+
+
+def _context_and_choices(
+    header: _Header, targets: tuple[str, ...], options: ReadOptions
+) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """There is no context if each choice is a whole text."""
+    inputs = header.given_list(options.text_column) if options.text_column else None
+    inputs = inputs or header.usual(_INPUTS)
+    if len(inputs) > 2:
+        raise DataError("--text-column takes the context, or the context and the question")
+    others = header.others(*inputs, *targets)
+    if options.pair_column:
+        choices = header.given_list(options.pair_column)
+    elif options.header:
+        lists, singles = (
+            tuple(name for name in others if pattern.fullmatch(_simplify(name)))
+            for pattern in (_CHOICE_LIST, _ONE_CHOICE)
+        )
+        choices = lists[:1] or singles
+    else:
+        choices = others
+    if not choices:
+        raise DataError(
+            f"none of {quote_all(header.names)} is known to hold the choices; list their columns "
+            "with --pair-column, as in 'first,second,third'"
+        )
+    return inputs, choices
 
 
 def _simplify(name: str) -> str:

@@ -4,6 +4,7 @@ import heapq
 import random
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,23 +12,15 @@ from ..base import Example
 from ..errors import DataError, InputError
 from ..settings import TaskSettings
 from ..validation import check_text
+from .cells import unpack_json
+from .choices import Answered, read_choices, split_questions
 from .columns import Columns, choose_columns
-from .conll import looks_like_conll, read_conll
-from .json_files import is_json_lines, read_json, read_json_lines
-from .lines import Lines, check_decoded, open_lines
-from .options import Format, Notify, ReadOptions, Record
-from .tables import read_table
+from .entities import join_sentences, read_spans, read_tags
+from .formats import read_records
+from .options import Notify, ReadOptions
 from .targets import target_converter
 
 _SAMPLE_SIZE = 500
-_SUFFIXES: dict[str, Format] = {
-    ".csv": "csv",
-    ".tsv": "tsv",
-    ".tab": "tsv",
-    ".jsonl": "jsonl",
-    ".ndjson": "jsonl",
-    ".conll": "conll",
-}
 
 
 class Row(NamedTuple):
@@ -55,30 +48,19 @@ def read_rows(
     def check_header(names: Sequence[str]) -> None:
         notify(columns_of(tuple(names)).describe())
 
+    records = read_records(path, settings, options, labelled, check_header, notify)
+    if settings.task == "multiple-choice":
+        records = split_questions(records)
     try:
-        with open_lines(path, options.encoding) as lines:
-            if not any(line.strip() for line in lines.head):
-                if any(line.strip() for line in lines):
-                    raise DataError("it begins with hundreds of blank lines; remove them")
-                return
-            kind = options.format or _detect(path, lines.head, settings, options, labelled)
-            if kind in ("csv", "tsv"):
-                delimiter = "," if kind == "csv" else "\t"
-                checker = check_header if options.header else None
-                records = read_table(lines, delimiter, checker, notify)
-            else:
-                records = _READERS[kind](lines)
-            for number, place, fields in records:
-                try:
-                    if isinstance(fields, DataError):
-                        raise fields
-                    item, label = _pick(fields, columns_of(tuple(fields)), settings)
-                    document = fields.get("document", fields.get("title"))
-                    yield Row(
-                        number, place, item, label, None if document is None else str(document)
-                    )
-                except (DataError, InputError) as error:
-                    yield Row(number, place, DataError(str(error)))
+        for number, place, fields in records:
+            try:
+                if isinstance(fields, DataError):
+                    raise fields
+                item, label = _pick(fields, columns_of(tuple(fields)), settings)
+                document = fields.get("document", fields.get("title"))
+                yield Row(number, place, item, label, None if document is None else str(document))
+            except (DataError, InputError) as error:
+                yield Row(number, place, DataError(str(error)))
     except DataError as error:
         raise DataError(f"{path}: {error}") from None
 
@@ -86,7 +68,10 @@ def read_rows(
 def read_examples(
     path: Path, settings: TaskSettings, options: ReadOptions, notify: Notify
 ) -> list[Example]:
-    return convert_rows(path, read_labelled_rows(path, settings, options, notify), settings, notify)
+    if settings.task == "features":
+        raise DataError("a features model has no labels to score; use predict")
+    rows = read_labelled_rows(path, settings, options, notify)
+    return convert_rows(path, rows, settings, notify)[0]
 
 
 def read_labelled_rows(
@@ -98,8 +83,8 @@ def read_labelled_rows(
 
 def convert_rows(
     path: Path, rows: Sequence[Row], settings: TaskSettings, notify: Notify
-) -> list[Example]:
-    """Rows to examples, whose targets are in terms of the model's labels."""
+) -> tuple[list[Example], list[str | None]]:
+    """Rows to examples, whose targets are in terms of the model's labels; and their documents."""
     place = str(path)
     examples = []
     try:
@@ -109,7 +94,14 @@ def convert_rows(
             examples.append(Example(row.input, convert(row.label), place))
     except DataError as error:
         raise DataError(f"{place}: {error}") from None
-    return examples
+    documents = [row.document for row in rows]
+    if not getattr(settings, "document_context", False) or set(documents) == {None}:
+        return examples, documents
+
+    groups = [list(run) for _, run in groupby(range(len(rows)), documents.__getitem__)]
+    notify(f"{len(rows):,} sentences are read as {len(groups):,} documents")
+    joined = [join_sentences([examples[at] for at in group]) for group in groups]
+    return joined, [documents[group[0]] for group in groups]
 
 
 def sample_inputs(
@@ -131,59 +123,25 @@ def _all_good(path: Path, rows: list[Row]) -> list[Row]:
     return rows
 
 
-def _detect(
-    path: Path, head: list[str], settings: TaskSettings, options: ReadOptions, labelled: bool
-) -> Format:
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    first = next(line for line in head if line.strip()).strip()
-    if settings.task == "ner" and suffix != ".csv" and looks_like_conll(head):
-        return "conll"
-    is_array = first == "[" or first.startswith('[{"')  # often saved as .jsonl by mistake
-    if suffix in _SUFFIXES and not is_array:
-        return _SUFFIXES[suffix]
-    if suffix == ".json" or is_array or first == "{" or first.startswith('{"'):
-        return "jsonl" if is_json_lines(head) else "json"
-    if labelled or settings.task == "qa" or options.text_column or _is_header(first, settings):
-        return "tsv" if "\t" in first else "csv"
-    return "text"
-
-
-def _is_header(line: str, settings: TaskSettings) -> bool:
-    """Stricter than for a .csv file, since a line of prose also has commas."""
-    names = line.split("\t" if "\t" in line else ",")
-    try:
-        choose_columns(names, settings, ReadOptions(), labelled=False)
-    except DataError:
-        return False
-    return len(names) > 1 and not any(name.startswith(" ") for name in names)
-
-
-def _read_text(lines: Lines) -> Iterator[Record]:
-    for number, line in enumerate(lines, 1):
-        if line.strip():
-            try:
-                check_decoded(line)
-                yield Record(number, f"line {number}", {"text": line.rstrip("\r\n")})
-            except DataError as error:
-                yield Record(number, f"line {number}", error)
-
-
-_READERS = {"jsonl": read_json_lines, "json": read_json, "conll": read_conll, "text": _read_text}
-
-
 def _pick(fields: dict[str, Any], columns: Columns, settings: TaskSettings) -> tuple[Any, Any]:
     """A record's input, and its label."""
     texts = [fields[name] for name in columns.inputs]
-    labels = [fields[name] for name in columns.targets]
-    label = labels[0] if len(labels) == 1 else labels
+    labels = {name: fields[name] for name in columns.targets}
+    label = labels[columns.targets[0]] if len(labels) == 1 else labels
     if settings.task == "qa":
         return {"question": texts[0], "context": texts[1]}, label
+    if settings.task == "multiple-choice":
+        choices = read_choices([fields[name] for name in columns.choices])
+        item = {"context": "", **dict(zip(("context", "question"), texts, strict=False))}
+        return item | {"choices": choices}, Answered(choices, label)
     if settings.task == "ner":
+        words = unpack_json(texts[0])
+        if not isinstance(words, list):
+            text = check_text(texts[0], "the text")
+            return text, read_spans(text, label) if labels else None
         # Words become a text, so that scoring takes the same path as a request.
-        words = texts[0]
-        is_split = isinstance(words, list)
-        text = " ".join(check_text(word, "a word") for word in words) if is_split else words
-        return text, (words, label)
+        text = " ".join(check_text(word, "a word") for word in words)
+        return text, read_tags(words, label) if labels else None
     if len(texts) == 2:
         return {"text": texts[0], "text_pair": texts[1]}, label
     return check_text(texts[0], "the text"), label

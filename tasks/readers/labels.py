@@ -7,19 +7,22 @@ from typing import Any
 from ..errors import DataError, quote_all
 from ..settings import TaskName
 from ..tags import OUTSIDE, split_tag
-from .targets import fold_label, is_strings, label_list
+from .cells import fold_label
+from .targets import label_list
 
 
 def find_labels(task: TaskName, values: Sequence[Any], path: Path) -> tuple[str, ...]:
     """In a fixed order. Spellings that differ only in case or spaces are one label."""
-    if task in ("qa", "regression"):
+    if task in ("qa", "regression", "multiple-choice"):
         return ()
     if task == "ner":
-        kinds = {split_tag(tag)[1] for _, tags in values if is_strings(tags) for tag in tags}
+        kinds = {split_tag(tag)[1] for value in values for tag in value.tags}
         if not (kinds := kinds - {OUTSIDE}):
             raise DataError(f"{path} has no entities; tag them with names like 'B-PER' and 'I-PER'")
         return (OUTSIDE, *(f"{prefix}-{kind}" for kind in sorted(kinds) for prefix in "BI"))
 
+    if task == "multi-label" and all(isinstance(value, dict) for value in values):
+        return tuple(dict.fromkeys(name for value in values for name in value))  # a column each
     if task == "multi-label":
         lists = [label_list(value, ()) for value in values]
         values = [item for items in lists for item in items]

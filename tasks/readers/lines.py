@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import DataError, quote
+from .options import Notify
 
 STDIN = Path("-")
 _HEAD_LINES = 200
@@ -23,10 +24,11 @@ _BYTE_ORDER_MARKS = {  # UTF-32's begins like UTF-16's, so it comes first
     codecs.BOM_UTF16_BE: "utf-16",
 }
 _BINARY_KINDS = {
-    b"PK\x03\x04": "a spreadsheet or a zip archive",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook",
-    b"PAR1\x15": "a Parquet file",
+    b"PK\x03\x04": "a workbook",
+    b"\xd0\xcf\x11\xe0": "a workbook",
+    b"PAR1\x15": "Parquet",
 }
+_SAMPLED_LINES = 200  # of those that are not ASCII
 _UNDECODED = re.compile("[\udc80-\udcff]")  # what surrogateescape makes of a bad byte
 
 
@@ -43,16 +45,30 @@ class Lines:
         return chain(self.head, self._stream)
 
 
+def binary_format(path: Path) -> str | None:
+    if path == STDIN or not path.is_file():  # a pipe cannot be read twice
+        return None
+    with path.open("rb") as file:
+        return _binary_kind(file.read(8))
+
+
 @contextmanager
-def open_lines(path: Path, encoding: str | None) -> Iterator[Lines]:
+def open_lines(path: Path, encoding: str | None, notify: Notify) -> Iterator[Lines]:
     with ExitStack() as stack:
         try:
             raw: Any = sys.stdin.buffer if path == STDIN else stack.enter_context(path.open("rb"))
             if raw.peek(2).startswith(b"\x1f\x8b"):
                 raw = gzip.GzipFile(fileobj=raw)
-            encoding = _choose_encoding(raw.peek(64)[:64], encoding)
+            encoding = _declared_encoding(raw.peek(64)[:64], encoding)
+            if not encoding and path != STDIN and path.is_file() and _is_windows_1252(raw):
+                notify(
+                    "the file is not UTF-8, and is read as Windows-1252; --encoding changes that"
+                )
+                encoding = "cp1252"
             # A bad byte is kept, so that it spoils one row and not the rest of the file.
-            stream = io.TextIOWrapper(raw, encoding, errors="surrogateescape", newline="")
+            stream = io.TextIOWrapper(
+                raw, encoding or "utf-8", errors="surrogateescape", newline=""
+            )
             stack.callback(stream.detach)
             yield Lines(stream)
         except (OSError, EOFError, zlib.error, UnicodeError) as error:
@@ -68,10 +84,13 @@ def check_decoded(text: str) -> None:
         )
 
 
-def _choose_encoding(start: bytes, given: str | None) -> str:
-    for signature, kind in _BINARY_KINDS.items():
-        if start.startswith(signature):
-            raise DataError(f"it is {kind}; save it as CSV or JSON lines")
+def _binary_kind(start: bytes) -> str | None:
+    return next((kind for mark, kind in _BINARY_KINDS.items() if start.startswith(mark)), None)
+
+
+def _declared_encoding(start: bytes, given: str | None) -> str | None:
+    if kind := _binary_kind(start):
+        raise DataError(f"it is {kind}, which cannot be piped or gzipped; give the file itself")
     if given:
         try:
             "a".encode(given)
@@ -83,4 +102,17 @@ def _choose_encoding(start: bytes, given: str | None) -> str:
             return encoding
     if start.count(0) > len(start) // 4:  # UTF-16 with no mark: Latin letters have a zero byte
         return "utf-16-le" if start[1::2].count(0) > start[::2].count(0) else "utf-16-be"
-    return "utf-8"
+    return "utf-8" if start.startswith(codecs.BOM_UTF8) else None
+
+
+def _is_windows_1252(file: Any) -> bool:
+    """Whether it is mostly not UTF-8, and reads as Western text. It is left at its start."""
+    sample = list(islice((line for line in file if not line.isascii()), _SAMPLED_LINES))
+    file.seek(0)
+    broken = [line for line in sample if _UNDECODED.search(line.decode(errors="surrogateescape"))]
+    if len(broken) <= len(sample) / 2:
+        return False
+    from charset_normalizer import from_bytes
+
+    # Its own best guess is unreliable on a few accents, so it is only asked about this one.
+    return bool(from_bytes(b"".join(broken), cp_isolation=["cp1252"], threshold=0.5))

@@ -10,8 +10,9 @@ from ..errors import DataError, quote, quote_all
 from .lines import Lines, check_decoded
 from .options import Notify, Record
 
+_CONTROL_A = "\x01"  # Hive's separator, which no text holds, so nothing is quoted
 _DELIMITERS = ("\t", ",", ";", "|")
-_MAX_TITLE_LINES = 10
+MAX_TITLE_LINES = 10
 _MAX_FIELD_CHARS = 1 << 24
 
 _Cells = tuple[int, list[str] | DataError]  # with the number of the row's first line
@@ -24,6 +25,8 @@ def read_table(
     """Records by column name. With no `check_header` there is no header, and names are "1"..."""
     csv.field_size_limit(max(csv.field_size_limit(), _MAX_FIELD_CHARS))
     delimiters = sorted(_DELIMITERS, key=lambda each: each != usual_delimiter)
+    if all(_CONTROL_A in line for line in lines.head[:5] if line.strip()):
+        delimiters.insert(0, _CONTROL_A)
     if check_header:
         header_line, delimiter, names = _find_header(lines.head, delimiters, check_header)
         if any(line.strip() for line in lines.head[: header_line - 1]):
@@ -38,7 +41,8 @@ def read_table(
     # GLUE's TSV files hold stray quotes that are plain text, while spreadsheets quote as in CSV.
     sample = [line for line in lines.head[max(header_line - 1, 0) :] if line.strip()]
     quotes_everything = all(line.startswith('"') for line in sample[: 1 if header_line else 5])
-    lenient_width = len(names) if delimiter == "\t" and not quotes_everything else None
+    is_plain = delimiter == _CONTROL_A or (delimiter == "\t" and not quotes_everything)
+    lenient_width = len(names) if is_plain else None
     rows = _rows(islice(lines, header_line, None), delimiter, lenient_width)
     # With no header, tab-separated rows may go on past the first row's columns, as STS-B's do.
     allow_extra = not check_header and delimiter == "\t"
@@ -55,7 +59,7 @@ def _find_header(
 ) -> tuple[int, str, list[str]]:
     """The first line whose names will do, provided that only titles stand above it."""
     best_complaint, most_names = DataError("it has no header"), 0
-    for index, line in enumerate(head[:_MAX_TITLE_LINES]):
+    for index, line in enumerate(head[:MAX_TITLE_LINES]):
         for delimiter in delimiters:
             names = [name.strip() for name in _split_line(line, delimiter)]
             if any(sum(map(bool, _split_line(above, delimiter))) > 1 for above in head[:index]):
@@ -68,10 +72,14 @@ def _find_header(
                 if len(names) > most_names:
                     best_complaint, most_names = complaint, len(names)
                 continue
-            if repeated := {name for name in names if name and names.count(name) > 1}:
-                raise DataError(f"the header repeats {quote_all(sorted(repeated))}; rename one")
+            check_distinct(names)
             return index + 1, delimiter, names
     raise DataError(f"{best_complaint}, with --no-header if the first line is data")
+
+
+def check_distinct(names: Sequence[str]) -> None:
+    if repeated := {name for name in names if name and names.count(name) > 1}:
+        raise DataError(f"the header repeats {quote_all(sorted(repeated))}; rename one")
 
 
 def _split_line(line: str, delimiter: str) -> list[str]:
@@ -96,7 +104,7 @@ def _rows(lines: Iterable[str], delimiter: str, lenient_width: int | None) -> It
         taken.clear()
         try:
             cells = next(csv.reader(feed(), delimiter=delimiter, strict=True))
-            if lenient_width and not _needed_its_quotes(cells, taken, lenient_width):
+            if lenient_width and not _needed_its_quotes(cells, taken, delimiter, lenient_width):
                 raise csv.Error
         except StopIteration:
             return
@@ -112,8 +120,10 @@ def _rows(lines: Iterable[str], delimiter: str, lenient_width: int | None) -> It
             yield taken[0][0], _unpad(cells, taken[0][1], delimiter) if is_typed else cells
 
 
-def _needed_its_quotes(cells: list[str], lines: list[tuple[int, str]], width: int) -> bool:
-    if len(cells) != width:
+def _needed_its_quotes(
+    cells: list[str], lines: list[tuple[int, str]], delimiter: str, width: int
+) -> bool:
+    if len(cells) != width or delimiter == _CONTROL_A:
         return False
     if len(lines) > 1:  # if each line is a whole row, two stray quotes have paired up
         return any(line.count("\t") + 1 < width for _, line in lines)

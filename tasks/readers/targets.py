@@ -1,11 +1,9 @@
 """Labels as a file spells them, to the targets that a task scores against."""
 
-import json
 import math
 import re
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from itertools import accumulate, zip_longest
+from itertools import zip_longest
 from typing import Any
 
 from ..errors import DataError, quote, quote_all
@@ -13,10 +11,12 @@ from ..ner import TaggedWords
 from ..qa import Gold
 from ..settings import NerSettings, TaskSettings
 from ..tags import OUTSIDE, chunk_tags, detect_scheme, split_tag
+from .cells import as_index, fold_label, unpack_json
+from .choices import choice_converter
+from .entities import Tagged
 from .options import Notify
 
 Convert = Callable[[Any], Any]
-_BOOLEANS = {"false": 0, "true": 1, "no": 0, "yes": 1}
 
 
 def target_converter(settings: TaskSettings, values: Sequence[Any], notify: Notify) -> Convert:
@@ -28,14 +28,21 @@ def target_converter(settings: TaskSettings, values: Sequence[Any], notify: Noti
         return lambda value: _tagged_words(value, settings.labels)
     if settings.task == "regression":
         return _number
+    if settings.task == "multiple-choice":
+        return choice_converter(values, notify)
+    labels: tuple[str, ...] = getattr(settings, "labels", ())
     if settings.task == "classification":
-        return _label_converter(settings.labels, values, notify)
+        return _label_converter(labels, values, notify)
 
-    labels = settings.labels
+    if all(isinstance(value, dict) for value in values):
+        by_name = _label_converter(labels, labels, notify)  # a column's name is never a position
+        return lambda value: set(map(by_name, _raised_flags(value)))
     rows = [label_list(value, labels) for value in values]
-    if all(len(row) == len(labels) and all(_index(v) in (0, 1) for v in row) for row in rows):
+    if all(len(row) == len(labels) and all(as_index(v) in (0, 1) for v in row) for row in rows):
         return lambda value: {
-            label for label, on in zip(labels, label_list(value, labels), strict=True) if _index(on)
+            label
+            for label, on in zip(labels, label_list(value, labels), strict=True)
+            if as_index(on)
         }
     convert = _label_converter(labels, [item for row in rows for item in row], notify)
     return lambda value: {convert(item) for item in label_list(value, labels)}
@@ -50,25 +57,27 @@ def _label_converter(labels: Sequence[str], values: Sequence[Any], notify: Notif
             return str(value)
         if fold_label(value) in by_name:
             return by_name[fold_label(value)]
-        if by_position and (index := _index(value)) is not None and index < len(labels):
+        if by_position and (index := as_index(value)) is not None and index < len(labels):
             return labels[index]
         raise DataError(
             f"{quote(value)} is not one of the model's labels; use the names {quote_all(labels)} "
             f"throughout, or their positions 0 to {len(labels) - 1}"
         )
 
-    if by_position and any(_index(value) is not None for value in values):
+    if by_position and any(as_index(value) is not None for value in values):
         notify(f"labels are read as positions, from 0, in {quote_all(labels)}")
     return convert
 
 
-def fold_label(value: Any) -> str:
-    return str(value).strip().casefold().removesuffix(".0")
-
-
-def _index(value: Any) -> int | None:
-    text = fold_label(value)
-    return int(text) if re.fullmatch("[0-9]{1,9}", text) else _BOOLEANS.get(text)
+def _raised_flags(flags: dict[str, Any]) -> list[str]:
+    """The names of the 0/1 columns that hold 1. An empty cell is 0."""
+    for name, value in flags.items():
+        if as_index(value or 0) not in (0, 1):
+            raise DataError(
+                f"the column {quote(name)} holds {quote(value)}, not 0 or 1; list the labels' "
+                "columns with --label-column, as in 'first,second'"
+            )
+    return [name for name, value in flags.items() if as_index(value)]
 
 
 def label_list(value: Any, labels: Sequence[str]) -> list[Any]:
@@ -94,9 +103,7 @@ def _number(value: Any) -> float:
 
 def _gold_answers(value: Any) -> list[Gold]:
     """From SQuAD's list of objects, the datasets library's object of lists, or plain strings."""
-    if isinstance(value, str) and value.startswith(('["', "[{", "[]", '{"')):
-        with suppress(ValueError, RecursionError):
-            value = json.loads(value)
+    value = unpack_json(value)
     if isinstance(value, dict) and isinstance(texts := value.get("text"), list):
         starts = value.get("answer_start")
         pairs = zip_longest(texts, starts[: len(texts)] if isinstance(starts, list) else [])
@@ -108,26 +115,20 @@ def _gold_answers(value: Any) -> list[Gold]:
         if not isinstance(text, str | int | float):
             raise DataError(f"{quote(item)} is not an answer; give a string or a list of strings")
         if str(text).strip():
-            golds.append(Gold(str(text), _index(start)))
+            golds.append(Gold(str(text), as_index(start)))
     return golds
 
 
-def _tagged_words(value: tuple[Any, Any], labels: Sequence[str]) -> TaggedWords:
-    words, tags = value
-    if not isinstance(words, list) or not is_strings(tags) or len(words) != len(tags):
-        raise DataError(
-            "NER needs a list of words and as many tags, written as names like 'B-PER' and not "
-            "as numbers; use CoNLL, or JSON lines with 'tokens' and 'tags'"
-        )
-    for tag in tags:
+def _tagged_words(value: Tagged, labels: Sequence[str]) -> TaggedWords:
+    for tag in value.tags:
         if tag not in (*labels, OUTSIDE) and split_tag(tag)[1] == tag:
             raise DataError(f"{quote(tag)} is not a tag; write tags like 'O', 'B-PER' and 'I-PER'")
-    starts = list(accumulate((len(word) + 1 for word in words), initial=0))[:-1]
-    return TaggedWords(starts, [chunk for chunk in chunk_tags(tags) if chunk.kind != OUTSIDE])
+    entities = [chunk for chunk in chunk_tags(value.tags) if chunk.kind != OUTSIDE]
+    return TaggedWords(value.word_starts, entities)
 
 
-def _check_tags(values: Sequence[tuple[Any, Any]], labels: Sequence[str], notify: Notify) -> None:
-    sentences = [tags for _, tags in values if is_strings(tags)]
+def _check_tags(values: Sequence[Tagged], labels: Sequence[str], notify: Notify) -> None:
+    sentences = [value.tags for value in values]
     known = {split_tag(label)[1] for label in labels} - {OUTSIDE}
     used = {split_tag(tag)[1] for tags in sentences for tag in tags} - {OUTSIDE}
     if used and not used & known:
@@ -138,7 +139,8 @@ def _check_tags(values: Sequence[tuple[Any, Any]], labels: Sequence[str], notify
     notify(f"the tag scheme is {detect_scheme(sentences)}")
     if used - known:
         notify(f"the model cannot find {quote_all(sorted(used - known))}: these count as misses")
-
-
-def is_strings(value: Any) -> bool:
-    return isinstance(value, list) and all(isinstance(item, str) for item in value)
+    if inside_words := sum(value.inside_words for value in values):
+        notify(
+            f"{inside_words:,} of the spans start or end inside a word, and the model tags whole "
+            "words; check their offsets"
+        )

@@ -1,0 +1,78 @@
+"""What follows the encoder in a graph. A head's errors reach the answer undamped, so it is fp32."""
+
+import numpy as np
+from onnx import TensorProto, helper
+
+from ..checkpoints.checkpoint import Checkpoint
+from ..checkpoints.weights import Linear, Lstm
+from ..runtime.layout import OUTPUT_NAME
+from ..tasks.tokens import Floats
+from .builder import GraphBuilder
+
+_GATE_ORDER = [0, 3, 1, 2]  # torch has input, forget, cell, output; ONNX puts output second
+
+
+def add_head(graph: GraphBuilder, checkpoint: Checkpoint, states: list[str]) -> None:
+    """`states` are the embeddings and then each layer's output."""
+    weights, head, hidden = checkpoint.weights, checkpoint.head, states[-1]
+    if head == "features":
+        graph.op("Identity", _features(graph, checkpoint, states), output=OUTPUT_NAME)
+        return
+    if head == "tagger":
+        hidden = _features(graph, checkpoint, states)
+        for index, lstm in enumerate(weights.tagger_lstms()):
+            hidden = _bilstm(graph, hidden, f"tagger.lstm.{index}", lstm)
+    elif head in ("text", "choice"):
+        hidden = _dense(graph, hidden, "pooler", weights.pooler(head))
+        hidden = graph.op(checkpoint.config.family.pooler_activation.capitalize(), hidden)
+    _dense(graph, hidden, "classifier", weights.classifier(head), output=OUTPUT_NAME)
+
+
+def _features(graph: GraphBuilder, checkpoint: Checkpoint, states: list[str]) -> str:
+    chosen = [states[index] for index in checkpoint.read_states]
+    if checkpoint.layers != "weighted-sum":
+        return graph.op("Concat", *chosen, axis=1)
+    shares = np.full(len(chosen), 1 / len(chosen))
+    if checkpoint.head == "tagger":
+        shares = checkpoint.weights.tagger_shares()
+    terms = (
+        graph.op("Mul", state, graph.constant(share, np.float32))
+        for state, share in zip(chosen, shares, strict=True)
+    )
+    return graph.op("Sum", *terms)
+
+
+def _bilstm(graph: GraphBuilder, rows: str, name: str, lstm: Lstm) -> str:
+    """It runs once per text, as attention does, so that no state passes between texts."""
+    width = lstm.recurrent.shape[2]
+
+    def stored(part: str, *arrays: Floats) -> str:
+        by_gate = [each.reshape(2, 4, -1)[:, _GATE_ORDER].reshape(each.shape) for each in arrays]
+        return graph.weight(f"{name}.{part}", np.concatenate(by_gate, axis=1))
+
+    text, output = (
+        helper.make_tensor_value_info(f"{name}.text_{part}", TensorProto.FLOAT, None)
+        for part in ("rows", "states")
+    )
+    weights = [
+        stored("input", lstm.input),
+        stored("recurrent", lstm.recurrent),
+        stored("bias", lstm.input_bias, lstm.recurrent_bias),
+    ]
+    node = helper.make_node(
+        "LSTM", [text.name, *weights], [output.name], direction="bidirectional", hidden_size=width
+    )
+    batch_of_one = graph.op("Unsqueeze", rows, graph.constant([1]))
+    texts = graph.op("SplitToSequence", batch_of_one, "lengths", axis=0)
+    per_text = graph.op(
+        "SequenceMap", texts, body=helper.make_graph([node], name, [text], [output])
+    )
+    states = graph.op("ConcatFromSequence", per_text, axis=0)  # [tokens, directions, 1, width]
+    return graph.op("Reshape", states, graph.constant([-1, 2 * width]))
+
+
+def _dense(
+    graph: GraphBuilder, rows: str, name: str, linear: Linear, output: str | None = None
+) -> str:
+    weight = graph.weight(f"{name}.weight", linear.weight)
+    return graph.op("Gemm", rows, weight, graph.weight(f"{name}.bias", linear.bias), output=output)

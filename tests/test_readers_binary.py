@@ -1,0 +1,91 @@
+"""Workbooks, Parquet and legacy encodings, written by other libraries than those that read them."""
+
+import json
+
+import openpyxl
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from maskwell.tasks.errors import DataError
+from maskwell.tasks.readers.files import read_examples
+from maskwell.tasks.readers.options import ReadOptions
+
+from .test_readers import MULTI, NER, SINGLE, Files
+
+
+def read(path, settings=SINGLE, **options):
+    found = read_examples(path, settings, ReadOptions(**options), print)
+    return [(each.input, each.target, each.place.rpartition(", ")[2]) for each in found]
+
+
+def write_book(path, **sheets):
+    book = openpyxl.Workbook()  # its first sheet stays empty
+    for name, rows in sheets.items():
+        sheet = book.create_sheet(name)
+        for row in rows:
+            sheet.append(row)
+    book.save(path)
+    return path
+
+
+def test_a_sheet_with_a_title_gaps_and_numbers(tmp_path):
+    rows = [["Reviews"], [], [None, "Text", "LABEL"], [None, "two\nlines", 1], [], [None, 42, 0.0]]
+    path = write_book(tmp_path / "no-suffix", reviews=rows)
+    assert read(path) == [("two\nlines", "POS", "row 4"), ("42", "NEG", "row 6")]
+
+
+def test_several_sheets_need_a_choice(tmp_path):
+    header = ["text", "label"]
+    path = write_book(tmp_path / "a.xlsx", train=[header, ["a", 1]], dev=[header, ["b", 0]])
+    with pytest.raises(DataError, match=r"choose one, as in 'a\.xlsx#train'"):
+        read(path)
+    with pytest.raises(DataError, match="no sheet 'test'"):
+        read(tmp_path / "a.xlsx#test")
+    assert read(tmp_path / "a.xlsx#dev") == [("b", "NEG", "row 2")]
+
+
+def test_a_sheet_with_no_header_or_a_column_per_label(tmp_path):
+    path = write_book(tmp_path / "a.xlsx", only=[["cracked", None, True], ["slow", 1, 0]])
+    with pytest.raises(DataError, match="--no-header"):
+        read(path)
+    assert read(path, header=False, text_column="1", label_column="3")[1][:2] == ("slow", "NEG")
+    path = write_book(path, only=[["id", "text", "Damaged", "late"], [7, "cracked", True, None]])
+    assert read(path, MULTI) == [("cracked", {"damaged"}, "row 2")]
+
+
+def test_parquet_labels_take_their_saved_names_and_not_the_models_order(tmp_path):
+    names = {"_type": "ClassLabel", "names": ["O", "B-LOC", "B-PER"]}
+    features = {"tokens": {"_type": "List"}, "ner_tags": {"_type": "List", "feature": names}}
+    table = pyarrow.table({"tokens": [["Curie", "left"]] * 1500, "ner_tags": [[2, 0]] * 1500})
+    path = tmp_path / "a.parquet"
+    metadata = {"huggingface": json.dumps({"info": {"features": features}})}
+    pyarrow.parquet.write_table(table.replace_schema_metadata(metadata), path)
+    assert read(path, NER)[-1] == ("Curie left", ([0, 6], [("PER", 0, 1)]), "row 1500")
+
+    pyarrow.parquet.write_table(table, path)
+    with pytest.raises(DataError, match=r"row 1: .* not as numbers"):
+        read(path, NER)
+    path.write_bytes(path.read_bytes()[:-20])
+    with pytest.raises(DataError, match="not whole Parquet"):
+        read(path, NER)
+
+
+def test_windows_1252_is_recognised_however_late_its_first_accent_comes(tmp_path):
+    files = Files(tmp_path)
+    content = "text,label\n" + "plain,0\n" * 20_000 + "It’s a café for 5 €,1\n"
+    assert files.examples("a.csv", content.encode("cp1252"))[-1] == ("It’s a café for 5 €", "POS")
+    assert "Windows-1252" in files.notes[0]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "text,label\nДоставка опоздала на неделю,0\n".encode("cp1251"),
+        "text,label\n配達が一週間遅れました,0\n".encode("shift_jis"),
+        "text,label\ncafé,1\nthé,1\n".encode() + b"caf\xe9,0\n",
+    ],
+)
+def test_other_encodings_are_not_mistaken_for_it(tmp_path, content):
+    with pytest.raises(DataError, match="--encoding"):
+        Files(tmp_path).examples("a.csv", content)

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 from tokenizers import Tokenizer
 
-from ..tasks.settings import FeatureSettings, Layers, TaskSettings
+from ..tasks.settings import FeatureSettings, FillMaskSettings, Layers, TaskSettings
 from .config import ModelConfig, find_head, read_config, task_settings
 from .families import Head
 from .pooling import saved_pooling
 from .source import CheckpointError, Source, find_source
-from .tokenizer import load_tokenizer
+from .tokenizer import find_mask, load_tokenizer
 from .weights import Weights
 
 
@@ -43,6 +43,12 @@ def open_checkpoint(name: str, features: Layers | None = None) -> Checkpoint:
             layers=layers,
             width=config.feature_width(layers),
             **({} if features else saved_pooling(source)),
+        )
+    elif head == "mask":
+        weights.vocabulary_head()  # it is checked before anything is written
+        token, token_id = find_mask(source, tokenizer)
+        settings = FillMaskSettings(
+            max_length=config.max_length, mask_token=token, mask_id=token_id
         )
     else:
         settings = task_settings(config, head, output_count=len(weights.classifier(head).bias))

@@ -65,6 +65,14 @@ class ModelConfig(BaseModel):
     def max_length(self) -> int:
         return self.max_position_embeddings - self.first_position
 
+    @property
+    def has_vocabulary_head(self) -> bool:
+        return any(name.endswith(("ForMaskedLM", "ForPreTraining")) for name in self.architectures)
+
+    @property
+    def vocabulary_activation(self) -> str:
+        return self.family.vocabulary_head.activation or self.hidden_act
+
     def states_of(self, layers: Layers) -> range:
         """Which outputs are read: 0 is the embeddings', which a shallow model's four include."""
         last = self.num_hidden_layers
@@ -124,6 +132,8 @@ def saved_head(config: ModelConfig) -> Head | None:
 def find_head(config: ModelConfig, source: Source) -> Head:
     if head := saved_head(config):
         return head
+    if config.has_vocabulary_head:
+        return "mask"
     if any(name.endswith("Model") for name in config.architectures):
         return "features"
     saved_as = ", ".join(map(quote, config.architectures)) or "no architecture"

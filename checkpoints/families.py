@@ -1,10 +1,19 @@
 """What each model family calls its weights and config fields. No other file knows."""
 
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
-Head = Literal["text", "choice", "token", "span", "tagger", "features"]
+Head = Literal["text", "choice", "token", "span", "tagger", "features", "mask"]
 POOLED_HEADS = ("text", "choice")  # these read the first token, and give a row per text
+
+
+class VocabularyHead(NamedTuple):
+    """The masked-LM head: dense, activation, norm, and the embedding matrix with a bias."""
+
+    dense: str
+    norm: str
+    projection: str
+    activation: str | None = None  # None is the encoder's
 
 
 @dataclass(frozen=True)
@@ -18,6 +27,7 @@ class Family:
     choice_pooler: str
     pooler_activation: Literal["tanh", "relu"]
     classifier: str
+    vocabulary_head: VocabularyHead
     has_token_types: bool = True
     positions_follow_padding: bool = False  # RoBERTa counts positions from pad id + 1
     config_names: dict[str, str] = field(default_factory=dict)  # BERT's name -> theirs
@@ -48,6 +58,11 @@ _BERT = Family(
     choice_pooler="bert.pooler.dense",
     pooler_activation="tanh",
     classifier="classifier",
+    vocabulary_head=VocabularyHead(
+        "cls.predictions.transform.dense",
+        "cls.predictions.transform.LayerNorm",
+        "cls.predictions.decoder",
+    ),
 )
 _ROBERTA = replace(
     _BERT,
@@ -56,6 +71,9 @@ _ROBERTA = replace(
     pooler="classifier.dense",
     choice_pooler="roberta.pooler.dense",
     classifier="classifier.out_proj",
+    vocabulary_head=VocabularyHead(
+        "lm_head.dense", "lm_head.layer_norm", "lm_head.decoder", "gelu"
+    ),
     positions_follow_padding=True,
 )
 _DISTILBERT = Family(
@@ -76,6 +94,7 @@ _DISTILBERT = Family(
     choice_pooler="pre_classifier",
     pooler_activation="relu",
     classifier="classifier",
+    vocabulary_head=VocabularyHead("vocab_transform", "vocab_layer_norm", "vocab_projector"),
     has_token_types=False,
     config_names={
         "hidden_size": "dim",

@@ -2,7 +2,15 @@
 
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers, processors
+from tokenizers import (
+    AddedToken,
+    Tokenizer,
+    decoders,
+    models,
+    normalizers,
+    pre_tokenizers,
+    processors,
+)
 
 from .families import Family
 from .source import CheckpointError, Source
@@ -19,9 +27,7 @@ _PLAIN_CLASSES = ("BertTokenizer", "DistilBertTokenizer", "RobertaTokenizer")
 
 def load_tokenizer(source: Source, family: Family) -> Tokenizer:
     saved = source.folder / "tokenizer.json"
-    options = source.read_json("special_tokens_map.json") | source.read_json(
-        "tokenizer_config.json"
-    )
+    options = _options(source)
     files = _VOCABULARY_FILES.get(family.tokenizer)
     if not saved.is_file() and not (
         files
@@ -42,6 +48,25 @@ def load_tokenizer(source: Source, family: Family) -> Tokenizer:
     if not marks[0] or not any(marks[1:-1]):
         raise source.damaged("the tokenizer", "it adds no start and separator tokens")
     return tokenizer
+
+
+def find_mask(source: Source, tokenizer: Tokenizer) -> tuple[str, int]:
+    """The mask token and its id."""
+    named = _options(source).get("mask_token")
+    for description in [named] if named else ["[MASK]", "<mask>"]:
+        text = _added_token(description, special=True).content
+        if (ids := tokenizer.encode(text, add_special_tokens=False).ids)[-1:] == [
+            tokenizer.token_to_id(text)
+        ]:
+            return text, ids[-1]
+    raise CheckpointError(
+        f"the tokenizer of {source.name} has no mask token; name it as mask_token in "
+        "tokenizer_config.json, and add it to the tokenizer's special tokens"
+    )
+
+
+def _options(source: Source) -> dict[str, Any]:
+    return source.read_json("special_tokens_map.json") | source.read_json("tokenizer_config.json")
 
 
 def _from_vocabulary(source: Source, family: Family, options: dict[str, Any]) -> Tokenizer:
@@ -66,6 +91,7 @@ def _from_vocabulary(source: Source, family: Family, options: dict[str, Any]) ->
         )
         tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
         tokenizer.post_processor = processors.BertProcessing(with_id(sep), with_id(cls))
+        tokenizer.decoder = decoders.WordPiece()
     else:
         prefix_space = bool(options.get("add_prefix_space"))
         tokenizer = Tokenizer(models.BPE.from_file(paths[0], paths[1]))
@@ -73,6 +99,7 @@ def _from_vocabulary(source: Source, family: Family, options: dict[str, Any]) ->
         tokenizer.post_processor = processors.RobertaProcessing(
             with_id(sep), with_id(cls), add_prefix_space=prefix_space
         )
+        tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(
         [token for token in specials.values() if tokenizer.token_to_id(token.content) is not None]
     )

@@ -117,12 +117,22 @@ class Weights:
     def classifier(self, head: Head) -> Linear:
         name = self._family.classifier_of(head)
         if f"{name}.weight" not in self._locations:
-            raise CheckpointError(
-                f"{self._source.name} has no trained head: {name}.weight is not among its "
-                "weights; train one with maskwell finetune and export the result"
-            )
+            raise self._no_head(name)
         outputs = {"span": 2, "choice": 1}.get(head, len(self._config.id2label) or None)
         return self._linear(name, self._config.hidden_size, outputs)
+
+    def vocabulary_head(self) -> tuple[Linear, Norm, Linear]:
+        """Tied weights are saved once, under either of their names."""
+        names, hidden = self._family.vocabulary_head, self._config.hidden_size
+        if f"{names.dense}.weight" not in self._locations:
+            raise self._no_head(names.dense)
+        words = f"{self._family.prefix}.embeddings.word_embeddings.weight"
+        own_weight, own_bias = f"{names.projection}.weight", f"{names.projection}.bias"
+        shared_bias = f"{names.projection.rpartition('.')[0]}.bias"
+        weight = self._tensor(own_weight if own_weight in self._locations else words, None, hidden)
+        bias = self._tensor(own_bias if own_bias in self._locations else shared_bias, len(weight))
+        dense = self._linear(names.dense, hidden, hidden)
+        return dense, self._norm(names.norm), Linear(weight.T, bias)
 
     def tagger_shares(self) -> Floats:
         """Each layer's part in a weighted sum."""
@@ -146,6 +156,12 @@ class Weights:
             )
             for index in range(TAGGER_DEPTH)
         ]
+
+    def _no_head(self, name: str) -> CheckpointError:
+        return CheckpointError(
+            f"{self._source.name} has no trained head: {name}.weight is not among its weights; "
+            "train one with maskwell finetune and export the result"
+        )
 
     def _linear(self, name: str, inputs: int, outputs: int | None) -> Linear:
         weight = self._tensor(f"{name}.weight", outputs, inputs)

@@ -1,17 +1,15 @@
 """maskwell finetune"""
 
-import os
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
-from ..tasks.errors import MaskwellError
 from ..tasks.readers.options import ReadOptions
 from . import options
-from .console import ConsoleProgress, say, show_scores
+from .console import say, show_scores
 from .export import export_and_report
+from .training import require_train_extra, training_progress
 
 TaskChoice = Literal["classification", "multi-label", "regression", "multiple-choice", "ner", "qa"]
 
@@ -20,16 +18,14 @@ def finetune(
     task: Annotated[TaskChoice, typer.Option()],
     model: Annotated[str, typer.Option(metavar="SOURCE", help="A Hub id or a folder.")],
     train: Annotated[Path, typer.Option(metavar="FILE", help="A labelled file.")],
-    output: Annotated[
-        Path, typer.Option(metavar="DIR", help="For the checkpoint. A stopped run resumes here.")
-    ],
+    output: options.Output,
     dev: Annotated[
         Path | None, typer.Option(metavar="FILE", help="By default, a tenth of the training file.")
     ] = None,
     epochs: Annotated[int | None, typer.Option(help="3, or more for little data.")] = None,
-    learning_rate: Annotated[float | None, typer.Option(help="By the model's size.")] = None,
+    learning_rate: options.LearningRate = None,
     batch_size: Annotated[int | None, typer.Option(show_default="32")] = None,
-    seed: Annotated[int | None, typer.Option(show_default="0")] = None,
+    seed: options.Seed = None,
     search: Annotated[
         bool, typer.Option("--search", help="Try four learning rates, and keep the best on dev.")
     ] = False,
@@ -41,12 +37,8 @@ def finetune(
     document_context: Annotated[
         bool, typer.Option("--document-context", help="NER: read whole documents.")
     ] = False,
-    tensorboard: Annotated[
-        bool, typer.Option("--tensorboard", help="Write logs to DIR/tensorboard.")
-    ] = False,
-    recipe: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Settings in YAML; options win over it.")
-    ] = None,
+    tensorboard: options.TensorBoard = False,
+    recipe: options.RecipePath = None,
     deploy: Annotated[
         str | None, typer.Option(metavar="NAME", help="Export the result through the gate.")
     ] = None,
@@ -59,8 +51,7 @@ def finetune(
     label_column: options.LabelColumn = None,
 ) -> None:
     """Train a checkpoint on a labelled file, and keep the epoch that is best on dev."""
-    if not all(map(find_spec, ("torch", "accelerate", "transformers"))):
-        raise MaskwellError("fine-tuning needs the train extra; in a clone: pip install '.[train]'")
+    require_train_extra()
     from ..checkpoints.checkpoint import open_checkpoint
     from ..export.publishing import check_destination
     from ..runtime.repository import Repository
@@ -93,7 +84,7 @@ def finetune(
         reading=ReadOptions(
             file_format, encoding, not no_header, text_column, pair_column, label_column
         ),
-        progress=ConsoleProgress(silent=os.environ.get("RANK", "0") != "0"),
+        progress=training_progress(),
         threads=RuntimeSettings.read().thread_count,
     )
     if outcome is None:

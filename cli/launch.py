@@ -116,7 +116,10 @@ def _announce(host: str, port: int, models: Sequence[Mapping[str, Any]]) -> None
     url = f"http://{host}:{port}"
     say(f"Ready at {url}")
     for model in models:
-        body = json.dumps({"inputs": _EXAMPLES.get(model["task"], _TEXT_EXAMPLE)})
+        example = _EXAMPLES.get(model["task"], _TEXT_EXAMPLE)
+        if mask := model.get("mask_token"):
+            example = f"Paris is the {mask} of France."
+        body = json.dumps({"inputs": example})
         command = ["curl", f"{url}/models/{model['name']}", "-d", body]
         say("{name} (version {version}, {task}, {precision}):".format_map(model))
         say(f"  {shlex.join(command)}")

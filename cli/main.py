@@ -14,10 +14,11 @@ from .evaluate import evaluate
 from .export import export
 from .finetune import finetune
 from .predict import predict
+from .pretrain import pretrain
 from .serve import serve
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (finetune, export, serve, predict, evaluate):
+for command in (pretrain, finetune, export, serve, predict, evaluate):
     app.command()(command)
 
 
@@ -35,7 +36,7 @@ def _root(
         bool, typer.Option("--version", callback=_show_version, help="Show the version.")
     ] = False,
 ) -> None:
-    """Export BERT-family models to ONNX and serve them fast, with scores you can trust."""
+    """Train BERT-family models, export them to ONNX and serve them fast."""
 
 
 def main() -> None:

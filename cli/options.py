@@ -16,29 +16,38 @@ RepositoryPath = Annotated[
 ]
 DEFAULT_REPOSITORY = Path("model_repository")
 
+Output = Annotated[
+    Path, typer.Option(metavar="DIR", help="For the checkpoint. A stopped run resumes here.")
+]
+LearningRate = Annotated[float | None, typer.Option(help="By the model's size.")]
+Seed = Annotated[int | None, typer.Option(show_default="0")]
+TensorBoard = Annotated[bool, typer.Option("--tensorboard", help="Write logs to DIR/tensorboard.")]
+RecipePath = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Settings in YAML; options win over it.")
+]
 LayersChoice = Literal["last", "second-to-last", "weighted-sum", "last-four"]
 
-_PANEL = "Reading files (detected if not given)"
-FileFormat = Annotated[Format | None, typer.Option("--format", rich_help_panel=_PANEL)]
+READING = "Reading files (detected if not given)"
+FileFormat = Annotated[Format | None, typer.Option("--format", rich_help_panel=READING)]
 Encoding = Annotated[
-    str | None, typer.Option(help="Such as cp1251 or shift_jis.", rich_help_panel=_PANEL)
+    str | None, typer.Option(help="Such as cp1251 or shift_jis.", rich_help_panel=READING)
 ]
 NoHeader = Annotated[
     bool,
-    typer.Option("--no-header", help="Columns are then named 1, 2, ...", rich_help_panel=_PANEL),
+    typer.Option("--no-header", help="Columns are then named 1, 2, ...", rich_help_panel=READING),
 ]
 TextColumn = Annotated[
-    str | None, typer.Option(help="The text, or QA's question.", rich_help_panel=_PANEL)
+    str | None, typer.Option(help="The text, or QA's question.", rich_help_panel=READING)
 ]
 PairColumn = Annotated[
     str | None,
     typer.Option(
-        help="A pair's second text, QA's context, or choices: a,b,c.", rich_help_panel=_PANEL
+        help="A pair's second text, QA's context, or choices: a,b,c.", rich_help_panel=READING
     ),
 ]
 LabelColumn = Annotated[
     str | None,
     typer.Option(
-        help="The label, score, tags or answers; or 0/1 columns: a,b.", rich_help_panel=_PANEL
+        help="The label, score, tags or answers; or 0/1 columns: a,b.", rich_help_panel=READING
     ),
 ]

@@ -34,7 +34,7 @@ def float_products(graph: GraphBuilder, rows: str, linears: Mapping[str, Linear]
 
 def write_graph(checkpoint: Checkpoint, path: Path, products: Products = float_products) -> None:
     graph = GraphBuilder(path)
-    is_pooled = checkpoint.head in POOLED_HEADS
+    is_pooled = checkpoint.head in (*POOLED_HEADS, "mask")
     states = _Encoder(graph, checkpoint, products).build(max(checkpoint.read_states), is_pooled)
     add_head(graph, checkpoint, states)
     graph.save(
@@ -58,18 +58,18 @@ class _Encoder:
         self._config = checkpoint.config
         self._weights = checkpoint.weights
         self._products = products
+        # A fill-mask model reads single texts, and its type ids mark the token to predict.
+        self._types_mark_row = checkpoint.head == "mask"
 
-    def build(self, depth: int, first_only: bool) -> list[str]:
+    def build(self, depth: int, one_row: bool) -> list[str]:
         """The embeddings, and then each layer's output.
 
-        With `first_only`, the last layer computes only each text's first token.
+        With `one_row`, the last layer computes only the token of each text that is read.
         """
         states = [self._embed()]
         for index in range(depth):
             name, layer = f"layer.{index}", self._weights.layer(index)
-            hidden = self._attention_block(
-                states[-1], name, layer, first_only and index == depth - 1
-            )
+            hidden = self._attention_block(states[-1], name, layer, one_row and index == depth - 1)
             states.append(self._feed_forward_block(hidden, name, layer))
         return states
 
@@ -77,22 +77,22 @@ class _Encoder:
         graph, tables = self._graph, self._weights.embeddings()
         words = graph.op("Gather", graph.weight("embeddings.words", tables.words), "input_ids")
         if tables.token_types is not None:
-            types = graph.weight("embeddings.token_types", tables.token_types)
-            if len(tables.token_types) > 1:
+            table = tables.token_types[:1] if self._types_mark_row else tables.token_types
+            types = graph.weight("embeddings.token_types", table)
+            if len(table) > 1:
                 types = graph.op("Gather", types, "token_type_ids")
             words = graph.op("Add", words, types)
         positions = graph.weight("embeddings.positions", tables.positions)
         positions = graph.op("Gather", positions, "position_ids")
         return self._add_and_norm(words, positions, "embeddings.norm", tables.norm)
 
-    def _attention_block(self, hidden: str, name: str, layer: Layer, first_only: bool) -> str:
+    def _attention_block(self, hidden: str, name: str, layer: Layer, one_row: bool) -> str:
         graph = self._graph
         queries = {f"{name}.query": layer.query}
         keys_and_values = {f"{name}.key": layer.key, f"{name}.value": layer.value}
-        if first_only:
+        if one_row:
             key, value = self._products(graph, hidden, keys_and_values)
-            starts = graph.op("CumSum", "lengths", graph.constant(0), exclusive=1)
-            hidden = graph.op("Gather", hidden, starts)
+            hidden = graph.op("Gather", hidden, self._read_rows())
             [query] = self._products(graph, hidden, queries)
         else:
             query, key, value = self._products(graph, hidden, queries | keys_and_values)
@@ -105,7 +105,7 @@ class _Encoder:
 
         per_text = graph.op(
             "SequenceMap",
-            self._split(query, graph.constant(1) if first_only else "lengths"),
+            self._split(query, graph.constant(1) if one_row else "lengths"),
             self._split(key, "lengths"),
             self._split(value, "lengths"),
             body=self._attention_of_one_text(name),
@@ -116,6 +116,17 @@ class _Encoder:
         return self._add_and_norm(
             update, hidden, f"{name}.attention_norm", layer.attention_norm, bias
         )
+
+    def _read_rows(self) -> str:
+        """[texts]: each text's first token, or the one that is marked."""
+        graph, axis = self._graph, self._graph.constant(0)
+        starts = graph.op("CumSum", "lengths", axis, exclusive=1)
+        if not self._types_mark_row:
+            return starts
+        marked = graph.op("Mul", "token_type_ids", "position_ids")
+        from_here = graph.op("Gather", graph.op("CumSum", marked, axis, reverse=1), starts)
+        shifted = graph.op("Pad", from_here, graph.constant([-1, 1]))  # from the next text on
+        return graph.op("Add", starts, graph.op("Sub", from_here, shifted))
 
     def _split(self, rows: str, lengths: str) -> str:
         """[tokens, hidden] to a sequence of [1, length, hidden], one per text."""

@@ -18,6 +18,9 @@ def add_head(graph: GraphBuilder, checkpoint: Checkpoint, states: list[str]) -> 
     if head == "features":
         graph.op("Identity", _features(graph, checkpoint, states), output=OUTPUT_NAME)
         return
+    if head == "mask":
+        _add_vocabulary_head(graph, checkpoint, hidden)
+        return
     if head == "tagger":
         hidden = _features(graph, checkpoint, states)
         for index, lstm in enumerate(weights.tagger_lstms()):
@@ -26,6 +29,19 @@ def add_head(graph: GraphBuilder, checkpoint: Checkpoint, states: list[str]) -> 
         hidden = _dense(graph, hidden, "pooler", weights.pooler(head))
         hidden = graph.op(checkpoint.config.family.pooler_activation.capitalize(), hidden)
     _dense(graph, hidden, "classifier", weights.classifier(head), output=OUTPUT_NAME)
+
+
+def _add_vocabulary_head(graph: GraphBuilder, checkpoint: Checkpoint, rows: str) -> None:
+    config = checkpoint.config
+    dense, norm, projection = checkpoint.weights.vocabulary_head()
+    rows = _dense(graph, rows, "vocabulary.dense", dense)
+    if config.vocabulary_activation == "relu":
+        rows = graph.op("Relu", rows)
+    else:
+        rows = graph.fused("Gelu" if config.vocabulary_activation == "gelu" else "FastGelu", rows)
+    gain, bias = (graph.weight(f"vocabulary.norm.{k}", v) for k, v in norm._asdict().items())
+    rows = graph.op("LayerNormalization", rows, gain, bias, epsilon=config.layer_norm_eps)
+    _dense(graph, rows, "vocabulary.projection", projection, output=OUTPUT_NAME)
 
 
 def _features(graph: GraphBuilder, checkpoint: Checkpoint, states: list[str]) -> str:

@@ -6,7 +6,13 @@ from pydantic_settings import SettingsConfigDict
 from ..runtime.settings import EnvironmentSettings
 
 # Percent of fp32's decisions that a lower precision must repeat, by what the task decides.
-_MIN_AGREEMENT = {"labels": 98.0, "entities": 98.0, "answers": 94.0, "vectors": 98.0}
+_MIN_AGREEMENT = {
+    "labels": 98.0,
+    "entities": 98.0,
+    "answers": 94.0,
+    "vectors": 98.0,
+    "tokens": 90.0,
+}
 
 
 class GateSettings(EnvironmentSettings):

@@ -112,7 +112,9 @@ def describe(model: Predictor) -> dict[str, Any]:
         "task": model.task,
         "precision": model.manifest.precision,
         "runner": model.pipeline.runner.name,
-        **settings.model_dump(include={"max_length", "labels", "null_threshold"}),
+        **settings.model_dump(
+            include={"max_length", "labels", "null_threshold", "mask_token", "width"}
+        ),
     }
 
 

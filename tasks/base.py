@@ -7,10 +7,12 @@ from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 
+from .errors import DataError
 from .tokens import Floats, TextEncoder, Window
 from .validation import Parameters
 
 Scores = dict[str, float]
+NO_LABELS = "this model's task has no labels to score against; use predict"
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,9 +58,9 @@ class Task(ABC, Generic[SettingsT, ParametersT, EncodedT]):
         self.encoder = encoder
 
     @property
-    @abstractmethod
     def main_score(self) -> str:
         """The key in `score`'s result by which two models are compared."""
+        raise DataError(NO_LABELS)
 
     @abstractmethod
     def encode(
@@ -78,9 +80,9 @@ class Task(ABC, Generic[SettingsT, ParametersT, EncodedT]):
     def decode(self, encoded: EncodedT, logits: Sequence[Floats], parameters: ParametersT) -> Any:
         """One input's result from each window's logits: [rows, outputs], a row per token or one."""
 
-    @abstractmethod
     def score(self, examples: Sequence[Example], results: Sequence[Any]) -> Scores:
         """Scores from 0 to 100, from results decoded with `scoring_parameters`."""
+        raise DataError(NO_LABELS)
 
     def tuned(self, examples: Sequence[Example], results: Sequence[Any]) -> Self:
         """This task with the decoding settings, if it has any, that score best on these results."""

@@ -7,8 +7,7 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import Field
 
-from .base import Agreement, Encoded, Example, Scores, Task
-from .errors import DataError
+from .base import Agreement, Encoded, Task
 from .settings import FeatureSettings
 from .tokens import Floats
 from .validation import Parameters, check_text
@@ -38,13 +37,6 @@ class Features(Task[FeatureSettings, FeatureParameters, EncodedTokens]):
     parameters_type = FeatureParameters
     decisions = "vectors"
     scoring_parameters = {"pooling": "mean", "normalize": True}  # noqa: RUF012
-
-    @property
-    def main_score(self) -> str:
-        raise DataError("a features model has no labels to score; use predict")
-
-    def score(self, examples: Sequence[Example], results: Sequence[Any]) -> Scores:
-        raise DataError("a features model has no labels to score; use predict")
 
     def token_limit(self, limit: int, parameters: FeatureParameters) -> int:
         is_pooled = (parameters.pooling or self.settings.pooling) != "none"

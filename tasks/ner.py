@@ -41,6 +41,7 @@ class EncodedWords(Encoded):
     plan: WindowPlan
     words: Ids  # [words, 2]: start and end in the text
     first_tokens: Ids  # [words]
+    token_counts: Ids  # [words]
 
 
 class Ner(Task[NerSettings, NerParameters, EncodedWords]):
@@ -60,6 +61,17 @@ class Ner(Task[NerSettings, NerParameters, EncodedWords]):
         encoding = self.encoder.encode_words([text[start:end] for start, end in words])
         ids = encoding.ids
         template = self.encoder.single
+        # A word of control characters has no token, and so no tag.
+        tagged, first_tokens, token_counts = np.unique(
+            np.array(encoding.word_ids, np.int64), return_index=True, return_counts=True
+        )
+        spans = np.array(words, np.int64).reshape(-1, 2)[tagged]
+        if self.settings.document_context and len(spans):
+            # Headlines and table rows have no full stop, so the model is shown where lines end.
+            gaps = (text[end:start] for (_, end), (start, _) in pairwise(spans.tolist()))
+            opens_line = np.array([False, *("\n" in gap for gap in gaps)])
+            ids = np.insert(ids, first_tokens[opens_line], template.fill([]).ids[-1]).tolist()
+            first_tokens = first_tokens + np.cumsum(opens_line)
         overlap = parameters.stride
         if overlap is None:
             room = self.settings.max_length - template.special_count
@@ -71,14 +83,13 @@ class Ner(Task[NerSettings, NerParameters, EncodedWords]):
             overlap=overlap,
             max_tokens=max_tokens,
         )
-        # A word of control characters has no token, and so no tag.
-        tagged, first_tokens = np.unique(np.array(encoding.word_ids, np.int64), return_index=True)
         return EncodedWords(
             windows=[template.fill(ids[span]) for span in plan],
             text=text,
             plan=plan,
-            words=np.array(words, np.int64).reshape(-1, 2)[tagged],
+            words=spans,
             first_tokens=first_tokens,
+            token_counts=token_counts,
         )
 
     def decode(
@@ -141,7 +152,8 @@ def _pool_pieces(chances: Floats, encoded: EncodedWords, strategy: str) -> Float
     """[tokens, labels] to [words, labels]."""
     if strategy not in ("average", "max"):
         return chances[encoded.first_tokens]
-    words = np.split(chances, encoded.first_tokens[1:])
+    spans = zip(encoded.first_tokens, encoded.token_counts, strict=True)
+    words = [chances[first : first + count] for first, count in spans]
     if strategy == "average":
         return np.stack([pieces.mean(axis=0) for pieces in words])
     return np.stack([pieces[pieces.max(axis=1).argmax()] for pieces in words])

@@ -4,12 +4,14 @@ from .base import AnyTask
 from .choice import MultipleChoice
 from .classification import Classification
 from .features import Features
+from .fill_mask import FillMask
 from .ner import Ner
 from .qa import QuestionAnswering
 from .settings import (
     ChoiceSettings,
     ClassificationSettings,
     FeatureSettings,
+    FillMaskSettings,
     NerSettings,
     QaSettings,
     TaskName,
@@ -20,8 +22,8 @@ from .tokens import TextEncoder
 
 def new_settings(task: TaskName, max_length: int, labels: tuple[str, ...] = ()) -> TaskSettings:
     """A task's usual settings. Regression needs no labels, and QA and choices take none."""
-    if task == "features":
-        raise ValueError("a features model's settings depend on its encoder")
+    if task == "features" or task == "fill-mask":
+        raise ValueError(f"the settings of {task} depend on the encoder")
     if task == "multiple-choice":
         return ChoiceSettings(max_length=max_length)
     if task == "qa":
@@ -42,4 +44,6 @@ def build_task(settings: TaskSettings, encoder: TextEncoder) -> AnyTask:
         return MultipleChoice(settings, encoder)
     if isinstance(settings, FeatureSettings):
         return Features(settings, encoder)
+    if isinstance(settings, FillMaskSettings):
+        return FillMask(settings, encoder)
     return Classification(settings, encoder)

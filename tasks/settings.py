@@ -5,7 +5,14 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 TaskName = Literal[
-    "classification", "multi-label", "regression", "multiple-choice", "ner", "qa", "features"
+    "classification",
+    "multi-label",
+    "regression",
+    "multiple-choice",
+    "ner",
+    "qa",
+    "features",
+    "fill-mask",
 ]
 #: Which of an encoder's layers make a token's features.
 Layers = Literal["last", "second-to-last", "weighted-sum", "last-four"]
@@ -41,6 +48,12 @@ class FeatureSettings(_Settings):
     normalize: bool = False
 
 
+class FillMaskSettings(_Settings):
+    task: Literal["fill-mask"] = "fill-mask"
+    mask_token: str
+    mask_id: int = Field(ge=0)
+
+
 class QaSettings(_Settings):
     task: Literal["qa"] = "qa"
     window: int = Field(default=384, gt=0, description="Tokens per window, question included.")
@@ -49,6 +62,11 @@ class QaSettings(_Settings):
 
 
 TaskSettings = Annotated[
-    ClassificationSettings | ChoiceSettings | FeatureSettings | NerSettings | QaSettings,
+    ClassificationSettings
+    | ChoiceSettings
+    | FeatureSettings
+    | FillMaskSettings
+    | NerSettings
+    | QaSettings,
     Field(discriminator="task"),
 ]

@@ -89,6 +89,15 @@ class TextEncoder:
             ids = self.encode(text).ids
         return ids[-count:]
 
+    def decode(self, ids: Sequence[int]) -> str:
+        text: str = self._tokenizer.decode(ids, skip_special_tokens=False)
+        return text
+
+    def decode_onward(self, token: int) -> str:
+        """A token as it continues a text: with a space before it, if it opens a word."""
+        start = self.encode("a").ids
+        return self.decode([*start, token])[len(self.decode(start)) :]
+
     def encode_words(self, words: Sequence[str]) -> Encoding:
         """Tokenise each word as if a space came before it, as taggers are trained."""
         encoding: Encoding = self._tokenizer.encode_batch(

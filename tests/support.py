@@ -60,6 +60,17 @@ def run(*arguments, command=COMMAND, **options):
     return subprocess.run(arguments, capture_output=True, text=True, timeout=600, **options)
 
 
+def torchrun(*arguments):
+    """The command in two CPU processes, on loopback."""
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    command += ["--master-addr=127.0.0.1", f"--master-port={free_port()}", "-m", "maskwell.cli"]
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "CUDA_VISIBLE_DEVICES": ""}
+    done = run(*arguments, command=command, env=environment)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
 def assert_refused(done, *phrases):
     assert done.returncode == 2, done.stderr
     assert "Traceback" not in done.stderr

@@ -21,7 +21,7 @@ from maskwell.training.run_state import TrainingError
 
 from . import tiny
 from .fixtures import write_labelled
-from .support import Interrupting, Quiet, assert_refused, export, free_port, run, serving
+from .support import Interrupting, Quiet, assert_refused, export, run, serving, torchrun
 
 NO_DROPOUT = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
 # Runs `maskwell`, and kills it in the middle of the step after the fifth.
@@ -126,14 +126,7 @@ def test_accumulation_and_two_processes_match_one_pass(tmp_path):
     train(tmp_path / "base", tmp_path / "accumulated", "ner", rows=108, max_pass_tokens=50)
     assert_same_run(tmp_path / "one", tmp_path / "accumulated", 2e-4)
 
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    torchrun += ["--master-addr=127.0.0.1", f"--master-port={free_port()}", "-m", "maskwell.cli"]
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "CUDA_VISIBLE_DEVICES": ""}
-    done = run(
-        *command(tmp_path / "base", tmp_path / "two", "ner"), command=torchrun, env=environment
-    )
-    assert done.returncode == 0, done.stderr
+    done = torchrun(*command(tmp_path / "base", tmp_path / "two", "ner"))
     assert "97 examples to train on" in done.stderr
     assert done.stderr.count("on 2 x cpu") == 1
     assert_same_run(tmp_path / "one", tmp_path / "two", 2e-4)

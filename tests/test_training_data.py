@@ -62,6 +62,17 @@ def test_tags_sit_on_first_tokens_and_a_split_word_continues_its_entity():
     assert item.target.tolist() == [IGNORED, 1, IGNORED, IGNORED, 3, 4, 4, 3, IGNORED]
 
 
+def test_a_document_model_sees_where_lines_end():
+    settings = new_settings("ner", 512, tuple(tiny.TAGS)).model_copy(
+        update={"document_context": True}
+    )
+    task = build_task(settings, tiny.encoder())
+    gold = TaggedWords([0, 8], [Chunk("LOC", 0, 1), Chunk("LOC", 1, 2)])
+    [([window], target)] = supervise(task, [Example("Paris \n\nParis\n", gold)], print)
+    assert window.ids.tolist() == tiny.tokenizer().encode("Paris", "Paris").ids
+    assert target.tolist() == [IGNORED, 3, IGNORED, 3, IGNORED]
+
+
 def test_a_held_out_part_is_stratified_and_shares_no_text():
     labels = ["common"] * 400 + ["rare"] * 10 + ["alone"]
     examples = [Example(f"text {n // 2}", label) for n, label in enumerate(labels)]

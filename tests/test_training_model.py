@@ -7,8 +7,8 @@ import torch
 from maskwell.tasks.registry import build_task
 from maskwell.tasks.supervision import IGNORED, Supervised
 from maskwell.tasks.tokens import TextEncoder
-from maskwell.training.encoder import Packed
 from maskwell.training.objective import TaskObjective
+from maskwell.training.packing import Packed
 from maskwell.training.pretrained import load_model, open_base
 
 from . import tiny

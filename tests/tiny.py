@@ -79,7 +79,7 @@ def save_checkpoint(folder, task="classification", family="bert", **overrides):
     import torch
     import transformers
 
-    head, labels, problem_type = HEADS[task]
+    head, labels, problem_type = (HEADS | {"fill-mask": ("MaskedLM", ["a", "b"], None)})[task]
     kind = TOKENIZERS[family]
     if family == "distilbert":
         shape = {"dim": 32, "hidden_dim": 64, "n_heads": 4, "n_layers": 2}

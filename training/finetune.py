@@ -37,8 +37,7 @@ from .search import Trial, search
 from .tagger import FeatureStore
 from .workspace import (
     accelerating,
-    check_output,
-    claim_output,
+    claiming_output,
     describe_hardware,
     remove_state,
     write_record,
@@ -66,8 +65,7 @@ def finetune(
 ) -> Outcome | None:
     """Train and save. Under torchrun, only the main process returns an outcome."""
     recipe = recipe.for_task(task)
-    check_output(output)
-    with accelerating(recipe, threads) as accelerator:
+    with claiming_output(output), accelerating(recipe, threads) as accelerator:
         with accelerator.local_main_process_first():  # one download per machine
             base = open_base(source)
         data = load_data(task, base, train_path, dev_path, reading, progress, recipe)
@@ -78,7 +76,6 @@ def finetune(
             f"{first.epochs} epochs of {first.steps_per_epoch:,} steps, at a learning rate of "
             f"{rates}, {describe_hardware(accelerator)}"
         )
-        claim_output(output)
         job = _Job(base, data, recipe, accelerator, output, progress)
         summaries: list[dict[str, Any]] = []
         if len(trials) == 1:

@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
-import torch
 from accelerate import Accelerator
 from torch import nn
 
 from ..tasks.progress import Progress
 from .curves import open_curves
+from .optimizer import new_optimizer, set_rate
 from .recipe import LoopSettings
 from .run_state import RunState, load_state, save_state
 from .step import DivergedError, Objective, sum_over, take_step
@@ -64,7 +64,7 @@ def train(
     recipe = schedule.recipe
     state = load_state(folder, identity)
     wrapped = accelerator.prepare(model)
-    optimizer = _optimizer(model, recipe)
+    optimizer = new_optimizer(model, recipe)
     if state.step:
         model.load_state_dict(state.model)
         optimizer.load_state_dict(state.optimizer)
@@ -86,8 +86,7 @@ def train(
                 progress.note(f"Stopping early: no gain on dev in {selection.patience} epochs")
                 break
             rate = schedule.rate(state.step)
-            for group in optimizer.param_groups:
-                group["lr"] = rate
+            set_rate(optimizer, recipe, rate, state.step)
             try:
                 loss = take_step(
                     wrapped, objective, optimizer, recipe, accelerator, indices, state.step
@@ -123,16 +122,6 @@ def train(
 def best_epoch(state: RunState, main_score: str) -> int:
     """From 0. Of equal scores, the earliest."""
     return int(np.argmax([scores[main_score] for scores in state.dev_scores]))
-
-
-def _optimizer(model: nn.Module, recipe: LoopSettings) -> torch.optim.Optimizer:
-    matrices = [parameter for parameter in model.parameters() if parameter.ndim > 1]
-    biases_and_norms = [parameter for parameter in model.parameters() if parameter.ndim == 1]
-    groups = [
-        {"params": matrices, "weight_decay": recipe.weight_decay},
-        {"params": biases_and_norms, "weight_decay": 0.0},
-    ]
-    return torch.optim.AdamW(groups, eps=1e-6, fused=True)
 
 
 def _score(

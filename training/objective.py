@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from ..tasks.base import AnyTask, Example, Scores
 from ..tasks.supervision import IGNORED, Supervised
 from ..tasks.tokens import Floats, Window
-from .encoder import Packed
+from .packing import Packed
 
 _DEV_BATCH_WINDOWS = 16
 
@@ -61,7 +61,7 @@ class TaskObjective:
                 logits.flatten(), targets, reduction="sum"
             )
         if self._kind == "qa":  # a start and an end per text, each chosen among its own tokens
-            logits = batch.spread(logits, -torch.inf).transpose(1, 2).flatten(0, 1)
+            logits = batch.grid.spread(logits, -torch.inf).transpose(1, 2).flatten(0, 1)
         elif self._kind == "multiple-choice":
             by_item = logits.flatten().split([len(item.windows) for item in items])
             logits = pad_sequence(list(by_item), batch_first=True, padding_value=-torch.inf)

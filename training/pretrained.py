@@ -30,6 +30,8 @@ from .encoder import PackedEncoder
 from .tagger import Tagger
 from .task_model import TaskModel
 
+# transformers reads options such as do_lower_case from these, not from tokenizer.json.
+TOKENIZER_OPTIONS = ("tokenizer_config.json", "special_tokens_map.json")
 _TASK_HEADS: dict[str, Head] = {"qa": "span", "ner": "token", "multiple-choice": "choice"}
 _AUTO_CLASSES = {
     "choice": transformers.AutoModelForMultipleChoice,
@@ -66,8 +68,7 @@ def open_base(name: str) -> Base:
 
 def load_pretrained(base: Base, auto_class: Any, **changes: Any) -> Any:
     """The checkpoint as a transformers model, less what we recorded about its old head."""
-    transformers.logging.set_verbosity_error()  # its report on a new head reads like a fault
-    transformers.logging.disable_progress_bar()
+    _silence_transformers()
     config = transformers.AutoConfig.from_pretrained(base.source.folder)
     for name in (TAGGER_KEY, DOCUMENTS_KEY, THRESHOLD_KEY):
         vars(config).pop(name, None)
@@ -127,6 +128,11 @@ def save_tagger(
     save_model(pretrained, base, folder, extra_config)
 
 
+def _silence_transformers() -> None:
+    transformers.logging.set_verbosity_error()  # its report on a new head reads like a fault
+    transformers.logging.disable_progress_bar()
+
+
 def _label_maps(labels: Sequence[str]) -> dict[str, Any]:
     ids = {label: index for index, label in enumerate(labels)}
     return {"id2label": dict(enumerate(labels)), "label2id": ids}
@@ -134,12 +140,12 @@ def _label_maps(labels: Sequence[str]) -> dict[str, Any]:
 
 def save_model(pretrained: Any, base: Base, folder: Path, extra_config: dict[str, Any]) -> None:
     """config.json arrives last, so a folder that has one is complete."""
+    _silence_transformers()
     with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as draft:
         pretrained.config.update(extra_config)
         pretrained.save_pretrained(draft)
         base.tokenizer.save(f"{draft}/tokenizer.json")
-        # transformers reads options such as do_lower_case from these, not from tokenizer.json.
-        for name in ("tokenizer_config.json", "special_tokens_map.json"):
+        for name in TOKENIZER_OPTIONS:
             if (base.source.folder / name).is_file():
                 Path(draft, name).write_bytes((base.source.folder / name).read_bytes())
         for path in sorted(Path(draft).iterdir(), key=lambda each: each.name == "config.json"):

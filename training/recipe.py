@@ -29,6 +29,7 @@ _SEARCH_FACTORS = (2 / 3, 1, 4 / 3, 5 / 3)  # the paper's 2e-5 to 5e-5, around 3
 _DOCUMENTS_PER_BATCH = 4
 _TAGGER_EPOCHS = 5
 _TAGGER_RATE = 1e-3
+_Share = Annotated[float, Field(ge=0, lt=1)]
 
 
 class LoopSettings(BaseModel):
@@ -38,8 +39,10 @@ class LoopSettings(BaseModel):
 
     batch_size: PositiveInt = 32  # items per update, over all processes
     seed: NonNegativeInt = Field(default=0, lt=2**32)
-    warmup: float = Field(default=0.1, ge=0, lt=1)  # a share of all steps
+    warmup: _Share = 0.1  # of all steps
     weight_decay: NonNegativeFloat = 0.01
+    betas: tuple[_Share, _Share] = (0.9, 0.999)
+    bias_correction: bool = True
     max_gradient_norm: PositiveFloat | None = 1.0
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     max_pass_tokens: PositiveInt | None = None  # a larger batch is accumulated over passes
@@ -48,6 +51,10 @@ class LoopSettings(BaseModel):
 
     @classmethod
     def read(cls, path: Path | None, **given: Any) -> Self:
+        return cls.checked(cls.read_keys(path, **given))
+
+    @classmethod
+    def read_keys(cls, path: Path | None, **given: Any) -> dict[str, Any]:
         """Given values other than None win over the file's."""
         try:
             saved = (yaml.safe_load(path.read_bytes()) if path else None) or {}
@@ -60,10 +67,12 @@ class LoopSettings(BaseModel):
                 f"{path} has the unknown key {quote_all(unknown)}; "
                 f"choose from {', '.join(cls.model_fields)}"
             )
+        return saved | {name: value for name, value in given.items() if value is not None}
+
+    @classmethod
+    def checked(cls, keys: dict[str, Any]) -> Self:
         try:
-            return cls(
-                **saved | {name: value for name, value in given.items() if value is not None}
-            )
+            return cls(**keys)
         except ValidationError as error:
             raise InputError(f"bad setting {explain(error)}") from None
 
@@ -101,9 +110,13 @@ class Recipe(LoopSettings):
         return self.epochs or min(max(needed, usual), _MOST_EPOCHS)
 
     def learning_rates_for(self, config: ModelConfig) -> list[float]:
-        """The paper's 3e-5 for BERT-base, rising for smaller models to about 4e-4 for BERT-Tiny."""
         if isinstance(self.learning_rate, list):
             return list(dict.fromkeys(self.learning_rate))
-        scale = (768 / config.hidden_size) ** 1.25 * (12 / config.num_hidden_layers) ** 0.25
-        rate = self.learning_rate or (_TAGGER_RATE if self.frozen else float(f"{3e-5 * scale:.2g}"))
+        rate = self.learning_rate or (_TAGGER_RATE if self.frozen else usual_rate(config))
         return [float(f"{rate * each:.2g}") for each in _SEARCH_FACTORS] if self.search else [rate]
+
+
+def usual_rate(config: ModelConfig) -> float:
+    """The paper's 3e-5 for BERT-base, rising for smaller models to about 4e-4 for BERT-Tiny."""
+    scale = (768 / config.hidden_size) ** 1.25 * (12 / config.num_hidden_layers) ** 0.25
+    return float(f"{3e-5 * scale:.2g}")

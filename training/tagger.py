@@ -9,14 +9,15 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 from torch.nn.utils import rnn
 
 from ..checkpoints.config import TAGGER_DEPTH, ModelConfig
 from ..tasks.progress import Progress
 from ..tasks.settings import Layers
 from ..tasks.tokens import Window
-from .encoder import Packed, PackedEncoder
+from .blocks import dropout
+from .encoder import PackedEncoder
+from .packing import Packed
 from .step import split_passes
 
 _DROPOUT = 0.3
@@ -45,14 +46,13 @@ class Tagger(nn.Module):
         rows = batch.features.float()
         if self.mix is not None:
             rows = self.mix.softmax(0) @ rows.view(len(rows), -1, self._hidden_size)
-        lengths = batch.mask.sum(dim=1).cpu()
-        padded = batch.spread(functional.dropout(rows.float(), _DROPOUT, self.training))
+        rate, lengths = _DROPOUT * self.training, torch.tensor(batch.lengths)
+        padded = batch.grid.spread(dropout(rows.float(), rate))
         texts = rnn.pack_padded_sequence(padded, lengths, batch_first=True, enforce_sorted=False)
         # Autocast would run a GPU's LSTM in fp16, whose gradients underflow without scaling.
         with torch.autocast(rows.device.type, enabled=False):
             states, _ = rnn.pad_packed_sequence(self.lstm(texts)[0], batch_first=True)
-        rows = states.flatten(0, 1).index_select(0, batch.slots)
-        logits: Tensor = self.classifier(functional.dropout(rows, _DROPOUT, self.training))
+        logits: Tensor = self.classifier(dropout(batch.grid.gather(states), rate))
         return logits.float()
 
 

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from ..checkpoints.config import ModelConfig
 from ..checkpoints.families import POOLED_HEADS, Head
-from .encoder import Packed, PackedEncoder
+from .encoder import PackedEncoder
+from .packing import Packed
 
 
 class TaskModel(PackedEncoder):
@@ -20,7 +21,8 @@ class TaskModel(PackedEncoder):
     def forward(self, batch: Packed) -> Tensor:
         family, part = self.config.family, self.pretrained.get_submodule
         is_pooled = self._head in POOLED_HEADS
-        hidden = self.states(batch, first_only=is_pooled)[-1]
+        picked = batch.pick([[0]] * len(batch.lengths)) if is_pooled else None
+        hidden = self.states(batch, picked=picked)[-1]
         if is_pooled:
             hidden = part(family.pooler_of(self._head))(hidden)
             hidden = getattr(torch, family.pooler_activation)(hidden)

@@ -4,14 +4,16 @@ import json
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate import Accelerator
+from accelerate.state import AcceleratorState
 
+from ..tasks.errors import MaskwellError
 from .recipe import LoopSettings
 from .run_state import STATE_FILE, TrainingError
 
@@ -19,17 +21,24 @@ RECORD_FILE = "training.json"
 _RECORD_VERSION = 1
 
 
-def check_output(output: Path) -> None:
+@contextmanager
+def claiming_output(output: Path) -> Iterator[None]:
+    """Mark the folder, so that a run killed before its first save can start there again."""
     names = [path.name for path in output.iterdir()] if output.exists() else []
     is_ours = any(name.startswith(STATE_FILE) for name in names)
     if "config.json" in names or (names and not is_ours):
         raise TrainingError(f"{output} is not empty, and nothing is overwritten; change --output")
-
-
-def claim_output(output: Path) -> None:
-    """Mark the folder first, so that a run killed before its first save can start there again."""
     output.mkdir(parents=True, exist_ok=True)
-    (output / f"{STATE_FILE}.started").touch()
+    mark = output / f"{STATE_FILE}.started"
+    mark.touch()
+    try:
+        yield
+    except MaskwellError:
+        if list(output.glob("*")) == [mark]:  # a refused command leaves nothing behind
+            mark.unlink(missing_ok=True)
+            with suppress(OSError):
+                output.rmdir()
+        raise
 
 
 def write_record(output: Path, **record: Any) -> None:
@@ -57,6 +66,7 @@ def accelerating(recipe: LoopSettings, threads: int) -> Iterator[Accelerator]:
     else:  # without these instructions, bf16 is slower than fp32
         has_bf16 = torch.cpu._is_avx512_bf16_supported()
     use_bf16 = has_bf16 if recipe.precision == "auto" else recipe.precision == "bf16"
+    AcceleratorState._reset_state()  # it is global, and would keep an earlier run's precision
     accelerator = Accelerator(cpu=not on_gpu, mixed_precision="bf16" if use_bf16 else "no")
     torch.set_num_threads(max(threads // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1))
     try:

@@ -27,6 +27,9 @@ def builtin_inputs(settings: TaskSettings, use: Use) -> list[Any]:
     sentences = [part for context in contexts for part in re.split(r"(?<=\w\w\.) ", context)]
     if settings.task == "features":
         return [*remarks, *sentences, *contexts[::4]]
+    if settings.task == "fill-mask":
+        halves = [_halves(text) for text in sentences + remarks if " " in text]
+        return [f"{start} {settings.mask_token} {end.partition(' ')[2]}" for start, end in halves]
     if settings.task == "multiple-choice":  # a sentence's true ending, among two of others
         halves = [_halves(text) for text in sentences + remarks if " " in text]
         endings = [ending for _, ending in halves]

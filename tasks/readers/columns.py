@@ -22,6 +22,7 @@ _INPUTS = {
     "multiple-choice": "context+question article+question passage+question sent1+sent2 "
     f"context ctx startphrase premise question {_TEXTS}",
     "features": _TEXTS,
+    "fill-mask": _TEXTS,
     "classification": f"{_PAIRS} {_TEXTS}",
 }
 _TARGETS = {

@@ -8,7 +8,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..base import Example
+from ..base import NO_LABELS, Example
 from ..errors import DataError, InputError
 from ..settings import TaskSettings
 from ..validation import check_text
@@ -68,8 +68,8 @@ def read_rows(
 def read_examples(
     path: Path, settings: TaskSettings, options: ReadOptions, notify: Notify
 ) -> list[Example]:
-    if settings.task == "features":
-        raise DataError("a features model has no labels to score; use predict")
+    if settings.task in ("features", "fill-mask"):
+        raise DataError(NO_LABELS)
     rows = read_labelled_rows(path, settings, options, notify)
     return convert_rows(path, rows, settings, notify)[0]
 

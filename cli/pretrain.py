@@ -1,0 +1,86 @@
+"""maskwell pretrain"""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from ..tasks.readers.options import ReadOptions
+from . import options
+from .console import say, show_scores
+from .training import require_train_extra, training_progress
+
+MethodChoice = Literal["bert", "roberta", "drbert"]
+SizeChoice = Literal["tiny", "mini", "small", "base", "large"]
+MarkingChoice = Literal["blank-lines", "headings", "doc-tags", "lines", "records"]
+
+
+def pretrain(
+    method: Annotated[MethodChoice, typer.Option()],
+    corpus: Annotated[
+        list[Path], typer.Option(metavar="FILE...", help="Text files, tables or folders.")
+    ],
+    output: options.Output,
+    # An option takes one value, so the rest of `--corpus a b c` arrives here.
+    more: Annotated[list[Path] | None, typer.Argument(hidden=True, metavar="")] = None,
+    size: Annotated[SizeChoice | None, typer.Option(show_default="mini")] = None,
+    model: Annotated[
+        str | None, typer.Option(metavar="SOURCE", help="Continue this checkpoint.")
+    ] = None,
+    tokenizer: Annotated[
+        str | None, typer.Option(help="wordpiece or byte-level to train one, or a SOURCE's.")
+    ] = None,
+    steps: Annotated[int | None, typer.Option(help="By the size; 1,000 with --model.")] = None,
+    learning_rate: options.LearningRate = None,
+    batch_size: Annotated[int | None, typer.Option(help="By the size.")] = None,
+    seed: options.Seed = None,
+    tensorboard: options.TensorBoard = False,
+    recipe: options.RecipePath = None,
+    cache: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Keep the tokenised corpus for other runs.")
+    ] = None,
+    documents: Annotated[
+        MarkingChoice | None, typer.Option(help="What marks them.", rich_help_panel=options.READING)
+    ] = None,
+    language: Annotated[
+        str, typer.Option(help="For splitting sentences.", rich_help_panel=options.READING)
+    ] = "en",
+    encoding: options.Encoding = None,
+    no_header: options.NoHeader = False,
+    text_column: options.TextColumn = None,
+) -> None:
+    """Pretrain a new encoder on your text, or continue a checkpoint on it."""
+    require_train_extra()
+    from ..runtime.settings import RuntimeSettings
+    from ..tasks.readers.corpus import CorpusOptions
+    from ..training.pretraining.recipe import PretrainingRecipe
+
+    settings = PretrainingRecipe.for_method(
+        method,
+        recipe,
+        is_new=model is None,
+        size=size,
+        tokenizer=tokenizer,
+        steps=steps,
+        learning_rate=learning_rate,
+        batch_size=batch_size,
+        seed=seed,
+        tensorboard=tensorboard or None,
+    )
+    from ..training.pretraining.pretrain import pretrain as run  # last, as torch is slow to import
+
+    reading = ReadOptions(encoding=encoding, header=not no_header, text_column=text_column)
+    scores = run(
+        model,
+        corpus + (more or []),
+        output,
+        recipe=settings,
+        reading=CorpusOptions(reading, documents, language),
+        cache=cache,
+        progress=training_progress(),
+        threads=RuntimeSettings.read().thread_count,
+    )
+    if scores:
+        before, after = scores
+        say(f"Wrote {output}. On the held-out part:")
+        show_scores(after | {"perplexity_before": before["perplexity"]})

@@ -1,0 +1,104 @@
+"""Pretrains each method on one token budget, and fine-tunes each beside an untrained baseline.
+
+Finished runs in the output folder are kept, and stopped ones resume.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from statistics import mean
+from typing import Any
+
+from maskwell.runtime.cpu import usable_cores
+
+from .common import log, print_table
+
+_BATCH_TOKENS = 32 * 128
+_WORDPIECE = {"lowercase": False}  # as byte-level BPE keeps case, which NER needs
+_RUNS: dict[str, tuple[str, dict[str, Any]]] = {
+    "DrBERT": ("drbert", _WORDPIECE),
+    "DrBERT, no gradual unmasking": ("drbert", _WORDPIECE | {"block_masked": False}),
+    "DrBERT, no random mix": ("drbert", _WORDPIECE | {"decoder_share": 1}),
+    "DrBERT, no decoder": ("drbert", _WORDPIECE | {"decoder_layers": 0}),
+    "BERT": ("bert", _WORDPIECE),
+    "Not pretrained, WordPiece": ("bert", _WORDPIECE | {"steps": 0}),
+    "RoBERTa": ("roberta", {}),
+    "Not pretrained, byte-level": ("roberta", {"steps": 0}),
+}
+
+
+def run(command: list[object], output: Path) -> dict[str, Any]:
+    """The record of a run, which takes one core."""
+    if not (output / "config.json").exists():
+        arguments = [sys.executable, "-m", "maskwell.cli", *map(str, command), f"--output={output}"]
+        environment = os.environ | {"MASKWELL_THREADS": "1"}
+        done = subprocess.run(arguments, env=environment, capture_output=True, text=True)
+        if done.returncode:
+            raise SystemExit(done.stderr)
+        log(f"Finished {output}")
+    return json.loads((output / "training.json").read_text())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--corpus", type=Path, nargs="+", required=True)
+    parser.add_argument("--train", type=Path, required=True, help="the downstream file")
+    parser.add_argument("--dev", type=Path, required=True)
+    parser.add_argument("--task", default="ner")
+    parser.add_argument("--output", type=Path, default=Path("runs/methods"))
+    parser.add_argument("--size", default="tiny")
+    parser.add_argument("--tokens", type=int, default=8_000_000, help="for each method")
+    parser.add_argument("--seeds", type=int, default=2, help="of fine-tuning")
+    parser.add_argument("--jobs", type=int, default=usable_cores())
+    arguments = parser.parse_args()
+    arguments.output.mkdir(parents=True, exist_ok=True)
+
+    def folder_of(name: str) -> Path:
+        return arguments.output / name.lower().replace(",", "").replace(" ", "-")
+
+    def pretrain(name: str) -> dict[str, float]:
+        method, changes = _RUNS[name]
+        shared = {"steps": arguments.tokens // _BATCH_TOKENS, "level_batches": True}
+        recipe = folder_of(name).with_suffix(".yaml")
+        recipe.write_text(json.dumps(shared | {"size": arguments.size} | changes))
+        options = [f"--method={method}", f"--recipe={recipe}", f"--cache={arguments.output}/cache"]
+        return run(["pretrain", *options, "--corpus", *arguments.corpus], folder_of(name))[
+            "dev_scores"
+        ][-1]
+
+    def finetune(name: str, seed: int) -> float:
+        options = {key: getattr(arguments, key) for key in ("task", "train", "dev")}
+        options |= {"model": folder_of(name), "seed": seed}
+        command = ["finetune", *(f"--{key}={value}" for key, value in options.items())]
+        record = run(command, folder_of(f"{name} seed {seed}"))
+        scores = record["dev_scores"][record["best_epoch"] - 1]
+        return scores.get("accuracy", scores.get("f1", scores.get("pearson")))
+
+    with ThreadPoolExecutor(arguments.jobs) as pool:
+        held_out = dict(zip(_RUNS, pool.map(pretrain, _RUNS), strict=True))
+        seeds = range(arguments.seeds)
+        jobs = {name: [pool.submit(finetune, name, seed) for seed in seeds] for name in _RUNS}
+        downstream = {name: [job.result() for job in own] for name, own in jobs.items()}
+    print_table(
+        ["Run", "Perplexity", "Through the decoder", "Downstream", "Each seed"],
+        (
+            [
+                name,
+                f"{scores['perplexity']:,.0f}",
+                f"{scores['perplexity_as_trained']:,.0f}"
+                if "perplexity_as_trained" in scores
+                else "",
+                f"{mean(downstream[name]):.1f}",
+                ", ".join(f"{score:.1f}" for score in downstream[name]),
+            ]
+            for name, scores in held_out.items()
+        ),
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,122 @@
+"""The likeliest tokens for each mask in a text."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from pydantic import Field
+
+from .base import Agreement, Encoded, Task, softmax
+from .errors import InputError, quote
+from .settings import FillMaskSettings
+from .tokens import Floats
+from .validation import Parameters, check_text
+from .windows import check_budget
+
+# A mask's logits span the vocabulary, so it counts as at least this much against a request's limit.
+_LEAST_MASK_TOKENS = 64
+
+
+class FillMaskParameters(Parameters):
+    top_k: int = Field(default=5, ge=1, le=100, description="Tokens to return for each mask.")
+    targets: list[str] | str | None = Field(default=None, description="Score only these words.")
+
+
+@dataclass(frozen=True, slots=True)
+class EncodedMasks(Encoded):
+    """A window for each mask, centred on it. A type id of 1 tells the graph which mask to read."""
+
+    text: str
+    starts: list[int]  # of each mask in the text
+    targets: list[list[int]] | None  # the ids to score at each mask
+    cost: int
+
+    @property
+    def token_count(self) -> int:
+        return self.cost
+
+
+class FillMask(Task[FillMaskSettings, FillMaskParameters, EncodedMasks]):
+    parameters_type = FillMaskParameters
+    decisions = "tokens"
+
+    def encode(
+        self, item: object, parameters: FillMaskParameters, max_tokens: int | None = None
+    ) -> EncodedMasks:
+        text, mask = check_text(item, "an input"), self.settings.mask_token
+        encoding = self.encoder.encode(text, max_tokens)
+        ids, offsets, template = encoding.ids, encoding.offsets, self.encoder.single
+        places = np.flatnonzero(np.equal(ids, self.settings.mask_id)).tolist()
+        cost = max(len(places), 1) * max(len(ids), _LEAST_MASK_TOKENS)
+        check_budget(cost, max_tokens)
+        if not places:
+            raise InputError(f"the text has no mask; write {mask} where a token should go")
+
+        room = self.settings.max_length - template.special_count
+        windows = []
+        for place in places:
+            first = max(min(place - room // 2, len(ids) - room), 0)
+            windows.append(template.fill(ids[first : first + room]))
+            windows[-1].type_ids[template.specials_before_last_text + place - first] = 1
+        starts = [text.index(mask, offsets[place][0]) for place in places]
+        targets = None
+        if words := parameters.targets:
+            by_space = {
+                has_space: self._target_ids([words] if isinstance(words, str) else words, has_space)
+                for has_space in {start > 0 for start in starts}
+            }
+            targets = [by_space[start > 0] for start in starts]
+        return EncodedMasks(windows, text, starts, targets, cost)
+
+    def _target_ids(self, words: list[str], has_space: bool) -> list[int]:
+        found = []
+        for word in words:
+            ids = self.encoder.encode(" " * has_space + word.strip(), 1).ids
+            if len(ids) != 1:
+                raise InputError(
+                    f"the target {quote(word)} is not one token of this model, and a mask stands "
+                    "for one; choose another"
+                )
+            found += ids
+        return list(dict.fromkeys(found))
+
+    def decode(
+        self, encoded: EncodedMasks, logits: Sequence[Floats], parameters: FillMaskParameters
+    ) -> Any:
+        """As in transformers, several masks give a list for each."""
+        results = []
+        for index, (start, [row]) in enumerate(zip(encoded.starts, logits, strict=True)):
+            scores = softmax(row)
+            if encoded.targets:
+                tokens = np.array(encoded.targets[index])
+            else:
+                count = min(parameters.top_k, len(row))
+                tokens = np.sort(np.argpartition(row, -count)[-count:])
+            best = tokens[np.argsort(-row[tokens], kind="stable")[: parameters.top_k]].tolist()
+            results.append(
+                [
+                    {
+                        "score": float(scores[token]),
+                        "token": token,
+                        "token_str": self.encoder.decode([token]),
+                        "sequence": self._filled(encoded.text, start, token),
+                    }
+                    for token in best
+                ]
+            )
+        return results[0] if len(results) == 1 else results
+
+    def _filled(self, text: str, start: int, token: int) -> str:
+        """The text as sent, with a piece that continues a word joined to that word."""
+        before, after = text[:start], text[start + len(self.settings.mask_token) :]
+        piece = self.encoder.decode_onward(token)
+        return (before + piece[1:] if piece.startswith(" ") else before.rstrip(" ") + piece) + after
+
+    def agreement(self, reference: Sequence[Any], candidate: Sequence[Any]) -> Agreement:
+        def firsts(results: Sequence[Any]) -> list[int]:
+            by_mask = (each if isinstance(each[0], list) else [each] for each in results)
+            return [ranked[0]["token"] for masks in by_mask for ranked in masks]
+
+        same = np.equal(firsts(reference), firsts(candidate))
+        return Agreement(int(same.sum()), len(same))

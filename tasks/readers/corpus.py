@@ -1,0 +1,119 @@
+"""Unlabelled text for pretraining, as a stream of documents, each a list of sentences."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, groupby, islice, pairwise
+from pathlib import Path
+from typing import Literal
+
+from ..errors import DataError
+from ..settings import FeatureSettings
+from .files import read_rows
+from .lines import Lines, binary_format, check_decoded, open_lines
+from .options import Notify, ReadOptions
+from .workbooks import split_sheet
+
+Marking = Literal["blank-lines", "headings", "doc-tags", "lines", "records"]
+
+_ANY_TEXT = FeatureSettings(max_length=1, width=1)
+_RECORD_SUFFIXES = {".csv", ".tsv", ".tab", ".json", ".jsonl", ".ndjson"}
+_DOC_TAG = re.compile(r"\s*(<doc( [^\n]*)?>|</doc>)\s*", re.IGNORECASE)
+_HEADING = re.compile(r"\s*= [^=].* =\s*")  # a section's has two or more signs
+_ESCAPED_SIGN = re.compile(" @([-.,])@ ")  # WikiText's "guest @-@ starring"
+_MOST_SENTENCES = 2000  # a longer document continues as another, so that memory stays flat
+_NAMES = {
+    "blank-lines": "blank lines",
+    "headings": "WikiText's headings",
+    "doc-tags": "<doc> tags",
+    "lines": "line ends",
+    "records": "its records",
+}
+
+
+@dataclass(frozen=True)
+class CorpusOptions:
+    reading: ReadOptions = ReadOptions()  # noqa: RUF009 - it is frozen
+    marking: Marking | None = None  # None detects it in each file
+    language: str = "en"  # whose abbreviations do not end a sentence
+
+
+def find_files(paths: Sequence[Path]) -> list[Path]:
+    """Folders are searched in order of name, leaving out what is hidden."""
+    files: list[Path] = []
+    for path in paths:
+        if path.is_dir():
+            found = (each for each in sorted(path.rglob("*")) if each.is_file())
+            files += [each for each in found if "/." not in f"/{each.relative_to(path)}"]
+        elif split_sheet(path)[0].is_file():
+            files.append(path)
+        else:
+            raise DataError(f"{path} is not a file or a folder; check the path")
+    return list(dict.fromkeys(files))
+
+
+def read_documents(path: Path, options: CorpusOptions, notify: Notify) -> Iterator[list[str]]:
+    from sentencex import segment
+
+    for _, numbered in groupby(_paragraphs(path, options, notify), key=lambda each: each[0]):
+        pieces = (piece for _, text in numbered for piece in segment(options.language, text))
+        sentences = filter(None, map(str.strip, pieces))
+        while document := list(islice(sentences, _MOST_SENTENCES)):
+            yield document
+
+
+def _paragraphs(path: Path, options: CorpusOptions, notify: Notify) -> Iterator[tuple[int, str]]:
+    """Each with a number that it shares with the rest of its document."""
+    reading, marking = options.reading, options.marking
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    is_table = suffix in _RECORD_SUFFIXES or reading.text_column or reading.format
+    if marking is None and (is_table or binary_format(split_sheet(path)[0])):
+        marking = "records"
+    if marking != "records":
+        try:
+            with open_lines(path, reading.encoding, notify) as lines:
+                marking = marking or _detect(lines.head)
+                if marking != "records":
+                    notify(f"documents are marked by {_NAMES[marking]}")
+                    yield from _marked(lines, marking)
+                    return
+        except DataError as error:
+            raise DataError(f"{path}: {error}") from None
+    for index, row in enumerate(read_rows(path, _ANY_TEXT, reading, notify)):
+        if isinstance(row.input, DataError):
+            raise DataError(f"{path}, {row.place}: {row.input}")
+        texts = [row.input] if isinstance(row.input, str) else row.input.values()
+        yield from ((index, line) for text in texts for line in text.splitlines())
+
+
+def _detect(head: list[str]) -> Marking:
+    first = next((line for line in head if line.strip()), "")
+    if first.startswith('{"'):
+        return "records"
+    if _DOC_TAG.fullmatch(first):
+        return "doc-tags"
+    return "headings" if _HEADING.fullmatch(first) else "blank-lines"
+
+
+def _marked(lines: Lines, marking: Marking) -> Iterator[tuple[int, str]]:
+    document, follows_blank = 0, True
+    for number, (line, next_line) in enumerate(pairwise(chain(lines, [""])), 1):
+        try:
+            check_decoded(line)
+            if "\0" in line:
+                raise DataError("this is not text; move the file out of the corpus")
+        except DataError as error:
+            raise DataError(f"line {number}: {error}") from None
+        is_blank = not line.strip()
+        is_tag = marking == "doc-tags" and _DOC_TAG.fullmatch(line)
+        if marking == "headings":
+            # A formula can look like a heading, but does not stand between blank lines.
+            if follows_blank and not next_line.strip() and _HEADING.fullmatch(line):
+                document += 1
+            line = line.strip()
+            line = _ESCAPED_SIGN.sub(r"\1", line.strip("= ") if line.endswith("=") else line)
+        elif is_tag or marking == "lines" or (is_blank and marking == "blank-lines"):
+            document += 1
+        if not is_blank and not is_tag:
+            yield document, line
+        follows_blank = is_blank

@@ -1,0 +1,1 @@
+"""Pretraining: the corpus, its samples and masks, and each method's model."""

@@ -1,0 +1,39 @@
+"""Folders of derived files, each named by what it was made from. Any of them can be deleted."""
+
+import hashlib
+import json
+import shutil
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+_LAYOUT_VERSION = 1  # raising it makes every entry be built again
+
+
+def cached(root: Path, kind: str, inputs: Any, build: Callable[[Path], None]) -> Path:
+    """The entry for `inputs`, which appears whole or not at all."""
+    key = hashlib.sha256(json.dumps([_LAYOUT_VERSION, inputs], default=str).encode()).hexdigest()
+    folder = root / f"{kind}-{key[:16]}"
+    if folder.is_dir():
+        return folder
+    root.mkdir(parents=True, exist_ok=True)
+    draft = Path(tempfile.mkdtemp(dir=root, prefix=f".{kind}-draft-"))
+    try:
+        build(draft)
+        draft.rename(folder)
+    except OSError:
+        if not folder.is_dir():  # or else another run has just built the same entry
+            raise
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+    return folder
+
+
+def mapped(path: Path, dtype: DTypeLike) -> NDArray[Any]:
+    return (
+        np.memmap(path, dtype, "r").view(np.ndarray) if path.stat().st_size else np.empty(0, dtype)
+    )

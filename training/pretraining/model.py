@@ -1,0 +1,108 @@
+"""An encoder with the heads of pretraining, and DrBERT's decoder between the two."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...checkpoints.config import ModelConfig
+from ..blocks import activate
+from ..encoder import PackedEncoder
+from ..packing import Packed, Picked
+from .recipe import PretrainingRecipe
+
+
+class PretrainingModel(PackedEncoder):
+    """Only `pretrained` is saved as the model. The rest serves this training alone."""
+
+    def __init__(self, pretrained: Any, config: ModelConfig, recipe: PretrainingRecipe) -> None:
+        super().__init__(pretrained, config)
+        self._recipe = recipe
+        self.decoder = nn.ModuleList(
+            copy.deepcopy(self.layer(0)) for _ in range(recipe.decoder_layers)
+        )
+        self.next_sentence = nn.Sequential()
+        width = config.hidden_size
+        if recipe.next_sentence and config.model_type != "bert":
+            self.next_sentence.extend([nn.Linear(width, width), nn.Tanh(), nn.Linear(width, 2)])
+        for module in (*self.decoder.modules(), *self.next_sentence):
+            _initialise(module, pretrained.config.initializer_range)
+        if config.model_type == "bert":  # a process would wait for the gradient of an unused head
+            for module in (pretrained.bert.pooler, pretrained.cls.seq_relationship):
+                module.requires_grad_(recipe.next_sentence)
+
+    def forward(
+        self,
+        batch: Packed,
+        picked: Picked,
+        firsts: Tensor,
+        targets: Tensor,
+        as_served: bool = False,
+    ) -> tuple[Tensor, Tensor | None]:
+        """Logits for the tokens to predict, and for each text's next-sentence label.
+
+        `firsts` and `targets` are places among the picked rows. `as_served` runs a plain encoder.
+        """
+        recipe = self._recipe
+        if recipe.left_to_right:
+            longest = batch.grid.mask.shape[1]
+            earlier = torch.ones(1, longest, longest, dtype=torch.bool, device=firsts.device).tril()
+            encoded = decoded = self.states(batch, visible=earlier)[-1][picked.rows]
+        elif as_served:
+            encoded = decoded = self.states(batch, picked=picked)[-1]
+        else:
+            encoded, decoded = self.encode_and_decode(batch, picked, picked.rows[targets])
+        logits = self._vocabulary_logits(decoded.index_select(0, targets))
+        return logits, self._pair_logits(encoded[firsts]) if recipe.next_sentence else None
+
+    def encode_and_decode(
+        self, batch: Packed, picked: Picked, masked: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The encoder's picked rows, and the mix of those with the decoder's."""
+        visible, *reopened = self.open_keys(batch, masked)
+        if not self.decoder:
+            encoded = self.states(batch, picked=picked, visible=visible)[-1]
+            return encoded, encoded
+        hidden = self.states(batch, visible=visible)[-1]
+        encoded = hidden.index_select(0, picked.rows)
+        for layer, keys in zip(self.decoder, reopened, strict=True):
+            only = picked if layer is self.decoder[-1] else None
+            hidden = self.apply_layer(layer, hidden, batch.grid, keys, only)
+        is_decoded = torch.rand(len(hidden), 1, device=hidden.device) < self._recipe.decoder_share
+        return encoded, torch.where(is_decoded, hidden, encoded)
+
+    def open_keys(self, batch: Packed, masked: Tensor) -> list[Tensor]:
+        """[texts, 1, keys] for the encoder, and then for each layer of the decoder."""
+        real, depth = batch.grid.mask[:, None], len(self.decoder)
+        if not self._recipe.block_masked:
+            return [real] * (depth + 1)
+        is_free = torch.ones_like(batch.ids, dtype=torch.bool).index_fill_(0, masked, False)
+        is_early = torch.rand(len(is_free), device=real.device) < self._recipe.first_unmasked
+        blocked, partly = (
+            batch.grid.spread(each)[:, None] for each in (is_free, is_free | is_early)
+        )
+        return [blocked, *(partly if index < depth // 2 else real for index in range(depth))]
+
+    def _vocabulary_logits(self, rows: Tensor) -> Tensor:
+        names, part = self.config.family.vocabulary_head, self.pretrained.get_submodule
+        rows = activate(part(names.dense)(rows), self.config.vocabulary_activation)
+        logits: Tensor = part(names.projection)(part(names.norm)(rows))
+        return logits
+
+    def _pair_logits(self, rows: Tensor) -> Tensor:
+        if self.next_sentence:
+            logits: Tensor = self.next_sentence(rows)
+        else:
+            logits = self.pretrained.cls.seq_relationship(
+                self.pretrained.bert.pooler(rows[:, None])
+            )
+        return logits
+
+
+def _initialise(module: nn.Module, deviation: float) -> None:
+    if isinstance(module, nn.Linear):
+        nn.init.normal_(module.weight, std=deviation)
+        nn.init.zeros_(module.bias)
+    elif isinstance(module, nn.LayerNorm):
+        module.reset_parameters()

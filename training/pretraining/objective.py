@@ -1,0 +1,121 @@
+"""The masked-LM and next-sentence losses, and perplexity on the held-out part."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ...tasks.base import Scores
+from ...tasks.tokens import Ids, Window
+from ..packing import Packed, to_tensor
+from ..step import split_passes
+from .masking import Masker
+from .recipe import PretrainingRecipe
+from .samples import Samples
+from .schedule import shuffled
+
+
+class Item(NamedTuple):
+    window: Window
+    positions: Ids  # of the rows that predict
+    targets: Ids
+    is_random: int
+
+
+class PretrainingObjective:
+    main_score = "perplexity"
+
+    def __init__(
+        self,
+        recipe: PretrainingRecipe,
+        masker: Masker,
+        samples: Sequence[tuple[range, Samples]],
+        dev: Samples,
+        device: torch.device,
+    ) -> None:
+        """`samples` holds each phase's steps, and what they draw from."""
+        self._recipe, self._masker, self._samples, self._device = recipe, masker, samples, device
+        rows = range(0, len(dev), math.ceil(len(dev) / recipe.dev_samples))
+        self._dev = sorted((self._item(dev, row, [row]) for row in rows), key=self.length)[::-1]
+
+    def load(self, indices: Sequence[int], step: int) -> list[Item]:
+        samples, seed = (
+            next(each for steps, each in self._samples if step in steps),
+            self._recipe.seed,
+        )
+        epochs, places = np.divmod(indices, len(samples))
+        items = []
+        for epoch in np.unique(epochs).tolist():
+            draw = epoch + 1 if self._recipe.masks == "dynamic" else 0
+            rows = shuffled(places[epochs == epoch], len(samples), [seed, epoch]).tolist()
+            items += [self._item(samples, row, [seed, draw, row]) for row in rows]
+        return items
+
+    def _item(self, samples: Samples, row: int, seed: list[int]) -> Item:
+        window, is_random = samples.read(row)
+        if self._recipe.left_to_right:
+            return Item(window, np.arange(len(window) - 1), window.ids[1:], is_random)
+        ids, positions, targets = self._masker(window.ids, np.random.default_rng(seed))
+        return Item(Window(ids, window.type_ids), positions, targets, is_random)
+
+    def length(self, item: Item) -> int:
+        return len(item.window)
+
+    def target_counts(self, items: Sequence[Item]) -> list[int]:
+        return [sum(len(item.targets) for item in items), len(items)][
+            : 1 + self._recipe.next_sentence
+        ]
+
+    def loss_sums(self, model: nn.Module, items: Sequence[Item]) -> Tensor:
+        pairs = self._logits_and_targets(model, items, as_served=False)
+        return torch.stack([functional.cross_entropy(*pair, reduction="sum") for pair in pairs])
+
+    @torch.no_grad()
+    def dev_scores(self, model: nn.Module) -> Scores:
+        """Of the model that is saved. DrBERT's is also scored as it trains, through its decoder."""
+        model.eval()
+        torch.manual_seed(0)
+        losses, hits = self._dev_means(model, as_served=True)
+        scores = {"loss": losses[0], "perplexity": math.exp(losses[0]), "accuracy": 100 * hits[0]}
+        if self._recipe.next_sentence:
+            scores["next_sentence_accuracy"] = 100 * hits[1]
+        if self._recipe.decoder_layers or self._recipe.block_masked:
+            scores["perplexity_as_trained"] = math.exp(
+                self._dev_means(model, as_served=False)[0][0]
+            )
+        return scores
+
+    def _dev_means(self, model: nn.Module, *, as_served: bool) -> tuple[list[float], list[float]]:
+        """For each term, the loss and the share of right answers."""
+        counts = np.array(self.target_counts(self._dev))
+        sums = np.zeros((2, len(counts)))
+        budget = self._recipe.pass_tokens(self._device.type)
+        for items in split_passes(self._dev, self.length, budget):
+            for term, (logits, targets) in enumerate(
+                self._logits_and_targets(model, items, as_served)
+            ):
+                sums[0, term] += functional.cross_entropy(logits, targets, reduction="sum").item()
+                sums[1, term] += (logits.argmax(1) == targets).sum().item()
+        losses, hits = (sums / np.maximum(counts, 1)).tolist()
+        return losses, hits
+
+    def _logits_and_targets(
+        self, model: nn.Module, items: Sequence[Item], as_served: bool
+    ) -> list[tuple[Tensor, Tensor]]:
+        device = self._device
+        batch = Packed.of([item.window for item in items], device)
+        # Each text's first token is picked too, for next-sentence prediction.
+        picked = batch.pick([np.append(0, item.positions) for item in items])
+        is_first = np.concatenate([np.arange(len(item.positions) + 1) == 0 for item in items])
+        places = (to_tensor(np.flatnonzero(each), device) for each in (is_first, ~is_first))
+        logits, pair_logits = model(batch, picked, *places, as_served)
+        terms = [(logits, to_tensor(np.concatenate([item.targets for item in items]), device))]
+        if pair_logits is not None:
+            terms.append(
+                (pair_logits, to_tensor(np.array([item.is_random for item in items]), device))
+            )
+        return terms

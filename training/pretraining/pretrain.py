@@ -1,0 +1,125 @@
+"""Pretraining, from text to a checkpoint that fine-tuning and export can take."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from ...checkpoints.tokenizer import find_mask
+from ...tasks.base import Scores
+from ...tasks.progress import Progress
+from ...tasks.readers.corpus import CorpusOptions
+from ...tasks.tokens import TextEncoder
+from ..curves import CURVES_FOLDER
+from ..loop import train
+from ..pretrained import Base, open_base
+from ..run_state import STATE_FILE
+from ..workspace import (
+    accelerating,
+    claiming_output,
+    describe_hardware,
+    remove_state,
+    write_record,
+)
+from .corpus import Corpus, CorpusText, tokenise
+from .masking import Masker
+from .objective import PretrainingObjective
+from .recipe import PretrainingRecipe
+from .samples import Samples
+from .schedule import Phase, Steps
+from .start import load_model, new_base, save
+
+_MOSTLY_RANDOM = 0.9
+
+
+def pretrain(
+    source: str | None,
+    paths: Sequence[Path],
+    output: Path,
+    *,
+    recipe: PretrainingRecipe,
+    reading: CorpusOptions,
+    cache: Path | None,
+    progress: Progress,
+    threads: int,
+) -> tuple[Scores, Scores] | None:
+    """Held-out scores before and after. Under torchrun, only the main process returns them."""
+    text = CorpusText(paths, reading, progress)
+    cache = cache or output / f"{STATE_FILE}.cache"
+    with claiming_output(output), accelerating(recipe, threads) as accelerator:
+        with accelerator.main_process_first():  # the others then find all of it in the cache
+            base = open_base(source) if source else new_base(recipe, text, cache, progress)
+            corpus = tokenise(text, base.tokenizer, cache, progress)
+            objective, phases = plan(base, corpus, recipe, accelerator.device, progress)
+        torch.manual_seed(recipe.seed)
+        model = load_model(base, recipe, progress, is_new=not source).to(accelerator.device)
+        schedule = Steps(recipe, recipe.peak_rate(base.config, is_new=not source), phases)
+        before = objective.dev_scores(model)
+        progress.note(
+            f"Training {base.source.name} at a learning rate of {schedule.peak_rate:g}, "
+            f"{describe_hardware(accelerator)}. Dev perplexity starts at {before['perplexity']:.2f}"
+        )
+        identity = {"model": base.source.name, "data": corpus.digest, **recipe.identity()}
+        identity["learning_rate"] = schedule.peak_rate
+        state = train(
+            model,
+            objective,
+            schedule,
+            None,
+            accelerator=accelerator,
+            folder=output,
+            curves=output / CURVES_FOLDER,
+            identity=identity,
+            progress=progress,
+        )
+        accelerator.wait_for_everyone()
+        if not accelerator.is_main_process:
+            return None
+
+    scores = [before, *state.dev_scores]
+    write_record(output, settings=identity, dev_scores=scores, losses=state.losses)
+    save(model.cpu(), base, output, recipe)
+    remove_state(output)
+    return before, scores[-1]
+
+
+def plan(
+    base: Base, corpus: Corpus, recipe: PretrainingRecipe, device: torch.device, progress: Progress
+) -> tuple[PretrainingObjective, list[Phase]]:
+    training, held_out = corpus.split()
+    progress.note(
+        f"{len(corpus.documents) - 1:,} documents, {len(corpus.sentences) - 1:,} sentences and "
+        f"{len(corpus.tokens):,} tokens; {len(held_out.runs):,} documents are held out for dev"
+    )
+    encoder = TextEncoder(base.tokenizer)
+    longest = min(recipe.max_length, base.config.max_length)
+    short_steps = round(recipe.short_share * recipe.steps)
+    is_level = recipe.level_batches
+    if is_level is None:
+        is_level = recipe.samples in ("sentence-pair", "doc-sentences")
+
+    phases, sources = [], []
+    for steps, length in [
+        (range(short_steps), min(recipe.short_length, longest)),
+        (range(short_steps, recipe.steps), longest),
+    ]:
+        if not steps:
+            continue
+        full_batch = recipe.batch_size * length
+        samples = Samples(corpus, training, encoder, recipe, length, len(steps) * full_batch)
+        size = round(full_batch / samples.mean_length) if is_level else recipe.batch_size
+        phases.append(Phase(steps, size))
+        sources.append((steps, samples))
+        tokens = len(steps) * size * samples.mean_length
+        progress.note(
+            f"{len(steps):,} steps of {size:,} samples up to {length} long: about {tokens:,.0f} "
+            f"tokens, or {tokens / len(corpus.tokens):.1f} times the corpus"
+        )
+        if recipe.next_sentence and samples.random_share > _MOSTLY_RANDOM:
+            progress.note(
+                "Few documents have a second sentence, so next-sentence prediction has little to "
+                "learn from; --method roberta suits such text"
+            )
+    dev = Samples(corpus, held_out, encoder, recipe, longest, wanted_tokens=1)
+    masker = Masker(base.tokenizer, find_mask(base.source, base.tokenizer)[1], recipe)
+    return PretrainingObjective(recipe, masker, sources, dev, device), phases

@@ -1,0 +1,100 @@
+"""The settings of pretraining. A method is a set of defaults, so its parts can be mixed."""
+
+from importlib.resources import files
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import yaml
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from ...checkpoints.config import ModelConfig
+from ...tasks.errors import InputError
+from ..recipe import LoopSettings, usual_rate
+
+Method = Literal["bert", "roberta", "drbert"]
+Size = Literal["tiny", "mini", "small", "base", "large"]
+SampleFormat = Literal["segment-pair", "sentence-pair", "full-sentences", "doc-sentences"]
+
+#: Layers and width. A head is 64 wide, and the feed-forward block four times the width.
+SHAPES = {
+    "tiny": (2, 128),
+    "mini": (4, 256),
+    "small": (4, 512),
+    "base": (12, 768),
+    "large": (24, 1024),
+}
+_LAPTOP_RATES = {"tiny": 1e-3, "mini": 5e-4, "small": 3e-4}
+_FOR_NEW_MODELS = ("size", "tokenizer", "vocabulary_size", "lowercase", "dropout")
+
+
+class PretrainingRecipe(LoopSettings):
+    """The defaults here are BERT's. recipes.yaml has what each method and size changes."""
+
+    method: Method = "bert"
+    steps: NonNegativeInt = 1000
+    learning_rate: PositiveFloat | None = None
+    decay_from: Literal["start", "peak"] = "start"
+    bias_correction: bool = False
+    score_every: PositiveInt | None = None  # steps; by default a tenth of the run
+    dev_samples: PositiveInt = 1000
+
+    size: Size = "mini"
+    dropout: float = Field(default=0.1, ge=0, lt=1)
+    tokenizer: str = "wordpiece"  # or byte-level, or a checkpoint to take it from
+    vocabulary_size: int = Field(default=30522, ge=300)
+    lowercase: bool = True
+
+    samples: SampleFormat = "segment-pair"
+    next_sentence: bool = True
+    max_length: int = Field(default=512, ge=8)
+    short_length: int = Field(default=128, ge=8)
+    short_share: float = Field(default=0.9, ge=0, lt=1)  # of the steps, at `short_length`
+    short_sample_rate: float = Field(default=0.1, ge=0, le=1)
+    level_batches: bool | None = None  # add samples until a batch has as many tokens as a full one
+
+    left_to_right: bool = False
+    masks: Literal["static", "dynamic"] = "static"
+    duplicates: PositiveInt = 10  # times that pairs and static masks are drawn
+    mask_rate: float = Field(default=0.15, gt=0, le=1)
+    mask_share: float = Field(default=0.8, ge=0, le=1)
+    random_share: float = Field(default=0.1, ge=0, le=1)
+    max_predictions: PositiveInt | None = None
+    whole_words: bool = False
+
+    decoder_layers: NonNegativeInt = 0
+    block_masked: bool = False
+    first_unmasked: float = Field(default=0.5, ge=0, le=1)  # in the decoder's first half
+    decoder_share: float = Field(default=0.8, ge=0, le=1)
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if self.mask_share + self.random_share > 1 + 1e-9:
+            raise ValueError("mask_share and random_share add up to more than 1; lower one")
+        if self.next_sentence and (self.left_to_right or not self.has_pairs):
+            raise ValueError(
+                "next_sentence needs samples that are pairs, read in both directions; "
+                "set next_sentence to false"
+            )
+        if self.left_to_right and (self.decoder_layers or self.block_masked):
+            raise ValueError("left_to_right masks nothing for a decoder; use --method bert")
+        return self
+
+    @classmethod
+    def for_method(cls, method: Method, path: Path | None, is_new: bool, **given: Any) -> Self:
+        """Given values other than None win over the file's, and those over the defaults."""
+        chosen = cls.read_keys(path, **given, method=method)
+        if not is_new and (fixed := [name for name in _FOR_NEW_MODELS if name in chosen]):
+            raise InputError(f"--model has its own {fixed[0]}; leave one of the two out")
+        book = yaml.safe_load((files(__package__) / "recipes.yaml").read_text("utf-8"))
+        size = str(chosen.get("size", cls.model_fields["size"].default))
+        by_size = book["sizes"][method].get(size, book["laptop"]) if is_new else book["continued"]
+        return cls.checked(book["methods"][method] | by_size | chosen)
+
+    @property
+    def has_pairs(self) -> bool:
+        return self.samples.endswith("pair")
+
+    def peak_rate(self, config: ModelConfig, is_new: bool) -> float:
+        if self.learning_rate:
+            return self.learning_rate
+        return _LAPTOP_RATES.get(self.size, 1e-4) if is_new else usual_rate(config)

@@ -1,0 +1,70 @@
+"""The schedule of pretraining: a number of steps, first on short samples and then on long ones."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from ...tasks.tokens import Ids
+from .recipe import PretrainingRecipe
+
+_SHUFFLE_ROUNDS = 4
+_MIXER = np.uint64(0x9E3779B97F4A7C15)  # 2**64 over the golden ratio
+
+
+class Phase(NamedTuple):
+    steps: range
+    batch_size: int
+
+
+@dataclass(frozen=True)
+class Steps:
+    """A batch is a range of draws: the number of samples that its phase has taken so far."""
+
+    recipe: PretrainingRecipe
+    peak_rate: float
+    phases: Sequence[Phase]
+
+    @property
+    def steps(self) -> int:
+        return self.recipe.steps
+
+    def rate(self, step: int) -> float:
+        """BERT's decay is counted from the start, so its rate steps down as warm-up ends."""
+        warmup = int(self.recipe.warmup * self.steps)
+        if step < warmup:
+            return self.peak_rate * (step + 1) / (warmup + 1)
+        decay_start = warmup if self.recipe.decay_from == "peak" else 0
+        return self.peak_rate * (self.steps - step) / (self.steps - decay_start)
+
+    def batches(self, first_step: int) -> Iterator[range]:
+        for steps, size in self.phases:
+            for index in range(max(first_step - steps.start, 0), len(steps)):
+                yield range(index * size, (index + 1) * size)
+
+    def milestone(self, steps_done: int) -> str | None:
+        every = self.recipe.score_every or -(-self.steps // 10)
+        return (
+            f"Step {steps_done:,}" if steps_done % every == 0 or steps_done == self.steps else None
+        )
+
+
+def shuffled(places: Ids, count: int, seed: Sequence[int]) -> Ids:
+    """What a shuffle of `count` items puts at these places, in no memory for the rest.
+
+    A Feistel network permutes the next power of four, and is repeated on values out of range.
+    """
+    half_bits = np.uint64(max(((count - 1).bit_length() + 1) // 2, 1))
+    low_half = (np.uint64(1) << half_bits) - np.uint64(1)
+    keys = np.random.SeedSequence(seed).generate_state(_SHUFFLE_ROUNDS, np.uint64)
+    values, pending = places.astype(np.uint64), np.ones(len(places), bool)
+    while pending.any():
+        left, right = values[pending] >> half_bits, values[pending] & low_half
+        for key in keys:
+            mixed = (right + key) * _MIXER
+            mixed = (mixed ^ (mixed >> np.uint64(32))) * _MIXER
+            left, right = right, left ^ (mixed >> (np.uint64(64) - half_bits))
+        values[pending] = (left << half_bits) | right
+        pending = values >= count
+    return values.astype(np.int64)

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from tokenizers import Tokenizer
 
 from ..tasks.settings import FeatureSettings, FillMaskSettings, Layers, TaskSettings
-from .config import ModelConfig, find_head, read_config, task_settings
+from .config import ModelConfig, Seq2SeqConfig, find_head, read_config, task_settings
 from .families import Head
 from .pooling import saved_pooling
+from .seq2seq import Seq2SeqWeights, fit_tokenizer, generation_settings
 from .source import CheckpointError, Source, find_source
 from .tokenizer import find_mask, load_tokenizer
 from .weights import Weights
@@ -34,10 +35,12 @@ def open_checkpoint(name: str, features: Layers | None = None) -> Checkpoint:
     config = read_config(source)
     head: Head = "features" if features else find_head(config, source)
     tokenizer = load_tokenizer(source, config.family)
-    weights = Weights(source, config)
+    weights = (Seq2SeqWeights if isinstance(config, Seq2SeqConfig) else Weights)(source, config)
     layers = features or (config.tagger.layers if config.tagger else "last")
     settings: TaskSettings
-    if head == "features":
+    if isinstance(config, Seq2SeqConfig) and not features:
+        tokenizer, settings = fit_tokenizer(tokenizer, config), generation_settings(source, config)
+    elif head == "features":
         settings = FeatureSettings(
             max_length=config.max_length,
             layers=layers,

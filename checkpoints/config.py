@@ -6,14 +6,15 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError,
 
 from ..tasks.errors import explain, quote
 from ..tasks.registry import new_settings
-from ..tasks.settings import Layers, TaskName, TaskSettings
-from .families import FAMILIES, Family, Head
+from ..tasks.settings import Layers, TaskName, TaskSettings, Use
+from .families import FAMILIES, SEQ2SEQ, SEQ2SEQ_TYPES, Family, Head
 from .source import CheckpointError, Source
 
 # What fine-tuning adds to config.json. These are part of the stored format.
 THRESHOLD_KEY = "maskwell_null_threshold"
 DOCUMENTS_KEY = "maskwell_document_context"
 TAGGER_KEY = "maskwell_tagger"
+GENERATION_KEY = "maskwell_generation"
 TAGGER_DEPTH = 2
 
 
@@ -85,6 +86,42 @@ class ModelConfig(BaseModel):
         return self.hidden_size * (len(self.states_of(layers)) if layers == "last-four" else 1)
 
 
+class GenerationConfig(BaseModel):
+    format_version: Literal[1] = 1
+    use: Use = "text"
+    languages: tuple[str, ...] = ()
+    directions: tuple[tuple[str, str], ...] = ()
+
+
+class Seq2SeqConfig(ModelConfig):
+    """The inherited fields describe the encoder."""
+
+    vocab_size: PositiveInt
+    decoder_layers: PositiveInt
+    decoder_attention_heads: PositiveInt
+    decoder_ffn_dim: PositiveInt
+    layer_norm_eps: float = 1e-5
+    scale_embedding: bool = False
+    generation: GenerationConfig = Field(default=GenerationConfig(), alias=GENERATION_KEY)
+
+    @property
+    def family(self) -> Family:
+        return SEQ2SEQ
+
+    @property
+    def first_position(self) -> int:
+        return 2
+
+    @property
+    def max_length(self) -> int:
+        return self.max_position_embeddings
+
+    @property
+    def cache_shape(self) -> tuple[int, int, int]:
+        heads = self.decoder_attention_heads
+        return self.decoder_layers, heads, self.hidden_size // heads
+
+
 _HEADS: dict[str, Head] = {
     "ForSequenceClassification": "text",
     "ForMultipleChoice": "choice",
@@ -100,20 +137,26 @@ def read_config(source: Source) -> ModelConfig:
             f"{source.name} has no config.json; give a folder written by save_pretrained, "
             "or a Hub id"
         )
+    return parse_config(raw, source.name)
+
+
+def parse_config(raw: dict[str, Any], title: str) -> ModelConfig:
     model_type = raw.get("model_type")
-    if not isinstance(model_type, str) or model_type not in FAMILIES:
+    types = [*FAMILIES, *SEQ2SEQ_TYPES]
+    if not isinstance(model_type, str) or model_type not in types:
         raise CheckpointError(
-            f"{source.name} has the model type {quote(model_type)}, which cannot be exported; "
-            f"use a checkpoint of one of these types: {', '.join(FAMILIES)}"
+            f"{title} has the model type {quote(model_type)}, which cannot be exported; "
+            f"use a checkpoint of one of these types: {', '.join(types)}"
         )
-    renamed = {ours: raw.get(theirs) for ours, theirs in FAMILIES[model_type].config_names.items()}
+    names = FAMILIES.get(model_type, SEQ2SEQ).config_names
+    renamed = {ours: raw.get(theirs) for ours, theirs in names.items()}
     try:
-        return ModelConfig.model_validate(
+        return (ModelConfig if model_type in FAMILIES else Seq2SeqConfig).model_validate(
             {name: value for name, value in (raw | renamed).items() if value is not None}
         )
     except ValidationError as error:
         raise CheckpointError(
-            f"config.json of {source.name} describes a variant that cannot be exported "
+            f"config.json of {title} describes a variant that cannot be exported "
             f"({explain(error)}); use a checkpoint with the standard encoder"
         ) from None
 
@@ -130,6 +173,12 @@ def saved_head(config: ModelConfig) -> Head | None:
 
 
 def find_head(config: ModelConfig, source: Source) -> Head:
+    if isinstance(config, Seq2SeqConfig):
+        if saved_head(config):
+            raise CheckpointError(
+                f"{source.name} is a BART with a task head; only generation is served"
+            )
+        return "decoder"
     if head := saved_head(config):
         return head
     if config.has_vocabulary_head:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
-Head = Literal["text", "choice", "token", "span", "tagger", "features", "mask"]
+Head = Literal["text", "choice", "token", "span", "tagger", "features", "mask", "decoder"]
 POOLED_HEADS = ("text", "choice")  # these read the first token, and give a row per text
 
 
@@ -102,6 +102,33 @@ _DISTILBERT = Family(
         "num_attention_heads": "n_heads",
         "num_hidden_layers": "n_layers",
         "hidden_act": "activation",
+        "hidden_dropout_prob": "dropout",
+        "attention_probs_dropout_prob": "attention_dropout",
+    },
+)
+
+#: The encoder of BART and of MASS. seq2seq.py knows the rest.
+SEQ2SEQ_TYPES = ("bart", "mass")
+SEQ2SEQ = replace(
+    _ROBERTA,
+    prefix="model",
+    layer="encoder.layers.{}",
+    layer_parts={
+        "query": "self_attn.q_proj",
+        "key": "self_attn.k_proj",
+        "value": "self_attn.v_proj",
+        "attention_out": "self_attn.out_proj",
+        "attention_norm": "self_attn_layer_norm",
+        "expand": "fc1",
+        "contract": "fc2",
+        "output_norm": "final_layer_norm",
+    },
+    config_names={
+        "hidden_size": "d_model",
+        "intermediate_size": "encoder_ffn_dim",
+        "num_attention_heads": "encoder_attention_heads",
+        "num_hidden_layers": "encoder_layers",
+        "hidden_act": "activation_function",
         "hidden_dropout_prob": "dropout",
         "attention_probs_dropout_prob": "attention_dropout",
     },

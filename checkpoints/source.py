@@ -9,6 +9,7 @@ from ..tasks.errors import MaskwellError, quote
 
 _DESCRIPTIONS = [
     "config.json",
+    "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",

@@ -22,7 +22,7 @@ _USUAL_SPECIALS: dict[str, tuple[str | dict[str, Any], ...]] = {
 }
 _VOCABULARY_FILES = {"wordpiece": ("vocab.txt",), "byte-level": ("vocab.json", "merges.txt")}
 # Any other class splits text in Python code of its own, which a vocabulary does not describe.
-_PLAIN_CLASSES = ("BertTokenizer", "DistilBertTokenizer", "RobertaTokenizer")
+_PLAIN_CLASSES = ("BertTokenizer", "DistilBertTokenizer", "RobertaTokenizer", "BartTokenizer")
 
 
 def load_tokenizer(source: Source, family: Family) -> Tokenizer:

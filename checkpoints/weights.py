@@ -13,7 +13,7 @@ from .families import Head
 from .source import CheckpointError, Source
 
 _OLD_NORM_NAMES = {"gamma": "weight", "beta": "bias"}
-_ENCODER_PARTS = ("embeddings.", "encoder.", "transformer.", "pooler.")
+_ENCODER_PARTS = ("embeddings.", "encoder.", "transformer.", "pooler.", "decoder.", "shared")
 
 
 class Linear(NamedTuple):
@@ -79,7 +79,8 @@ class Weights:
                 module, _, leaf = stored.rpartition(".")
                 if module.startswith(_ENCODER_PARTS):  # a bare encoder is saved with no prefix
                     module = f"{self._family.prefix}.{module}"
-                self._locations[f"{module}.{_OLD_NORM_NAMES.get(leaf, leaf)}"] = (file, stored)
+                name = f"{module}.{_OLD_NORM_NAMES.get(leaf, leaf)}".lstrip(".")
+                self._locations[name] = (file, stored)
 
     def embeddings(self) -> Embeddings:
         config = self._config
@@ -97,8 +98,11 @@ class Weights:
 
     def layer(self, index: int) -> Layer:
         prefix = f"{self._family.prefix}.{self._family.layer.format(index)}"
+        return self._layer(prefix, self._config.intermediate_size)
+
+    def _layer(self, prefix: str, wide: int) -> Layer:
         names = {ours: f"{prefix}.{theirs}" for ours, theirs in self._family.layer_parts.items()}
-        hidden, wide = self._config.hidden_size, self._config.intermediate_size
+        hidden = self._config.hidden_size
         return Layer(
             query=self._linear(names["query"], hidden, hidden),
             key=self._linear(names["key"], hidden, hidden),

@@ -11,13 +11,17 @@ from .console import say, show_scores
 from .export import export_and_report
 from .training import require_train_extra, training_progress
 
-TaskChoice = Literal["classification", "multi-label", "regression", "multiple-choice", "ner", "qa"]
+TaskChoice = Literal[
+    "classification", "multi-label", "regression", "multiple-choice", "ner", "qa", "generation"
+]
 
 
 def finetune(
     task: Annotated[TaskChoice, typer.Option()],
     model: Annotated[str, typer.Option(metavar="SOURCE", help="A Hub id or a folder.")],
-    train: Annotated[Path, typer.Option(metavar="FILE", help="A labelled file.")],
+    train: Annotated[
+        Path, typer.Option(metavar="FILE", help="A labelled file, or aligned ones: A,B.")
+    ],
     output: options.Output,
     dev: Annotated[
         Path | None, typer.Option(metavar="FILE", help="By default, a tenth of the training file.")
@@ -36,6 +40,15 @@ def finetune(
     ] = None,
     document_context: Annotated[
         bool, typer.Option("--document-context", help="NER: read whole documents.")
+    ] = False,
+    languages: Annotated[
+        str | None, typer.Option(metavar="FROM,TO", help="Generation: as in en,de.")
+    ] = None,
+    both_directions: Annotated[
+        bool, typer.Option("--both-directions", help="Generation: also learn target to source.")
+    ] = False,
+    back_translation: Annotated[
+        bool, typer.Option("--back-translation", help="Generation: the two files are not paired.")
     ] = False,
     tensorboard: options.TensorBoard = False,
     recipe: options.RecipePath = None,
@@ -68,6 +81,9 @@ def finetune(
         restarts=restarts,
         frozen=frozen,
         document_context=document_context or None,
+        languages=None if languages is None else [each.strip() for each in languages.split(",")],
+        both_directions=both_directions or None,
+        back_translation=back_translation or None,
         tensorboard=tensorboard or None,
     )
     if deploy is not None:

@@ -25,6 +25,7 @@ _POLL_INTERVAL_S = 0.1
 _EXAMPLES = {
     "qa": {"question": "Where does the Nile end?", "context": "The Nile ends in Egypt."},
     "multiple-choice": {"context": "She fills the kettle.", "choices": ["It boils.", "It barks."]},
+    "generation": "Two children are playing with a dog on the beach.",
     "ner": "Marie Curie moved from Warsaw to Paris.",
 }
 _TEXT_EXAMPLE = "A warm, funny and moving film."

@@ -10,7 +10,7 @@ from . import options
 from .console import say, show_scores
 from .training import require_train_extra, training_progress
 
-MethodChoice = Literal["bert", "roberta", "drbert"]
+MethodChoice = Literal["bert", "roberta", "drbert", "mass"]
 SizeChoice = Literal["tiny", "mini", "small", "base", "large"]
 MarkingChoice = Literal["blank-lines", "headings", "doc-tags", "lines", "records"]
 
@@ -18,7 +18,10 @@ MarkingChoice = Literal["blank-lines", "headings", "doc-tags", "lines", "records
 def pretrain(
     method: Annotated[MethodChoice, typer.Option()],
     corpus: Annotated[
-        list[Path], typer.Option(metavar="FILE...", help="Text files, tables or folders.")
+        list[Path],
+        typer.Option(
+            metavar="FILE...", help="Text files, tables or folders. For mass, also en=FILE."
+        ),
     ],
     output: options.Output,
     # An option takes one value, so the rest of `--corpus a b c` arrives here.
@@ -49,7 +52,7 @@ def pretrain(
     no_header: options.NoHeader = False,
     text_column: options.TextColumn = None,
 ) -> None:
-    """Pretrain a new encoder on your text, or continue a checkpoint on it."""
+    """Pretrain a new model on your text, or continue a checkpoint on it."""
     require_train_extra()
     from ..runtime.settings import RuntimeSettings
     from ..tasks.readers.corpus import CorpusOptions

@@ -1,6 +1,6 @@
 """A thin layer over onnx.helper: named nodes, and weights streamed to a file beside the graph."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -55,6 +55,21 @@ class GraphBuilder:
 
     def fused(self, operator: str, *inputs: str, **attributes: Any) -> str:
         return self.op(operator, *inputs, domain=RUNTIME_DOMAIN, **attributes)
+
+    def map_sequences(
+        self, body: Callable[..., str], floats: Sequence[str], integers: Sequence[str] = ()
+    ) -> str:
+        """The sequence of what `body` builds from an element of each of these, in turn."""
+        types = [TensorProto.FLOAT] * len(floats) + [TensorProto.INT64] * len(integers)
+        inputs = [
+            helper.make_tensor_value_info(f"element_{next(self._serial)}", each, None)
+            for each in types
+        ]
+        outer, self._nodes = self._nodes, []
+        result = body(*(each.name for each in inputs))
+        output = helper.make_tensor_value_info(result, TensorProto.FLOAT, None)
+        inner, self._nodes = helper.make_graph(self._nodes, result, inputs, [output]), outer
+        return self.op("SequenceMap", *floats, *integers, body=inner)
 
     def save(
         self, inputs: Sequence[onnx.ValueInfoProto], outputs: Sequence[onnx.ValueInfoProto]

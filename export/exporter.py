@@ -10,20 +10,25 @@ from typing import Literal
 import numpy as np
 
 from ..checkpoints.checkpoint import Checkpoint
-from ..runtime.layout import GRAPH_FILE, TOKENIZER_FILE
+from ..runtime.layout import DECODER_FILE, GRAPH_FILE, TOKENIZER_FILE
 from ..runtime.manifest import Fidelity, Manifest, Origin, Precision, Probe, Trial, write_manifest
 from ..runtime.onnx_runner import OnnxRunner
 from ..runtime.probes import record_probes, relative_error
 from ..runtime.repository import Repository
+from ..runtime.runner import Runner
+from ..runtime.seq2seq import Seq2SeqRunner
 from ..runtime.settings import RuntimeSettings
 from ..tasks.base import AnyTask, Example
 from ..tasks.errors import MaskwellError
+from ..tasks.generation import Generation
 from ..tasks.progress import Progress, check_examples
 from ..tasks.registry import build_task
-from ..tasks.tokens import TextEncoder
+from ..tasks.tokens import Floats, TextEncoder
 from .calibration import measure_input_peaks
+from .decoder_graph import write_decoder
 from .gate import Run, describe_failure, judge, run_graph
 from .gate_data import GateData, choose_gate_data
+from .generation_gate import measure_peaks, run_generation
 from .graph import Products, float_products, write_graph
 from .int8 import Int8Products
 from .publishing import check_destination, publish, scratch_folder
@@ -68,17 +73,12 @@ def export_model(
     data = choose_gate_data(checkpoint.settings, examples, unlabelled, compare=precision != "fp32")
 
     with scratch_folder() as scratch:
-        fp32 = _build(checkpoint, task, data, scratch, "fp32", float_products, progress)
+        fp32 = _build(checkpoint, task, data, scratch, None, progress)
         candidates = [fp32]
         if precision != "fp32":
-            windows = task.first_windows(data.calibration)
-            peaks = measure_input_peaks(
-                fp32.folder / GRAPH_FILE, progress.track(windows, "Calibrating", len(windows))
-            )
-            products = Int8Products(peaks)
-            candidates.append(_build(checkpoint, task, data, scratch, "int8", products, progress))
+            candidates.append(_build(checkpoint, task, data, scratch, fp32, progress))
 
-        trials = [judge(each.run, fp32.run, data.compared, gate) for each in candidates]
+        trials = [judge(each.run, fp32.run, gate) for each in candidates]
         allowed = [
             (candidate, trial)
             for candidate, trial in zip(candidates, trials, strict=True)
@@ -107,19 +107,42 @@ def _build(
     task: AnyTask,
     data: GateData,
     scratch: Path,
-    precision: Precision,
-    products: Products,
+    fp32: _Candidate | None,
     progress: Progress,
 ) -> _Candidate:
+    """The fp32 candidate; or, given that one, the int8 one."""
+    precision: Precision = "int8" if fp32 else "fp32"
     folder = scratch / precision
     folder.mkdir()
-    write_graph(checkpoint, folder / GRAPH_FILE, products)
-    runner = OnnxRunner(folder / GRAPH_FILE, RuntimeSettings.read().session_threads)
+    peaks = _calibrate(fp32.folder, task, data, progress) if fp32 else {}
+
+    def products(graph_file: str) -> Products:
+        return Int8Products(peaks[graph_file]) if fp32 else float_products
+
+    write_graph(checkpoint, folder / GRAPH_FILE, products(GRAPH_FILE))
+    threads = RuntimeSettings.read().session_threads
+    runner: Runner
+    if isinstance(task, Generation):
+        write_decoder(checkpoint, folder / DECODER_FILE, products(DECODER_FILE))
+        runner = Seq2SeqRunner.open(folder, threads, task.settings)
+        run = run_generation(precision, runner, task, data, fp32.run if fp32 else None, progress)
+    else:
+        runner = OnnxRunner(folder / GRAPH_FILE, threads)
+        run = run_graph(precision, runner, task, data, progress)
+    samples = stored_probes(task.settings)
     return _Candidate(
-        folder,
-        run_graph(precision, runner, task, data, progress),
-        record_probes(task.encoder, runner, stored_probes(task.settings), task.settings.max_length),
+        folder, run, record_probes(task.encoder, runner, samples, task.settings.max_length)
     )
+
+
+def _calibrate(
+    folder: Path, task: AnyTask, data: GateData, progress: Progress
+) -> dict[str, dict[str, Floats]]:
+    if isinstance(task, Generation):
+        return measure_peaks(folder, task, data.calibration, progress)
+    windows = task.first_windows(data.calibration)
+    tracked = progress.track(windows, "Calibrating", len(windows))
+    return {GRAPH_FILE: measure_input_peaks(folder / GRAPH_FILE, tracked)}
 
 
 def _verdict(chosen: Precision | None, lowest: Trial, has_own_texts: bool) -> str:

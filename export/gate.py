@@ -15,7 +15,7 @@ from ..runtime.runner import Runner
 from ..runtime.settings import RuntimeSettings
 from ..tasks.base import AnyTask, Scores
 from ..tasks.progress import Progress
-from ..tasks.tokens import Floats
+from ..tasks.tokens import Floats, Window
 from .gate_data import GateData
 from .settings import GateSettings
 
@@ -29,7 +29,7 @@ class Run:
 
     precision: Precision
     task: AnyTask  # for QA, with the threshold that is best for this graph
-    results: list[Any]
+    decisions: list[Any]  # for each input that is compared
     scores: Scores
     sample_logits: list[Floats]
     batch_difference: float
@@ -50,21 +50,24 @@ def run_graph(
 
     sample = data.compared[:: max(len(data.compared) // _BATCH_SAMPLE, 1)][:_BATCH_SAMPLE]
     windows = task.first_windows([data.inputs[index] for index in sample])
+    compared = [results[index] for index in data.compared]
+    return Run(precision, task, compared, scores, *batch_check(runner, windows))
+
+
+def batch_check(runner: Runner, windows: Sequence[Window]) -> tuple[list[Floats], float]:
+    """Each window's logits alone, and the most that running them together changes one."""
     alone = [runner.run([window])[0] for window in windows]
-    difference = np.abs(np.concatenate(runner.run(windows)) - np.concatenate(alone)).max()
-    return Run(precision, task, results, scores, alone, float(difference))
+    return alone, float(np.abs(np.concatenate(runner.run(windows)) - np.concatenate(alone)).max())
 
 
-def judge(candidate: Run, reference: Run, compared: Sequence[int], settings: GateSettings) -> Trial:
+def judge(candidate: Run, reference: Run, settings: GateSettings) -> Trial:
     """The reference, judged against itself, only has to ignore its batch."""
     checks = [
         _check("logit change in a batch", candidate.batch_difference, "max", _MAX_BATCH_DIFFERENCE)
     ]
     if candidate is not reference:
         task = candidate.task
-        same, total = task.agreement(
-            *([run.results[index] for index in compared] for run in (reference, candidate))
-        )
+        same, total = task.agreement(reference.decisions, candidate.decisions)
         floor = settings.agreement_floor(task.decisions)
         error = relative_error(reference.sample_logits, candidate.sample_logits)
         checks += [

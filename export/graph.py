@@ -5,16 +5,18 @@ attention, which runs once per text. So nothing in a text's result depends on it
 """
 
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Protocol
 
-from onnx import GraphProto, TensorProto, helper
+from onnx import TensorProto, helper
 
 from ..checkpoints.checkpoint import Checkpoint
 from ..checkpoints.families import POOLED_HEADS
-from ..checkpoints.weights import Layer, Linear, Norm
+from ..checkpoints.seq2seq import Seq2SeqWeights
+from ..checkpoints.weights import Embeddings, Layer, Linear, Norm
 from ..runtime.layout import INPUT_NAMES, OUTPUT_NAME
-from .builder import RUNTIME_DOMAIN, GraphBuilder
+from .builder import GraphBuilder
 from .heads import add_head
 
 
@@ -35,8 +37,16 @@ def float_products(graph: GraphBuilder, rows: str, linears: Mapping[str, Linear]
 def write_graph(checkpoint: Checkpoint, path: Path, products: Products = float_products) -> None:
     graph = GraphBuilder(path)
     is_pooled = checkpoint.head in (*POOLED_HEADS, "mask")
-    states = _Encoder(graph, checkpoint, products).build(max(checkpoint.read_states), is_pooled)
-    add_head(graph, checkpoint, states)
+    states = Stack(graph, checkpoint, products).build(max(checkpoint.read_states), is_pooled)
+    if isinstance(checkpoint.weights, Seq2SeqWeights) and checkpoint.settings.task == "generation":
+        # The decoder needs only each of its layers' keys and values for the source.
+        linears: dict[str, Linear] = {}
+        for index in range(checkpoint.settings.cache[0]):
+            cross = checkpoint.weights.cross_attention(index)
+            linears |= {f"cross.{index}.key": cross.key, f"cross.{index}.value": cross.value}
+        graph.op("Concat", *products(graph, states[-1], linears), axis=1, output=OUTPUT_NAME)
+    else:
+        add_head(graph, checkpoint, states)
     graph.save(
         inputs=[
             helper.make_tensor_value_info(
@@ -52,7 +62,9 @@ def write_graph(checkpoint: Checkpoint, path: Path, products: Products = float_p
     )
 
 
-class _Encoder:
+class Stack:
+    """The embeddings and layers of an encoder. A decoder shares most of the parts."""
+
     def __init__(self, graph: GraphBuilder, checkpoint: Checkpoint, products: Products) -> None:
         self._graph = graph
         self._config = checkpoint.config
@@ -66,15 +78,15 @@ class _Encoder:
 
         With `one_row`, the last layer computes only the token of each text that is read.
         """
-        states = [self._embed()]
+        states = [self._embed(self._weights.embeddings())]
         for index in range(depth):
             name, layer = f"layer.{index}", self._weights.layer(index)
             hidden = self._attention_block(states[-1], name, layer, one_row and index == depth - 1)
             states.append(self._feed_forward_block(hidden, name, layer))
         return states
 
-    def _embed(self) -> str:
-        graph, tables = self._graph, self._weights.embeddings()
+    def _embed(self, tables: Embeddings) -> str:
+        graph = self._graph
         words = graph.op("Gather", graph.weight("embeddings.words", tables.words), "input_ids")
         if tables.token_types is not None:
             table = tables.token_types[:1] if self._types_mark_row else tables.token_types
@@ -84,7 +96,7 @@ class _Encoder:
             words = graph.op("Add", words, types)
         positions = graph.weight("embeddings.positions", tables.positions)
         positions = graph.op("Gather", positions, "position_ids")
-        return self._add_and_norm(words, positions, "embeddings.norm", tables.norm)
+        return self._add_and_norm(words, None, positions, "embeddings.norm", tables.norm)
 
     def _attention_block(self, hidden: str, name: str, layer: Layer, one_row: bool) -> str:
         graph = self._graph
@@ -97,25 +109,19 @@ class _Encoder:
         else:
             query, key, value = self._products(graph, hidden, queries | keys_and_values)
 
-        # A key bias shifts all of a query's scores alike, which softmax ignores. Attention weights
-        # sum to one, so the value bias passes through and joins the next bias.
-        query = graph.op("Add", query, graph.weight(f"{name}.query.bias", layer.query.bias))
-        out = layer.attention_out
-        bias = graph.weight(f"{name}.attention_out.bias", out.bias + layer.value.bias @ out.weight)
-
-        per_text = graph.op(
-            "SequenceMap",
-            self._split(query, graph.constant(1) if one_row else "lengths"),
-            self._split(key, "lengths"),
-            self._split(value, "lengths"),
-            body=self._attention_of_one_text(name),
+        query = self._with_bias(query, f"{name}.query", layer.query)
+        per_text = graph.map_sequences(
+            partial(graph.fused, "MultiHeadAttention", num_heads=self._config.num_attention_heads),
+            [
+                self._split(query, graph.constant(1) if one_row else "lengths"),
+                self._split(key, "lengths"),
+                self._split(value, "lengths"),
+            ],
         )
         mixed = graph.op("ConcatFromSequence", per_text, axis=1)
         mixed = graph.op("Squeeze", mixed, graph.constant([0]))
-        [update] = self._products(graph, mixed, {f"{name}.attention_out": out})
-        return self._add_and_norm(
-            update, hidden, f"{name}.attention_norm", layer.attention_norm, bias
-        )
+        update = self._project(mixed, f"{name}.attention_out", layer.attention_out, layer.value)
+        return self._add_and_norm(*update, hidden, f"{name}.attention_norm", layer.attention_norm)
 
     def _read_rows(self) -> str:
         """[texts]: each text's first token, or the one that is marked."""
@@ -133,21 +139,17 @@ class _Encoder:
         batch_of_one = self._graph.op("Unsqueeze", rows, self._graph.constant([0]))
         return self._graph.op("SplitToSequence", batch_of_one, lengths, axis=1)
 
-    def _attention_of_one_text(self, name: str) -> GraphProto:
-        *inputs, output = (
-            helper.make_tensor_value_info(
-                f"{name}.text_{part}", TensorProto.FLOAT, [1, None, self._config.hidden_size]
-            )
-            for part in ("query", "key", "value", "mixed")
-        )
-        attention = helper.make_node(
-            "MultiHeadAttention",
-            [value.name for value in inputs],
-            [output.name],
-            domain=RUNTIME_DOMAIN,
-            num_heads=self._config.num_attention_heads,
-        )
-        return helper.make_graph([attention], f"{name}.attention", inputs, [output])
+    def _with_bias(self, rows: str, name: str, linear: Linear) -> str:
+        return self._graph.op("Add", rows, self._graph.weight(f"{name}.bias", linear.bias))
+
+    def _project(self, mixed: str, name: str, out: Linear, value: Linear) -> tuple[str, str]:
+        """Attention's output product, and its bias.
+
+        A key bias shifts all of a query's scores alike, which softmax ignores. Attention weights
+        sum to one, so the value bias passes through and joins this one.
+        """
+        [update] = self._products(self._graph, mixed, {name: out})
+        return update, self._graph.weight(f"{name}.bias", out.bias + value.bias @ out.weight)
 
     def _feed_forward_block(self, hidden: str, name: str, layer: Layer) -> str:
         graph = self._graph
@@ -160,15 +162,17 @@ class _Encoder:
             wide = graph.fused("BiasGelu" if exact else "FastGelu", wide, bias)
         [update] = self._products(graph, wide, {f"{name}.contract": layer.contract})
         bias = graph.weight(f"{name}.contract.bias", layer.contract.bias)
-        return self._add_and_norm(update, hidden, f"{name}.output_norm", layer.output_norm, bias)
+        return self._add_and_norm(update, bias, hidden, f"{name}.output_norm", layer.output_norm)
 
-    def _add_and_norm(self, update: str, residual: str, name: str, norm: Norm, *bias: str) -> str:
+    def _add_and_norm(
+        self, update: str, bias: str | None, residual: str, name: str, norm: Norm
+    ) -> str:
         return self._graph.fused(
             "SkipLayerNormalization",
             update,
             residual,
             self._graph.weight(f"{name}.gain", norm.gain),
             self._graph.weight(f"{name}.bias", norm.bias),
-            *bias,
+            *([bias] if bias else []),
             epsilon=self._config.layer_norm_eps,
         )

@@ -1,7 +1,6 @@
 """What follows the encoder in a graph. A head's errors reach the answer undamped, so it is fp32."""
 
 import numpy as np
-from onnx import TensorProto, helper
 
 from ..checkpoints.checkpoint import Checkpoint
 from ..checkpoints.weights import Linear, Lstm
@@ -66,23 +65,18 @@ def _bilstm(graph: GraphBuilder, rows: str, name: str, lstm: Lstm) -> str:
         by_gate = [each.reshape(2, 4, -1)[:, _GATE_ORDER].reshape(each.shape) for each in arrays]
         return graph.weight(f"{name}.{part}", np.concatenate(by_gate, axis=1))
 
-    text, output = (
-        helper.make_tensor_value_info(f"{name}.text_{part}", TensorProto.FLOAT, None)
-        for part in ("rows", "states")
-    )
     weights = [
         stored("input", lstm.input),
         stored("recurrent", lstm.recurrent),
         stored("bias", lstm.input_bias, lstm.recurrent_bias),
     ]
-    node = helper.make_node(
-        "LSTM", [text.name, *weights], [output.name], direction="bidirectional", hidden_size=width
-    )
+
+    def one_text(text: str) -> str:
+        return graph.op("LSTM", text, *weights, direction="bidirectional", hidden_size=width)
+
     batch_of_one = graph.op("Unsqueeze", rows, graph.constant([1]))
     texts = graph.op("SplitToSequence", batch_of_one, "lengths", axis=0)
-    per_text = graph.op(
-        "SequenceMap", texts, body=helper.make_graph([node], name, [text], [output])
-    )
+    per_text = graph.map_sequences(one_text, [texts])
     states = graph.op("ConcatFromSequence", per_text, axis=0)  # [tokens, directions, 1, width]
     return graph.op("Reshape", states, graph.constant([-1, 2 * width]))
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ..tasks.tokens import Floats, Window
-from .errors import ModelError, OverloadedError
+from .errors import ModelError, closed_error, forked_error, queue_full_error
 from .runner import Runner
 from .scheduling import Schedule
 
@@ -55,7 +55,7 @@ class Batcher:
         empty queue takes a request of any size.
         """
         if os.getpid() != self._process_id:
-            raise ModelError("a model's threads do not survive a fork; load it in each process")
+            raise forked_error()
         job = _Job(windows)
         if not windows:
             job.future.set_result([])
@@ -65,13 +65,10 @@ class Batcher:
         with self._lock:
             while self._schedule and self._schedule.tokens > allowed_ahead:
                 if not wait:
-                    raise OverloadedError(
-                        f"the queue is full ({self._schedule.tokens:,} tokens are waiting); "
-                        "retry shortly"
-                    )
+                    raise queue_full_error(self._schedule.tokens)
                 self._has_room.wait()
             if self._closed:
-                raise _closed_error()
+                raise closed_error()
             self._schedule.add(job, lengths)
             self._has_work.notify()
         job.future.add_done_callback(lambda _: self._drop(job))
@@ -84,7 +81,7 @@ class Batcher:
         with self._lock:
             self._closed = True
             for job in self._schedule.jobs():
-                _fail(job, _closed_error())
+                _fail(job, closed_error())
             self._has_work.notify_all()
         # The collector can close us from a stream, which may hold the lock that the others need.
         if threading.current_thread() not in self._streams:
@@ -147,7 +144,3 @@ class Batcher:
 def _fail(job: _Job, error: Exception) -> None:
     with suppress(InvalidStateError):
         job.future.set_exception(error)
-
-
-def _closed_error() -> ModelError:
-    return ModelError("the model has been closed; load it again")

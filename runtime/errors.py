@@ -13,3 +13,17 @@ class ModelError(MaskwellError):
 
 class OverloadedError(MaskwellError):
     """The queue is full. The same request can succeed later."""
+
+
+def queue_full_error(waiting_tokens: int) -> OverloadedError:
+    return OverloadedError(
+        f"the queue is full ({waiting_tokens:,} tokens are waiting); retry shortly"
+    )
+
+
+def closed_error() -> ModelError:
+    return ModelError("the model has been closed; load it again")
+
+
+def forked_error() -> ModelError:
+    return ModelError("a model's threads do not survive a fork; load it in each process")

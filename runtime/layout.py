@@ -9,3 +9,9 @@ TRITON_CONFIG_FILE = "config.pbtxt"
 INPUT_NAMES = ("input_ids", "token_type_ids", "position_ids", "lengths")
 # [texts, labels] for a text classifier, else [tokens, outputs].
 OUTPUT_NAME = "logits"
+
+# A generation model's encoder gives each decoder layer's keys and values as its output. Its decoder
+# takes a row for each beam: `lengths` counts each request's rows. See export/decoder_graph.py.
+DECODER_FILE = "decoder.onnx"
+DECODER_INPUTS = (*INPUT_NAMES, "past_slots", "source_slots", "cache")
+DECODER_OUTPUTS = (OUTPUT_NAME, "entries")

@@ -1,18 +1,21 @@
 """Inputs to results: a task in front of a batcher. The gate and the service both run this."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
 from ..tasks.base import AnyTask, Encoded
+from ..tasks.decoding import Greedy, Prompt
 from ..tasks.errors import InputError, LimitError, MaskwellError
 from ..tasks.tokens import Floats, Window
 from ..tasks.validation import Parameters
 from .batcher import Batcher
+from .generator import Generator
 from .runner import Runner
+from .seq2seq import Seq2SeqRunner
 from .settings import RuntimeSettings
 
 # A stream of inputs is read this far ahead, twice over: enough to keep every core busy.
@@ -25,6 +28,7 @@ class Request:
 
     inputs: list[Encoded]
     parameters: Parameters
+    listener: Callable[[int], None] | None = None  # hears each generated token, on another thread
 
     @property
     def windows(self) -> list[Window]:
@@ -35,8 +39,11 @@ class Pipeline:
     def __init__(self, task: AnyTask, runner: Runner, settings: RuntimeSettings) -> None:
         self.task = task
         self.runner = runner
-        self._batcher = Batcher(
-            runner,
+        self._batcher = self._start(settings)
+
+    def _start(self, settings: RuntimeSettings) -> Any:
+        return Batcher(
+            self.runner,
             streams=settings.stream_count,
             max_batch_tokens=settings.max_batch_tokens,
             max_queue_tokens=settings.max_queue_tokens,
@@ -65,7 +72,11 @@ class Pipeline:
         return request
 
     def submit(self, request: Request, *, wait: bool = True) -> Future[list[Floats]]:
-        return self._batcher.submit(request.windows, wait=wait)
+        future: Future[list[Floats]] = self._batcher.submit(self._work(request), wait=wait)
+        return future
+
+    def _work(self, request: Request) -> Sequence[Any]:
+        return request.windows
 
     def run(self, request: Request) -> list[Floats]:
         future = self.submit(request)
@@ -124,3 +135,20 @@ class Pipeline:
 
     def close(self) -> None:
         self._batcher.close()
+
+
+class GenerationPipeline(Pipeline):
+    """In place of a window's logits, it gives the token ids of the text written from it."""
+
+    runner: Seq2SeqRunner
+
+    def _start(self, settings: RuntimeSettings) -> Generator:
+        return Generator(self.runner, settings)
+
+    def _work(self, request: Request) -> list[Prompt]:
+        task: Any = self.task
+        prompts = [task.prompt(encoded, request.parameters) for encoded in request.inputs]
+        for prompt in prompts:
+            if isinstance(prompt.search, Greedy):
+                prompt.search.listener = request.listener
+        return prompts

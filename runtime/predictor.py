@@ -16,9 +16,11 @@ from .errors import ModelError
 from .layout import GRAPH_FILE, TOKENIZER_FILE
 from .manifest import Manifest, read_manifest
 from .onnx_runner import OnnxRunner
-from .pipeline import Pipeline
+from .pipeline import GenerationPipeline, Pipeline
 from .probes import check_probes
 from .repository import DEFAULT_REPOSITORY, Repository
+from .runner import Runner
+from .seq2seq import Seq2SeqRunner
 from .settings import RuntimeSettings
 
 
@@ -63,13 +65,18 @@ def load(
     folder = Repository(Path(repository)).find(name, version)
     manifest = read_manifest(folder)
     title = f"{name} version {folder.name}"
+    runner: Runner
     try:
         encoder = TextEncoder(Tokenizer.from_file(str(folder / TOKENIZER_FILE)))
-        runner = OnnxRunner(folder / GRAPH_FILE, settings.session_threads)
+        if manifest.settings.task == "generation":
+            runner = Seq2SeqRunner.open(folder, settings.session_threads, manifest.settings)
+        else:
+            runner = OnnxRunner(folder / GRAPH_FILE, settings.session_threads)
     except Exception as error:  # neither library raises anything more specific
         raise ModelError(
             f"{title} cannot be loaded ({error}); restore {folder} or export the model again"
         ) from None
     task = build_task(manifest.settings, encoder)
     check_probes(manifest, encoder, runner, title)
-    return Predictor(name, int(folder.name), manifest, Pipeline(task, runner, settings))
+    pipeline_type = GenerationPipeline if isinstance(runner, Seq2SeqRunner) else Pipeline
+    return Predictor(name, int(folder.name), manifest, pipeline_type(task, runner, settings))

@@ -30,6 +30,8 @@ class RuntimeSettings(EnvironmentSettings):
     streams: PositiveInt | None = None  # batches that run at once; by default, one per thread
     max_batch_tokens: PositiveInt = 384
     max_queue_tokens: PositiveInt = 262_144
+    max_batch_rows: PositiveInt = 64  # beams that a generation step decodes together
+    max_cache_mb: PositiveInt = 2048  # for a generation model's keys and values
 
     @property
     def thread_count(self) -> int:

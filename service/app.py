@@ -9,8 +9,17 @@ import bentoml
 from ..tasks.errors import MaskwellError
 from .bodies import CheckBodies
 from .handlers import Handlers
-from .routes import build_routes, reply, reply_to_error, unless_disconnected
-from .schemas import Answer, ClassifyRequest, Entity, LabelScore, NerRequest, QaRequest
+from .routes import build_routes, reply, reply_to_error, reply_with_stream, unless_disconnected
+from .schemas import (
+    Answer,
+    ClassifyRequest,
+    Entity,
+    Generated,
+    GenerateRequest,
+    LabelScore,
+    NerRequest,
+    QaRequest,
+)
 from .settings import STARTUP_ERROR_VARIABLE, ServerSettings
 
 _settings = ServerSettings.read()
@@ -50,7 +59,7 @@ def _report_to_launcher(error: Exception) -> None:
 )
 @bentoml.asgi_app(build_routes(_handlers, lambda: Maskwell.openapi_spec.asdict()), path="/")
 class Maskwell:
-    """Classification, question answering and named entities with BERT-family models."""
+    """Classification, question answering, named entities and generation with BERT-family models."""
 
     def __init__(self) -> None:
         try:
@@ -77,16 +86,26 @@ class Maskwell:
         """The named entities of a text, as slices of it."""
         return await self._answer("ner", text, **rest)
 
+    @bentoml.api(input_spec=GenerateRequest)
+    async def generate(self, text: str, **rest: Any) -> Generated:
+        """A translation, a summary or a reply."""
+        return await self._answer("generate", text, **rest)
+
     @bentoml.on_shutdown
     def close(self) -> None:
         self.handlers.close()
 
-    async def _answer(self, route: str, item: Any, model: str | None, **parameters: Any) -> Any:
+    async def _answer(
+        self, route: str, item: Any, model: str | None, stream: bool = False, **parameters: Any
+    ) -> Any:
         # A finished Response, because BentoML would rewrite the status and body of an exception.
         try:
             predictor = self.handlers.find_for_route(route, model)
+            request = Maskwell.context.request
+            if stream:
+                return await reply_with_stream(request, self.handlers, predictor, item, parameters)
             work = self.handlers.predict(predictor, [item], parameters)
-            [result] = await unless_disconnected(Maskwell.context.request, work)
+            [result] = await unless_disconnected(request, work)
             return reply(predictor, result)
         except Exception as error:
             return reply_to_error(error)

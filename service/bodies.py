@@ -66,9 +66,11 @@ class CheckBodies:
         )
 
 
-def parse_inference_body(body: bytes) -> tuple[Any, dict[str, Any]]:
-    """The inputs and the parameters."""
+def parse_inference_body(body: bytes) -> tuple[Any, dict[str, Any], bool]:
+    """The inputs, the parameters, and whether to stream."""
     content = _parse_object(body, _INFERENCE_SHAPE)
+    if not isinstance(is_stream := content.pop("stream", False), bool | None):
+        raise MalformedRequestError(f"'stream' is {kind_of(is_stream)}; write true or false")
     beside = {name: content.pop(name) for name in _BESIDE_INPUTS if name in content}
     if unknown := [name for name in content if name not in ("inputs", "parameters")]:
         raise MalformedRequestError(f"unknown field {quote_all(unknown, 3)}; {_INFERENCE_SHAPE}")
@@ -77,7 +79,7 @@ def parse_inference_body(body: bytes) -> tuple[Any, dict[str, Any]]:
     parameters = content.get("parameters")
     if not isinstance(parameters, dict | None):
         raise MalformedRequestError(f"'parameters' is {kind_of(parameters)}; {_INFERENCE_SHAPE}")
-    return content["inputs"], beside | (parameters or {})
+    return content["inputs"], beside | (parameters or {}), bool(is_stream)
 
 
 def _checked_typed_body(body: bytes, schema: type[Parameters]) -> bytes:

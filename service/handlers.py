@@ -3,14 +3,17 @@
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from ..runtime import Predictor, load
 from ..runtime.errors import OverloadedError, UnknownModelError
 from ..runtime.repository import Repository
 from ..tasks.errors import InputError, LimitError, quote
+from ..tasks.generation import GenerationParameters
 from .errors import DeadlineError
 from .settings import ServerSettings
+from .streaming import Tokens
 
 T = TypeVar("T")
 
@@ -19,6 +22,7 @@ ROUTE_TASKS = {
     "classify": ("classification", "multi-label", "regression"),
     "qa": ("qa",),
     "ner": ("ner",),
+    "generate": ("generation",),
 }
 # Up to here, tokenising takes about a millisecond, and a thread would cost more than it saves.
 _INLINE_CHARS = 4096
@@ -61,7 +65,11 @@ class Handlers:
         return model
 
     async def predict(
-        self, model: Predictor, inputs: Sequence[Any], parameters: Mapping[str, Any]
+        self,
+        model: Predictor,
+        inputs: Sequence[Any],
+        parameters: Mapping[str, Any],
+        listener: Callable[[int], None] | None = None,
     ) -> list[Any]:
         """One result per input. Cancelling the call takes its work out of the queue."""
         settings, pipeline = self._settings, model.pipeline
@@ -89,6 +97,7 @@ class Handlers:
                     )
                 finally:
                     self._waiting_chars -= chars
+                request = replace(request, listener=listener)
                 logits = await asyncio.wrap_future(pipeline.submit(request, wait=False))
                 return await on(self._decoding, pipeline.decode, request, logits)
         except TimeoutError:
@@ -96,6 +105,28 @@ class Handlers:
                 f"there was no result within {settings.timeout_s:g} s; send less at once, or "
                 "retry when the server is less busy"
             ) from None
+
+    async def stream(self, model: Predictor, item: Any, parameters: Mapping[str, Any]) -> Tokens:
+        """Closing it takes its work out of the batch."""
+        if model.task != "generation" or isinstance(item, list):
+            raise InputError("a stream is of one input to a generation model; leave out stream")
+        chosen = GenerationParameters.parse(parameters).model_dump(exclude_none=True)
+        if chosen.setdefault("num_beams", 1) > 1:
+            raise InputError("beam search has no text until it ends; leave out num_beams or stream")
+        loop = asyncio.get_running_loop()
+        tokens: asyncio.Queue[int | None] = asyncio.Queue()
+
+        def listener(token: int) -> None:
+            loop.call_soon_threadsafe(tokens.put_nowait, token)
+
+        work = asyncio.ensure_future(self.predict(model, [item], chosen, listener))
+        work.add_done_callback(lambda _: tokens.put_nowait(None))
+        try:
+            while (token := await tokens.get()) is not None:
+                yield token
+            yield work.result()[0]
+        finally:
+            work.cancel()
 
     def close(self) -> None:
         for thread in (self._tokenising, self._decoding):
@@ -113,7 +144,7 @@ def describe(model: Predictor) -> dict[str, Any]:
         "precision": model.manifest.precision,
         "runner": model.pipeline.runner.name,
         **settings.model_dump(
-            include={"max_length", "labels", "null_threshold", "mask_token", "width"}
+            include={"max_length", "labels", "null_threshold", "mask_token", "width", "directions"}
         ),
     }
 

@@ -1,8 +1,8 @@
 """The routes in the Hugging Face Inference shape, mounted on the BentoML service."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, TypeVar, cast
 
 from starlette.applications import Starlette
 from starlette.requests import ClientDisconnect, Request
@@ -11,9 +11,11 @@ from starlette.routing import Route
 
 from ..runtime import Predictor
 from ..tasks.errors import quote
+from ..tasks.generation import Generation
 from .bodies import parse_inference_body
 from .errors import error_response, failure, json_response
 from .handlers import ROUTE_TASKS, Handlers, describe
+from .streaming import EventStream
 
 T = TypeVar("T")
 _ROUTES = ["GET /models", "POST /models/NAME", *(f"POST /{route}" for route in ROUTE_TASKS)]
@@ -33,12 +35,14 @@ def build_routes(handlers: Callable[[], Handlers], openapi: Callable[[], Any]) -
             model = handlers().find(request.path_params["name"])
             if request.method != "POST":
                 return reply(model, describe(model))
-            inputs, parameters = parse_inference_body(await request.body())
+            inputs, parameters, is_stream = parse_inference_body(await request.body())
+            if is_stream:
+                return await reply_with_stream(request, handlers(), model, inputs, parameters)
             is_list = isinstance(inputs, list)
             work = handlers().predict(model, inputs if is_list else [inputs], parameters)
             results = await unless_disconnected(request, work)
-            # InferenceClient takes [0] of a classifier's reply, so that one stays wrapped.
-            wrapped = is_list or model.task in ROUTE_TASKS["classify"]
+            # InferenceClient takes [0] of these tasks' replies, so they stay wrapped.
+            wrapped = is_list or model.task in (*ROUTE_TASKS["classify"], "generation")
             return reply(model, results if wrapped else results[0])
         except Exception as error:
             return reply_to_error(error)
@@ -62,8 +66,19 @@ def build_routes(handlers: Callable[[], Handlers], openapi: Callable[[], Any]) -
 
 
 def reply(model: Predictor, content: Any) -> Response:
-    headers = {"X-Model-Name": model.name, "X-Model-Version": str(model.version)}
-    return json_response(content, headers=headers)
+    return json_response(content, headers=_headers(model))
+
+
+async def reply_with_stream(
+    request: Request, handlers: Handlers, model: Predictor, item: Any, parameters: Mapping[str, Any]
+) -> Response:
+    tokens = handlers.stream(model, item, parameters)
+    first = await unless_disconnected(request, anext(tokens))
+    return EventStream(cast(Generation, model.pipeline.task), first, tokens, _headers(model))
+
+
+def _headers(model: Predictor) -> dict[str, str]:
+    return {"X-Model-Name": model.name, "X-Model-Version": str(model.version)}
 
 
 def reply_to_error(error: Exception) -> Response:
@@ -72,7 +87,7 @@ def reply_to_error(error: Exception) -> Response:
     return error_response(error)
 
 
-async def unless_disconnected(request: Request, work: Coroutine[Any, Any, T]) -> T:
+async def unless_disconnected(request: Request, work: Awaitable[T]) -> T:
     """Do `work`, but drop it if the client leaves. The request's body must have been read."""
     task = asyncio.ensure_future(work)
     departure = asyncio.ensure_future(request.receive())  # after the body, only that can come

@@ -3,6 +3,7 @@
 from pydantic import BaseModel, Field
 
 from ..tasks.classification import ClassificationParameters
+from ..tasks.generation import GenerationParameters
 from ..tasks.ner import NerParameters
 from ..tasks.qa import QaParameters
 from ..tasks.validation import Parameters
@@ -36,10 +37,16 @@ class NerRequest(NerParameters, _Text):
     model: str | None = _MODEL
 
 
+class GenerateRequest(GenerationParameters, _Text):
+    stream: bool = Field(default=False, description="Reply with server-sent events.")
+    model: str | None = _MODEL
+
+
 TYPED_REQUESTS: dict[str, type[Parameters]] = {
     "/classify": ClassifyRequest,
     "/qa": QaRequest,
     "/ner": NerRequest,
+    "/generate": GenerateRequest,
 }
 
 
@@ -56,6 +63,14 @@ class Answer(BaseModel):
     end: int
     no_answer: bool
     null_margin: float
+    truncated: bool = False
+
+
+class Generated(BaseModel):
+    generated_text: str
+    summary_text: str | None = None
+    translation_text: str | None = None
+    finish_reason: str | None = Field(default=None, description="'length', if it ran out of room.")
     truncated: bool = False
 
 

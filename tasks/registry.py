@@ -5,6 +5,7 @@ from .choice import MultipleChoice
 from .classification import Classification
 from .features import Features
 from .fill_mask import FillMask
+from .generation import Generation
 from .ner import Ner
 from .qa import QuestionAnswering
 from .settings import (
@@ -12,6 +13,7 @@ from .settings import (
     ClassificationSettings,
     FeatureSettings,
     FillMaskSettings,
+    GenerationSettings,
     NerSettings,
     QaSettings,
     TaskName,
@@ -22,8 +24,8 @@ from .tokens import TextEncoder
 
 def new_settings(task: TaskName, max_length: int, labels: tuple[str, ...] = ()) -> TaskSettings:
     """A task's usual settings. Regression needs no labels, and QA and choices take none."""
-    if task == "features" or task == "fill-mask":
-        raise ValueError(f"the settings of {task} depend on the encoder")
+    if task == "features" or task == "fill-mask" or task == "generation":
+        raise ValueError(f"the settings of {task} depend on the model")
     if task == "multiple-choice":
         return ChoiceSettings(max_length=max_length)
     if task == "qa":
@@ -46,4 +48,6 @@ def build_task(settings: TaskSettings, encoder: TextEncoder) -> AnyTask:
         return Features(settings, encoder)
     if isinstance(settings, FillMaskSettings):
         return FillMask(settings, encoder)
+    if isinstance(settings, GenerationSettings):
+        return Generation(settings, encoder)
     return Classification(settings, encoder)

@@ -13,14 +13,19 @@ TaskName = Literal[
     "qa",
     "features",
     "fill-mask",
+    "generation",
 ]
 #: Which of an encoder's layers make a token's features.
 Layers = Literal["last", "second-to-last", "weighted-sum", "last-four"]
+Use = Literal["text", "summary", "translation"]
+MOST_BEAMS = 8
 
 
-class _Settings(BaseModel):
+class _Frozen(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
+
+class _Settings(_Frozen):
     max_length: int = Field(gt=0, description="Most tokens that the model reads at once.")
     overlap: int = Field(default=128, ge=0, description="Tokens shared by adjacent windows.")
 
@@ -61,11 +66,47 @@ class QaSettings(_Settings):
     null_threshold: float = 0.0
 
 
+class SpecialTokens(_Frozen):
+    start: int = Field(ge=0, description="What the decoder reads first.")
+    end: int = Field(ge=0)
+    forced_first: int | None = None
+    forced_last: int | None = None
+
+
+class DecodingDefaults(_Frozen):
+    """Under transformers' names, and with its defaults."""
+
+    max_new_tokens: int = Field(gt=0)
+    min_new_tokens: int = 0
+    num_beams: int = Field(default=1, gt=0)
+    length_penalty: float = 1.0
+    early_stopping: bool | Literal["never"] = False
+    no_repeat_ngram_size: int = 0
+    do_sample: bool = False
+    temperature: float = Field(default=1.0, gt=0)
+    top_k: int = 50
+    top_p: float = 1.0
+
+
+class GenerationSettings(_Settings):
+    task: Literal["generation"] = "generation"
+    special: SpecialTokens
+    defaults: DecodingDefaults
+    cache: tuple[int, int, int] = Field(description="The decoder's layers, heads and head size.")
+    use: Use = "text"
+    languages: tuple[str, ...] = Field(default=(), description="Those that have an embedding.")
+    directions: tuple[tuple[str, str], ...] = Field(default=(), description="The usual one first.")
+
+    def language_row(self, language: str) -> int:
+        return self.languages.index(language) if self.languages else 0
+
+
 TaskSettings = Annotated[
     ClassificationSettings
     | ChoiceSettings
     | FeatureSettings
     | FillMaskSettings
+    | GenerationSettings
     | NerSettings
     | QaSettings,
     Field(discriminator="task"),

@@ -89,8 +89,8 @@ class TextEncoder:
             ids = self.encode(text).ids
         return ids[-count:]
 
-    def decode(self, ids: Sequence[int]) -> str:
-        text: str = self._tokenizer.decode(ids, skip_special_tokens=False)
+    def decode(self, ids: Sequence[int], *, skip_special: bool = False) -> str:
+        text: str = self._tokenizer.decode(ids, skip_special_tokens=skip_special)
         return text
 
     def decode_onward(self, token: int) -> str:

@@ -47,4 +47,5 @@ def base(tmp_path_factory):
 
     folder = tmp_path_factory.mktemp("base")
     tiny.save_checkpoint(folder, initializer_range=0.05).bert.save_pretrained(folder)
+    (folder / "tokenizer_config.json").write_text('{"do_lower_case": false}')
     return folder

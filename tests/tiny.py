@@ -4,7 +4,15 @@ from collections import Counter
 from functools import cache
 from importlib.resources import files
 
-from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
+from tokenizers import (
+    Tokenizer,
+    decoders,
+    models,
+    normalizers,
+    pre_tokenizers,
+    processors,
+    trainers,
+)
 
 from maskwell.tasks.tokens import TextEncoder
 
@@ -112,4 +120,31 @@ def save_checkpoint(folder, task="classification", family="bert", **overrides):
                 parameter += 0.1 * torch.randn_like(parameter)
     model.save_pretrained(folder)
     tokenizer(kind).save(str(folder / "tokenizer.json"))
+    return model
+
+
+def save_bart(folder, decoding=None, **overrides):
+    """Write a BART to `folder`, and return its torch model. Its texts end at varied lengths."""
+    import torch
+    import transformers
+
+    words = tokenizer("byte-level")
+    words.decoder = decoders.ByteLevel()
+    shape = {"d_model": 32, "max_position_embeddings": 256, "init_std": 0.3}
+    for side in ("encoder", "decoder"):
+        shape |= {f"{side}_layers": 2, f"{side}_attention_heads": 4, f"{side}_ffn_dim": 48}
+    config = transformers.BartConfig(vocab_size=words.get_vocab_size(), **shape | overrides)
+    torch.manual_seed(0)
+    model = transformers.BartForConditionalGeneration(config).eval()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.ndim == 1:
+                parameter += 0.1 * torch.randn_like(parameter)
+        model.final_logits_bias += 0.1 * torch.randn_like(model.final_logits_bias)
+        ids = torch.randint(5, config.vocab_size, (32, 16))
+        logits = model(ids, decoder_input_ids=ids).logits
+        model.final_logits_bias[0, 2] += (logits.amax(-1) - logits[..., 2]).quantile(0.15)
+    model.generation_config.update(**{"max_length": 30} | (decoding or {}))
+    model.save_pretrained(folder)
+    words.save(str(folder / "tokenizer.json"))
     return model

@@ -65,6 +65,8 @@ def analyse(task: AnyTask, examples: Sequence[Example], results: Sequence[Any]) 
             _add_labels(analysis, example, task.choice(result), result)
         elif task.settings.task == "multiple-choice":
             _add_choice(analysis, example, result)
+        elif task.settings.task == "generation":
+            _add_text(analysis, example, result["generated_text"])
         else:
             _add_entities(analysis, example, result)
     return analysis
@@ -95,6 +97,14 @@ def _add_choice(analysis: Analysis, example: Example, result: Any) -> None:
     if chosen is not right:
         severity, shown = chosen["score"] - right["score"], (right["choice"], chosen["choice"])
         analysis.mistakes.append(Mistake(severity, example.place, _text(example), *shown))
+
+
+def _add_text(analysis: Analysis, example: Example, text: str) -> None:
+    if text not in example.target:
+        missed = 100 - squad_metrics.squad_scores([example.target], [text])["f1"]  # shared words
+        analysis.mistakes.append(
+            Mistake(missed, example.place, example.input, example.target[0], text)
+        )
 
 
 def _add_entities(analysis: Analysis, example: Example, result: Any) -> None:

@@ -12,6 +12,7 @@ from torch import nn
 
 from ..checkpoints.config import DOCUMENTS_KEY, THRESHOLD_KEY
 from ..tasks.base import Example, Scores
+from ..tasks.generation import Generation
 from ..tasks.progress import Progress
 from ..tasks.readers.options import ReadOptions
 from ..tasks.settings import TaskName
@@ -19,10 +20,15 @@ from .analysis import analyse
 from .curves import CURVES_FOLDER
 from .data import TrainingData, load_data
 from .epochs import Epochs
+from .generation.data import load_pairs
+from .generation.model import Seq2Seq
+from .generation.objective import GenerationObjective
+from .generation.start import Seq2SeqBase, as_seq2seq, load_seq2seq, save_seq2seq
 from .loop import Selection, best_epoch, train
 from .objective import TaskObjective
 from .pretrained import (
     Base,
+    check_is_encoder,
     load_encoder,
     load_model,
     load_tagger,
@@ -68,7 +74,13 @@ def finetune(
     with claiming_output(output), accelerating(recipe, threads) as accelerator:
         with accelerator.local_main_process_first():  # one download per machine
             base = open_base(source)
-        data = load_data(task, base, train_path, dev_path, reading, progress, recipe)
+        if task == "generation":
+            languages = recipe.languages if recipe.languages and recipe.is_two_way else ()
+            base = as_seq2seq(base, languages, dropout=recipe.dropout)
+            data = load_pairs(base, train_path, dev_path, reading, progress, recipe)
+        else:
+            check_is_encoder(base.source, base.config)
+            data = load_data(task, base, train_path, dev_path, reading, progress, recipe)
         trials = _plan(base, data, recipe)
         first = trials[0].schedule
         rates = ", ".join(f"{rate:g}" for rate in recipe.learning_rates_for(base.config))
@@ -91,7 +103,7 @@ def finetune(
 
 def _plan(base: Base, data: TrainingData, recipe: Recipe) -> list[Trial]:
     label_count = len(getattr(data.task.settings, "labels", ()))
-    epochs = recipe.epochs_for(len(data.items), label_count)
+    epochs = recipe.epochs_for(len(data.items), label_count, base.config)
     shared = {"task": data.task.settings.task, "model": base.source.name, "data": _digest(data)}
     trials = []
     for rate in recipe.learning_rates_for(base.config):
@@ -118,6 +130,12 @@ class _Job:
     ) -> None:
         self._base, self._data, self._recipe = base, data, recipe
         self._accelerator, self._output, self._progress = accelerator, output, progress
+        self._objective: TaskObjective | GenerationObjective
+        if isinstance(data.task, Generation):
+            self._objective = GenerationObjective(
+                data.task, data.items, data.dev, recipe, accelerator.device
+            )
+            return
         self._objective = TaskObjective(data.task, data.items, data.dev, accelerator.device)
         if recipe.frozen:
             self._objective.pack = FeatureStore(
@@ -166,7 +184,9 @@ class _Job:
         extra: dict[str, Any] = {DOCUMENTS_KEY: True} if self._recipe.document_context else {}
         if task.settings.task == "qa":
             extra[THRESHOLD_KEY] = scores["null_threshold"]
-        if self._recipe.frozen:
+        if isinstance(model, Seq2Seq) and isinstance(self._base, Seq2SeqBase):
+            save_seq2seq(model, self._base, task.settings, output)
+        elif self._recipe.frozen:
             save_tagger(model, self._recipe.frozen, task.settings.labels, self._base, output, extra)
         else:
             save_model(model.pretrained, self._base, output, extra)
@@ -174,6 +194,8 @@ class _Job:
         return Outcome(best + 1, scores, self._data.dev)
 
     def _new_model(self) -> nn.Module:
+        if isinstance(self._base, Seq2SeqBase):
+            return load_seq2seq(self._base)
         settings, keep_head = self._data.task.settings, self._data.keeps_head
         if self._recipe.frozen:
             return load_tagger(

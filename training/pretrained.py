@@ -1,7 +1,7 @@
 """Loading a checkpoint for training, and saving the result as an ordinary Hugging Face folder."""
 
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,13 +16,14 @@ from ..checkpoints.config import (
     TAGGER_KEY,
     THRESHOLD_KEY,
     ModelConfig,
+    Seq2SeqConfig,
     TaggerConfig,
     read_config,
     saved_head,
     task_settings,
 )
 from ..checkpoints.families import Head
-from ..checkpoints.source import Source, find_source
+from ..checkpoints.source import CheckpointError, Source, find_source
 from ..checkpoints.tokenizer import load_tokenizer
 from ..checkpoints.weights import Weights
 from ..tasks.settings import Layers, TaskSettings
@@ -61,14 +62,22 @@ def open_base(name: str) -> Base:
     config = read_config(source)
     tokenizer = load_tokenizer(source, config.family)
     weights = Weights(source, config)
-    head = saved_head(config)
+    head = None if isinstance(config, Seq2SeqConfig) else saved_head(config)
     settings = task_settings(config, head, len(weights.classifier(head).bias)) if head else None
     return Base(source, config, tokenizer, settings)
 
 
+def check_is_encoder(source: Source, config: ModelConfig) -> None:
+    if isinstance(config, Seq2SeqConfig):
+        raise CheckpointError(
+            f"{source.name} is an encoder-decoder, which suits only --task generation and "
+            "--method mass with --model; choose a BERT-family encoder"
+        )
+
+
 def load_pretrained(base: Base, auto_class: Any, **changes: Any) -> Any:
     """The checkpoint as a transformers model, less what we recorded about its old head."""
-    _silence_transformers()
+    silence_transformers()
     config = transformers.AutoConfig.from_pretrained(base.source.folder)
     for name in (TAGGER_KEY, DOCUMENTS_KEY, THRESHOLD_KEY):
         vars(config).pop(name, None)
@@ -128,7 +137,7 @@ def save_tagger(
     save_model(pretrained, base, folder, extra_config)
 
 
-def _silence_transformers() -> None:
+def silence_transformers() -> None:
     transformers.logging.set_verbosity_error()  # its report on a new head reads like a fault
     transformers.logging.disable_progress_bar()
 
@@ -138,13 +147,21 @@ def _label_maps(labels: Sequence[str]) -> dict[str, Any]:
     return {"id2label": dict(enumerate(labels)), "label2id": ids}
 
 
-def save_model(pretrained: Any, base: Base, folder: Path, extra_config: dict[str, Any]) -> None:
+def save_model(
+    pretrained: Any,
+    base: Base,
+    folder: Path,
+    extra_config: dict[str, Any],
+    extra_files: Mapping[str, str] | None = None,
+) -> None:
     """config.json arrives last, so a folder that has one is complete."""
-    _silence_transformers()
+    silence_transformers()
     with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as draft:
         pretrained.config.update(extra_config)
         pretrained.save_pretrained(draft)
         base.tokenizer.save(f"{draft}/tokenizer.json")
+        for name, text in (extra_files or {}).items():
+            Path(draft, name).write_text(text, "utf-8")
         for name in TOKENIZER_OPTIONS:
             if (base.source.folder / name).is_file():
                 Path(draft, name).write_bytes((base.source.folder / name).read_bytes())

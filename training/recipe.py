@@ -16,9 +16,9 @@ from pydantic import (
     ValidationError,
 )
 
-from ..checkpoints.config import ModelConfig
+from ..checkpoints.config import ModelConfig, Seq2SeqConfig
 from ..tasks.errors import InputError, explain, quote_all
-from ..tasks.settings import Layers, TaskName
+from ..tasks.settings import MOST_BEAMS, Layers, TaskName, Use
 
 _USUAL_EPOCHS = 3
 _MOST_EPOCHS = 20
@@ -29,7 +29,15 @@ _SEARCH_FACTORS = (2 / 3, 1, 4 / 3, 5 / 3)  # the paper's 2e-5 to 5e-5, around 3
 _DOCUMENTS_PER_BATCH = 4
 _TAGGER_EPOCHS = 5
 _TAGGER_RATE = 1e-3
+_SMALL_WIDTH = 512
+_SMALL_GENERATOR_EPOCHS = 10
+_GENERATION_BETAS = (0.9, 0.98)
+_FOR_GENERATION = {
+    *("languages", "both_directions", "back_translation"),
+    *("label_smoothing", "dropout", "num_beams", "use"),
+}
 _Share = Annotated[float, Field(ge=0, lt=1)]
+_Language = Annotated[str, Field(pattern=r"^[\w-]+$")]
 
 
 class LoopSettings(BaseModel):
@@ -96,17 +104,39 @@ class Recipe(LoopSettings):
     frozen: Layers | None = None
     document_context: bool = False
 
+    languages: tuple[_Language, _Language] | None = None  # of the source and of the target
+    both_directions: bool = False
+    back_translation: bool = False
+    label_smoothing: _Share = 0.1
+    dropout: _Share | None = None  # by default, the checkpoint's
+    num_beams: int = Field(default=4, ge=1, le=MOST_BEAMS)  # on dev, and saved as the default
+    use: Use | None = None
+
+    @property
+    def is_two_way(self) -> bool:
+        return self.both_directions or self.back_translation
+
     def for_task(self, task: TaskName) -> Self:
+        if task != "generation" and (given := self.model_fields_set & _FOR_GENERATION):
+            raise InputError(f"{min(given)} is for --task generation; leave it out")
+        if self.is_two_way and len(set(self.languages or ())) < 2:
+            raise InputError("two directions need two languages; name them: --languages en,de")
+        if task == "generation" and "betas" not in self.model_fields_set:
+            self = self.model_copy(update={"betas": _GENERATION_BETAS})
         if task != "ner" and (self.frozen or self.document_context):
             raise InputError("frozen and document_context are for --task ner; leave them out")
         if self.document_context and "batch_size" not in self.model_fields_set:
             return self.model_copy(update={"batch_size": _DOCUMENTS_PER_BATCH})
         return self
 
-    def epochs_for(self, item_count: int, label_count: int) -> int:
+    def epochs_for(
+        self, item_count: int, label_count: int, config: ModelConfig | None = None
+    ) -> int:
         steps_per_epoch = math.ceil(item_count / self.batch_size)
         needed = math.ceil(max(_ENOUGH_STEPS, _STEPS_PER_LABEL * label_count) / steps_per_epoch)
         usual = _TAGGER_EPOCHS if self.frozen else _USUAL_EPOCHS
+        if isinstance(config, Seq2SeqConfig) and config.hidden_size <= _SMALL_WIDTH:
+            usual = _SMALL_GENERATOR_EPOCHS
         return self.epochs or min(max(needed, usual), _MOST_EPOCHS)
 
     def learning_rates_for(self, config: ModelConfig) -> list[float]:
@@ -117,6 +147,11 @@ class Recipe(LoopSettings):
 
 
 def usual_rate(config: ModelConfig) -> float:
-    """The paper's 3e-5 for BERT-base, rising for smaller models to about 4e-4 for BERT-Tiny."""
+    """The paper's 3e-5 for BERT-base, rising for smaller models to about 4e-4 for BERT-Tiny.
+
+    An encoder-decoder gets about 3e-5 at BART-large's width, and 1e-3 at a quarter of it.
+    """
+    if isinstance(config, Seq2SeqConfig):
+        return float(f"{min(1e-3 * (256 / config.hidden_size) ** 2.5, 2e-3):.2g}")
     scale = (768 / config.hidden_size) ** 1.25 * (12 / config.num_hidden_layers) ** 0.25
     return float(f"{3e-5 * scale:.2g}")

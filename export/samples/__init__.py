@@ -25,6 +25,8 @@ def builtin_inputs(settings: TaskSettings, use: Use) -> list[Any]:
     if settings.task == "ner":
         return contexts + remarks[::4]
     sentences = [part for context in contexts for part in re.split(r"(?<=\w\w\.) ", context)]
+    if settings.task == "generation":
+        return sentences[::2] if settings.use == "translation" else contexts
     if settings.task == "features":
         return [*remarks, *sentences, *contexts[::4]]
     if settings.task == "fill-mask":
@@ -47,7 +49,7 @@ def builtin_inputs(settings: TaskSettings, use: Use) -> list[Any]:
 
 def stored_probes(settings: TaskSettings) -> list[list[str]]:
     """A few texts and pairs for the manifest, which must hold none of the user's own."""
-    count = 2 if settings.task in ("qa", "ner", "features") else 12  # a row for every token
+    count = 2 if settings.task in ("qa", "ner", "features", "generation") else 12  # many rows
     inputs = builtin_inputs(settings, "probes")
     chosen = inputs[:: len(inputs) // count][:count]
     if settings.task == "multiple-choice":

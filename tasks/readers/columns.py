@@ -21,6 +21,7 @@ _INPUTS = {
     "ner": f"text+spans text+entities tokens words {_TEXTS}",
     "multiple-choice": "context+question article+question passage+question sent1+sent2 "
     f"context ctx startphrase premise question {_TEXTS}",
+    "generation": f"source src dialogue article document context prompt {_TEXTS}",
     "features": _TEXTS,
     "fill-mask": _TEXTS,
     "classification": f"{_PAIRS} {_TEXTS}",
@@ -29,6 +30,8 @@ _TARGETS = {
     "qa": "answers answer answertext",
     "ner": "spans entities tags nertags labels label",
     "multiple-choice": "label answer answerkey correct gold target",
+    "generation": "target tgt summary summary1+summary2+summary3 highlights response translation "
+    "output",
     "regression": "label score target similarity rating",
     "classification": "label labels goldlabel category class intent sentiment target quality "
     "isduplicate tags",
@@ -42,7 +45,7 @@ _HALF_A_PAIR = re.compile(r"premise|hypothesis|textpair|\D+[12]")
 
 class Columns(NamedTuple):
     inputs: tuple[str, ...]  # one text, a pair, or a question and its context
-    targets: tuple[str, ...]  # none if unlabelled; several for one 0/1 column per label
+    targets: tuple[str, ...]  # none if unlabelled; several for 0/1 columns, or for references
     choices: tuple[str, ...] = ()
 
     def describe(self) -> str:
@@ -83,7 +86,7 @@ def choose_columns(
 ) -> Columns:
     header, task = _Header(names, settings.task), settings.task
     targets = header.usual(_TARGETS)
-    if options.label_column and task == "multi-label":
+    if options.label_column and task in ("multi-label", "generation"):
         targets = header.given_list(options.label_column)
     elif options.label_column:
         targets = (header.given(options.label_column),)

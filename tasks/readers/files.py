@@ -134,6 +134,10 @@ def _pick(fields: dict[str, Any], columns: Columns, settings: TaskSettings) -> t
         choices = read_choices([fields[name] for name in columns.choices])
         item = {"context": "", **dict(zip(("context", "question"), texts, strict=False))}
         return item | {"choices": choices}, Answered(choices, label)
+    if settings.task == "generation":  # a source may be a list of sentences or turns
+        parts = [part for text in texts for part in (text if isinstance(text, list) else [text])]
+        source = " ".join(check_text(part, "the source") for part in parts)
+        return source, list(labels.values()) if len(labels) > 1 else label
     if settings.task == "ner":
         words = unpack_json(texts[0])
         if not isinstance(words, list):

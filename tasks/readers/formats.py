@@ -5,6 +5,7 @@ from pathlib import Path
 
 from ..errors import DataError
 from ..settings import TaskSettings
+from .aligned import read_aligned, split_aligned
 from .columns import choose_columns
 from .conll import looks_like_conll, read_conll
 from .json_files import is_json_lines, read_json, read_json_lines
@@ -32,6 +33,9 @@ def read_records(
     check_header: CheckHeader,
     notify: Notify,
 ) -> Iterator[Record]:
+    if settings.task == "generation" and (aligned := split_aligned(path)):
+        yield from read_aligned(aligned, options.encoding, notify)
+        return
     checker = check_header if options.header else None
     file, sheet = split_sheet(path)
     binary = binary_format(file)

@@ -6,12 +6,13 @@ from collections.abc import Callable, Sequence
 from itertools import zip_longest
 from typing import Any
 
-from ..errors import DataError, quote, quote_all
+from ..errors import DataError, InputError, quote, quote_all
 from ..ner import TaggedWords
 from ..qa import Gold
 from ..settings import NerSettings, TaskSettings
 from ..tags import OUTSIDE, chunk_tags, detect_scheme, split_tag
-from .cells import as_index, fold_label, unpack_json
+from ..validation import check_text
+from .cells import as_index, fold_label, is_strings, unpack_json
 from .choices import choice_converter
 from .entities import Tagged
 from .options import Notify
@@ -26,6 +27,8 @@ def target_converter(settings: TaskSettings, values: Sequence[Any], notify: Noti
     if isinstance(settings, NerSettings):
         _check_tags(values, settings.labels, notify)
         return lambda value: _tagged_words(value, settings.labels)
+    if settings.task == "generation":
+        return _references
     if settings.task == "regression":
         return _number
     if settings.task == "multiple-choice":
@@ -99,6 +102,17 @@ def _number(value: Any) -> float:
     except ValueError:
         pass
     raise DataError(f"{quote(value)} is not a plain number; write it like 3.25 or 1200")
+
+
+def _references(value: Any) -> list[str]:
+    value = unpack_json(value) if isinstance(value, str) and value.startswith("[") else value
+    texts = [each for each in (value if isinstance(value, list) else [value]) if each is not None]
+    if not is_strings(texts) or not any(text.strip() for text in texts):
+        raise DataError(f"the target is {quote(value)}; give a text, or a list of texts")
+    try:
+        return [check_text(text, "the target").strip() for text in texts if text.strip()]
+    except InputError as error:
+        raise DataError(str(error)) from None
 
 
 def _gold_answers(value: Any) -> list[Gold]:

@@ -78,6 +78,12 @@ class Corpus:
             cuts = np.linspace(0, count, _LEAST_DOCUMENTS + 1).astype(np.int64)
             self.documents = np.union1d(self.documents, cuts)
 
+    def describe(self) -> str:
+        return (
+            f"{len(self.documents) - 1:,} documents, {len(self.sentences) - 1:,} sentences and "
+            f"{len(self.tokens):,} tokens; {len(self.split()[1].runs):,} documents are held out"
+        )
+
     def bounds(self, document: int) -> list[int]:
         """Where each of its sentences starts, and where the last one ends."""
         first, stop = self.documents[document : document + 2]

@@ -24,16 +24,15 @@ class Masker:
     """
 
     def __init__(self, tokenizer: Tokenizer, mask_id: int, recipe: PretrainingRecipe) -> None:
-        self._mask_id, self._recipe = mask_id, recipe
+        self.mask_id, self._recipe = mask_id, recipe
         self._as_roberta = recipe.method == "roberta"
         vocabulary = tokenizer.get_vocab()
         size = max(vocabulary.values()) + 1
         self._is_boundary = np.zeros(size, bool)
         self._is_boundary[TextEncoder(tokenizer).pair.fill([], []).ids] = True
         specials = [i for i, each in tokenizer.get_added_tokens_decoder().items() if each.special]
-        unused = (
-            [*specials, mask_id, *np.flatnonzero(self._is_boundary)] if self._as_roberta else []
-        )
+        unused = [*specials, mask_id, *np.flatnonzero(self._is_boundary)]
+        unused = unused if recipe.method in ("roberta", "mass") else []
         self._replacements = np.setdiff1d(list(vocabulary.values()), unused).astype(np.int64)
 
         is_wordpiece = isinstance(tokenizer.model, models.WordPiece)
@@ -56,13 +55,19 @@ class Masker:
 
         fates = chance.random(len(ids) + 1)
         fates = fates[words[positions] if recipe.whole_words and self._as_roberta else positions]
-        hidden = ids.copy()
-        hidden[positions[fates < recipe.mask_share]] = self._mask_id
+        return Masked(self.hide(ids, positions, fates, chance), positions, ids[positions])
+
+    def hide(
+        self, ids: Ids, positions: Ids, fates: NDArray[np.float64], chance: np.random.Generator
+    ) -> Ids:
+        """Each position's fate, from 0 to 1, has it masked, kept or replaced."""
+        recipe, hidden = self._recipe, ids.copy()
+        hidden[positions[fates < recipe.mask_share]] = self.mask_id
         swapped = positions[fates >= 1 - recipe.random_share]
         hidden[swapped] = self._replacements[
             chance.integers(len(self._replacements), size=len(swapped))
         ]
-        return Masked(hidden, positions, ids[positions])
+        return hidden
 
 
 def _whole_words(

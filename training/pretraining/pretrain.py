@@ -12,7 +12,7 @@ from ...tasks.readers.corpus import CorpusOptions
 from ...tasks.tokens import TextEncoder
 from ..curves import CURVES_FOLDER
 from ..loop import train
-from ..pretrained import Base, open_base
+from ..pretrained import Base, check_is_encoder, open_base
 from ..run_state import STATE_FILE
 from ..workspace import (
     accelerating,
@@ -23,11 +23,12 @@ from ..workspace import (
 )
 from .corpus import Corpus, CorpusText, tokenise
 from .masking import Masker
+from .mass import set_up_mass
 from .objective import PretrainingObjective
 from .recipe import PretrainingRecipe
 from .samples import Samples
 from .schedule import Phase, Steps
-from .start import load_model, new_base, save
+from .start import Setup, load_model, new_base, save
 
 _MOSTLY_RANDOM = 0.9
 
@@ -44,22 +45,19 @@ def pretrain(
     threads: int,
 ) -> tuple[Scores, Scores] | None:
     """Held-out scores before and after. Under torchrun, only the main process returns them."""
-    text = CorpusText(paths, reading, progress)
+    set_up = set_up_mass if recipe.method == "mass" else _set_up_encoder
     cache = cache or output / f"{STATE_FILE}.cache"
     with claiming_output(output), accelerating(recipe, threads) as accelerator:
         with accelerator.main_process_first():  # the others then find all of it in the cache
-            base = open_base(source) if source else new_base(recipe, text, cache, progress)
-            corpus = tokenise(text, base.tokenizer, cache, progress)
-            objective, phases = plan(base, corpus, recipe, accelerator.device, progress)
-        torch.manual_seed(recipe.seed)
-        model = load_model(base, recipe, progress, is_new=not source).to(accelerator.device)
-        schedule = Steps(recipe, recipe.peak_rate(base.config, is_new=not source), phases)
+            setup = set_up(source, paths, recipe, reading, cache, accelerator.device, progress)
+        base, objective, model = setup.base, setup.objective, setup.model.to(accelerator.device)
+        schedule = Steps(recipe, recipe.peak_rate(base.config, is_new=not source), setup.phases)
         before = objective.dev_scores(model)
         progress.note(
             f"Training {base.source.name} at a learning rate of {schedule.peak_rate:g}, "
             f"{describe_hardware(accelerator)}. Dev perplexity starts at {before['perplexity']:.2f}"
         )
-        identity = {"model": base.source.name, "data": corpus.digest, **recipe.identity()}
+        identity = {"model": base.source.name, "data": setup.digest, **recipe.identity()}
         identity["learning_rate"] = schedule.peak_rate
         state = train(
             model,
@@ -78,19 +76,38 @@ def pretrain(
 
     scores = [before, *state.dev_scores]
     write_record(output, settings=identity, dev_scores=scores, losses=state.losses)
-    save(model.cpu(), base, output, recipe)
+    model.cpu()
+    setup.save(output)
     remove_state(output)
     return before, scores[-1]
+
+
+def _set_up_encoder(
+    source: str | None,
+    paths: Sequence[Path],
+    recipe: PretrainingRecipe,
+    reading: CorpusOptions,
+    cache: Path,
+    device: torch.device,
+    progress: Progress,
+) -> Setup:
+    text = CorpusText(paths, reading, progress)
+    base = open_base(source) if source else new_base(recipe, text, cache, progress)
+    check_is_encoder(base.source, base.config)
+    corpus = tokenise(text, base.tokenizer, cache, progress)
+    objective, phases = plan(base, corpus, recipe, device, progress)
+    torch.manual_seed(recipe.seed)
+    model = load_model(base, recipe, progress, is_new=not source)
+    return Setup(
+        base, corpus.digest, objective, phases, model, lambda to: save(model, base, to, recipe)
+    )
 
 
 def plan(
     base: Base, corpus: Corpus, recipe: PretrainingRecipe, device: torch.device, progress: Progress
 ) -> tuple[PretrainingObjective, list[Phase]]:
     training, held_out = corpus.split()
-    progress.note(
-        f"{len(corpus.documents) - 1:,} documents, {len(corpus.sentences) - 1:,} sentences and "
-        f"{len(corpus.tokens):,} tokens; {len(held_out.runs):,} documents are held out for dev"
-    )
+    progress.note(corpus.describe())
     encoder = TextEncoder(base.tokenizer)
     longest = min(recipe.max_length, base.config.max_length)
     short_steps = round(recipe.short_share * recipe.steps)

@@ -11,9 +11,11 @@ from ...checkpoints.config import ModelConfig
 from ...tasks.errors import InputError
 from ..recipe import LoopSettings, usual_rate
 
-Method = Literal["bert", "roberta", "drbert"]
+Method = Literal["bert", "roberta", "drbert", "mass"]
 Size = Literal["tiny", "mini", "small", "base", "large"]
-SampleFormat = Literal["segment-pair", "sentence-pair", "full-sentences", "doc-sentences"]
+SampleFormat = Literal[
+    "segment-pair", "sentence-pair", "full-sentences", "doc-sentences", "sentences"
+]
 
 #: Layers and width. A head is 64 wide, and the feed-forward block four times the width.
 SHAPES = {
@@ -66,6 +68,10 @@ class PretrainingRecipe(LoopSettings):
     first_unmasked: float = Field(default=0.5, ge=0, le=1)  # in the decoder's first half
     decoder_share: float = Field(default=0.8, ge=0, le=1)
 
+    block_size: PositiveInt | None = None  # MASS hides a span in each block of a long sample
+    scattered: bool = False
+    feed_unmasked: bool = False
+
     @model_validator(mode="after")
     def _check_together(self) -> Self:
         if self.mask_share + self.random_share > 1 + 1e-9:
@@ -77,6 +83,10 @@ class PretrainingRecipe(LoopSettings):
             )
         if self.left_to_right and (self.decoder_layers or self.block_masked):
             raise ValueError("left_to_right masks nothing for a decoder; use --method bert")
+        if self.method == "mass" and (self.has_pairs or self.left_to_right or self.whole_words):
+            raise ValueError("mass has no pair samples, left_to_right or whole_words; leave it out")
+        if self.method != "mass" and (self.block_size or self.scattered or self.feed_unmasked):
+            raise ValueError("block_size, scattered and feed_unmasked are for --method mass")
         return self
 
     @classmethod

@@ -17,7 +17,30 @@ methods:
     bias_correction: true
     decay_from: peak
     max_gradient_norm: null
+  mass:
+    tokenizer: byte-level
+    lowercase: false
+    samples: sentences
+    next_sentence: false
+    masks: dynamic
+    short_share: 0
+    mask_rate: 0.5
+    block_masked: true
+    betas: [0.9, 0.98]
+    bias_correction: true
+    decay_from: peak
 sizes:
+  mass:  # the paper's two summarisation models
+    base: &mass-paper
+      steps: 125000
+      batch_size: 256
+      learning_rate: 5.0e-4
+      warmup: 0.08
+      samples: full-sentences
+      block_size: 64
+      mask_rate: 0.15
+      block_masked: false
+    large: *mass-paper
   bert:
     base: &bert-paper {steps: 1000000, batch_size: 256, learning_rate: 1.0e-4, warmup: 0.01}
     large: *bert-paper

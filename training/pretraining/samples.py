@@ -1,10 +1,10 @@
-"""Which tokens of the corpus make each sample, in the formats of the BERT and RoBERTa papers."""
+"""Which tokens of the corpus make each sample, in the formats of the papers."""
 
 import random
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import accumulate, chain, islice
+from itertools import accumulate, chain, islice, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -93,6 +93,11 @@ def draw_spans(
     corpus: Corpus, part: Part, recipe: PretrainingRecipe, room: int, chance: random.Random
 ) -> Iterator[Spans]:
     """One pass over the part, in samples of at most `room` tokens."""
+    if recipe.samples == "sentences":
+        for document in chain.from_iterable(part.runs):
+            for ends in pairwise(corpus.bounds(document)):
+                yield from _pack(iter([list(ends)]), room)
+        return
     if not recipe.has_pairs:
         for run in part.runs:
             groups = [run] if recipe.samples == "full-sentences" else (range(d, d + 1) for d in run)

@@ -2,29 +2,44 @@
 
 import json
 import shutil
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import transformers
 from safetensors import safe_open
 from safetensors.torch import save_file
 from tokenizers import Tokenizer
+from torch import nn
 
 from ...checkpoints.config import read_config
 from ...checkpoints.families import FAMILIES
 from ...checkpoints.source import Source, find_source
 from ...checkpoints.tokenizer import load_tokenizer
 from ...tasks.progress import Progress
-from ..pretrained import TOKENIZER_OPTIONS, Base, load_pretrained, save_model
+from ..pretrained import TOKENIZER_OPTIONS, Base, check_is_encoder, load_pretrained, save_model
+from ..step import Objective
 from .cache import cached
 from .corpus import CorpusText
 from .model import PretrainingModel
 from .recipe import SHAPES, PretrainingRecipe
+from .schedule import Phase
 from .vocabulary import train_byte_level, train_wordpiece
 
 DECODER_FILE = "decoder.safetensors"
 _DECODER_VERSION = "1"
 _HEAD_SIZE = 64
+
+
+class Setup(NamedTuple):
+    """All that differs between methods."""
+
+    base: Base
+    digest: str  # of the text
+    objective: Objective[Any]
+    phases: list[Phase]
+    model: nn.Module
+    save: Callable[[Path], None]
 
 
 def new_base(recipe: PretrainingRecipe, text: CorpusText, cache: Path, progress: Progress) -> Base:
@@ -61,7 +76,9 @@ def new_base(recipe: PretrainingRecipe, text: CorpusText, cache: Path, progress:
                 shutil.copyfile(words.folder / name, folder / name)
 
     folder = cached(cache, "config", [words.folder, config.to_json_string()], build)
-    source = Source(f"a new {recipe.size} {kind}", folder, None)
+    source = Source(
+        f"a new {recipe.size} {'mass' if recipe.method == 'mass' else kind}", folder, None
+    )
     return Base(source, read_config(source), tokenizer, None)
 
 
@@ -71,7 +88,7 @@ def new_tokenizer(
     """A folder with the tokenizer, and a config.json that names its family."""
     if recipe.tokenizer not in ("wordpiece", "byte-level"):
         source = find_source(recipe.tokenizer)
-        read_config(source)  # it refuses other families
+        check_is_encoder(source, read_config(source))
         return source
 
     def build(folder: Path) -> None:

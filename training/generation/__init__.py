@@ -1,0 +1,1 @@
+"""Encoder-decoder models: MASS pretraining, and fine-tuning to generate text."""

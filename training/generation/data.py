@@ -1,0 +1,145 @@
+"""A user's sources and targets, or two unpaired texts, as items to learn from."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from ...tasks.base import Example
+from ...tasks.errors import DataError, InputError, quote_all
+from ...tasks.generation import Generation, GenerationParameters
+from ...tasks.progress import Progress, check_examples
+from ...tasks.readers.aligned import numbered_lines, split_aligned
+from ...tasks.readers.files import read_examples
+from ...tasks.readers.options import ReadOptions
+from ...tasks.settings import DecodingDefaults, GenerationSettings, Use
+from ...tasks.supervision import Supervised
+from ...tasks.tokens import TextEncoder, Window
+from ..data import TrainingData, hold_out
+from ..recipe import Recipe
+from .start import Seq2SeqBase, check_languages
+
+_SUMMARY_SHARE = 0.5  # targets that are shorter than this, against their sources, are summaries
+
+
+def load_pairs(
+    base: Seq2SeqBase,
+    train_path: Path,
+    dev_path: Path | None,
+    options: ReadOptions,
+    progress: Progress,
+    recipe: Recipe,
+) -> TrainingData:
+    """An item's windows are its source and what the decoder is fed.
+
+    An item for back-translation has the same text in both, and gets its real source in training.
+    """
+    encoder = TextEncoder(base.tokenizer)
+    settings = plain_settings(base, _directions(base, recipe))
+    reader = Generation(settings, encoder)
+    dev = read_examples(dev_path, settings, options, progress.note) if dev_path else []
+    if recipe.back_translation:
+        if not dev:
+            raise InputError("back-translation needs a few pairs to choose an epoch by; give --dev")
+        sides = _unpaired(train_path, options, progress)
+    else:
+        train = read_examples(train_path, settings, options, progress.note)
+        train, dev = (train, dev) if dev else hold_out("generation", train, [None] * len(train))
+        sides = [train]
+        if recipe.both_directions:
+            sides.append([Example(text, [x.input], x.place) for x in train for text in x.target])
+    check_examples(reader, [*(example for side in sides for example in side), *dev], progress)
+    origin = f"from {dev_path}" if dev_path else "held out"
+    count = sum(map(len, sides))
+    progress.note(f"{count:,} examples to train on, and {len(dev):,} {origin} for dev")
+
+    # An unpaired text is in its direction's target language.
+    directions = settings.directions[:: -1 if recipe.back_translation else 1] or [(None, None)]
+    items = [
+        item
+        for side, (source, target) in zip(sides, directions, strict=True)
+        for item in _supervise(
+            reader, side, GenerationParameters(src_lang=source, tgt_lang=target), progress
+        )
+    ]
+    return TrainingData(Generation(_fitted(settings, items, recipe), encoder), True, items, dev)
+
+
+def plain_settings(base: Seq2SeqBase, directions: Sequence[tuple[str, str]]) -> GenerationSettings:
+    return GenerationSettings(
+        max_length=base.config.max_length,
+        special=base.special,
+        defaults=DecodingDefaults(max_new_tokens=base.config.max_length),
+        cache=base.config.cache_shape,
+        languages=base.config.generation.languages,
+        directions=tuple(directions),
+    )
+
+
+def _directions(base: Seq2SeqBase, recipe: Recipe) -> list[tuple[str, str]]:
+    known = base.config.generation.languages
+    if not recipe.languages:
+        if len(known) > 1:
+            raise InputError(
+                f"the model has the languages {quote_all(known)}; name the source's and the "
+                f"target's, as in --languages {known[0]},{known[1]}"
+            )
+        return []
+    check_languages(recipe.languages, known or recipe.languages)
+    source, target = recipe.languages
+    return [(source, target), (target, source)][: 1 + recipe.is_two_way]
+
+
+def _unpaired(path: Path, options: ReadOptions, progress: Progress) -> list[list[Example]]:
+    if not (paths := split_aligned(path)):
+        raise InputError("back-translation takes a text file in each language: --train A,B")
+    sides = []
+    for file in paths:
+        lines = numbered_lines(file, options.encoding, progress.note)
+        sides.append([Example(text, [text], f"{file}, line {at}") for at, text in lines if text])
+        if not sides[-1]:
+            raise DataError(f"{file} holds no text; check the path")
+    return sides
+
+
+def _supervise(
+    task: Generation, examples: Sequence[Example], asked: GenerationParameters, progress: Progress
+) -> list[Supervised]:
+    """Each of an example's references makes an item."""
+    start, longest = task.settings.special.start, task.settings.max_length
+    items, cut = [], 0
+    for example in examples:
+        encoded = task.encode(example.input, asked)
+        for text in example.target:
+            ids = task.encoder.single.fill(task.encoder.encode(text, longest).ids).ids
+            if ids[0] != start:  # BART starts from its end token, and then writes its first one
+                ids = np.append(start, ids)
+            cut += len(ids) > longest + 1
+            ids = ids[: longest + 1]
+            fed = Window(ids[:-1], np.full(len(ids) - 1, encoded.language))
+            items.append(Supervised([encoded.windows[0], fed], ids[1:]))
+    if cut:
+        progress.note(f"{cut:,} targets are cut to the {longest} tokens that the model can write")
+    return items
+
+
+def _fitted(
+    settings: GenerationSettings, items: Sequence[Supervised], recipe: Recipe
+) -> GenerationSettings:
+    """With the use and the decoding defaults that suit these targets."""
+    lengths = [len(item.target) for item in items]
+    use: Use = "text"
+    if len(set(recipe.languages or ())) == 2:
+        use = "translation"
+    elif sum(lengths) < _SUMMARY_SHARE * sum(len(item.windows[0]) for item in items):
+        use = "summary"
+    use = recipe.use or use
+    defaults = DecodingDefaults(
+        # A translation is as long as its source needs, whatever the training file had.
+        max_new_tokens=min(
+            max(lengths) * (2 if use == "translation" else 1) + 1, settings.max_length
+        ),
+        num_beams=recipe.num_beams,
+        no_repeat_ngram_size=3 if use == "summary" else 0,
+    )
+    return settings.model_copy(update={"use": use, "defaults": defaults})

@@ -4,10 +4,6 @@ Finished runs in the output folder are kept, and stopped ones resume.
 """
 
 import argparse
-import json
-import os
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import mean
@@ -15,9 +11,12 @@ from typing import Any
 
 from maskwell.runtime.cpu import usable_cores
 
-from .common import log, print_table
+from .common import print_table
+from .runs import run
 
-_BATCH_TOKENS = 32 * 128
+# With samples of 128, so short a run learns little more than how common each token is.
+_BATCHES = {"max_length": 32, "batch_size": 128, "level_batches": True}
+_BATCH_TOKENS = _BATCHES["max_length"] * _BATCHES["batch_size"]
 _WORDPIECE = {"lowercase": False}  # as byte-level BPE keeps case, which NER needs
 _RUNS: dict[str, tuple[str, dict[str, Any]]] = {
     "DrBERT": ("drbert", _WORDPIECE),
@@ -29,18 +28,6 @@ _RUNS: dict[str, tuple[str, dict[str, Any]]] = {
     "RoBERTa": ("roberta", {}),
     "Not pretrained, byte-level": ("roberta", {"steps": 0}),
 }
-
-
-def run(command: list[object], output: Path) -> dict[str, Any]:
-    """The record of a run, which takes one core."""
-    if not (output / "config.json").exists():
-        arguments = [sys.executable, "-m", "maskwell.cli", *map(str, command), f"--output={output}"]
-        environment = os.environ | {"MASKWELL_THREADS": "1"}
-        done = subprocess.run(arguments, env=environment, capture_output=True, text=True)
-        if done.returncode:
-            raise SystemExit(done.stderr)
-        log(f"Finished {output}")
-    return json.loads((output / "training.json").read_text())
 
 
 def main() -> None:
@@ -62,11 +49,10 @@ def main() -> None:
 
     def pretrain(name: str) -> dict[str, float]:
         method, changes = _RUNS[name]
-        shared = {"steps": arguments.tokens // _BATCH_TOKENS, "level_batches": True}
-        recipe = folder_of(name).with_suffix(".yaml")
-        recipe.write_text(json.dumps(shared | {"size": arguments.size} | changes))
-        options = [f"--method={method}", f"--recipe={recipe}", f"--cache={arguments.output}/cache"]
-        return run(["pretrain", *options, "--corpus", *arguments.corpus], folder_of(name))[
+        shared = _BATCHES | {"steps": arguments.tokens // _BATCH_TOKENS}
+        recipe = shared | {"size": arguments.size} | changes
+        options = [f"--method={method}", f"--cache={arguments.output}/cache"]
+        return run(["pretrain", *options, "--corpus", *arguments.corpus], folder_of(name), recipe)[
             "dev_scores"
         ][-1]
 
@@ -74,7 +60,7 @@ def main() -> None:
         options = {key: getattr(arguments, key) for key in ("task", "train", "dev")}
         options |= {"model": folder_of(name), "seed": seed}
         command = ["finetune", *(f"--{key}={value}" for key, value in options.items())]
-        record = run(command, folder_of(f"{name} seed {seed}"))
+        record = run(command, folder_of(f"{name} seed {seed}"), {})
         scores = record["dev_scores"][record["best_epoch"] - 1]
         return scores.get("accuracy", scores.get("f1", scores.get("pearson")))
 

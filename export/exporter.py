@@ -28,7 +28,7 @@ from .calibration import measure_input_peaks
 from .decoder_graph import write_decoder
 from .gate import Run, describe_failure, judge, run_graph
 from .gate_data import GateData, choose_gate_data
-from .generation_gate import measure_peaks, run_generation
+from .generation_gate import measure_channels, run_generation
 from .graph import Products, float_products, write_graph
 from .int8 import Int8Products
 from .publishing import check_destination, publish, scratch_folder
@@ -139,7 +139,7 @@ def _calibrate(
     folder: Path, task: AnyTask, data: GateData, progress: Progress
 ) -> dict[str, dict[str, Floats]]:
     if isinstance(task, Generation):
-        return measure_peaks(folder, task, data.calibration, progress)
+        return measure_channels(folder, task, data.calibration, progress)
     windows = task.first_windows(data.calibration)
     tracked = progress.track(windows, "Calibrating", len(windows))
     return {GRAPH_FILE: measure_input_peaks(folder / GRAPH_FILE, tracked)}

@@ -19,7 +19,7 @@ from ..tasks.decoding import Prompt
 from ..tasks.generation import Generation, GenerationParameters
 from ..tasks.progress import Progress
 from ..tasks.tokens import Floats
-from .calibration import Observer
+from .calibration import Observer, shares
 from .gate import Run, batch_check
 from .gate_data import GateData
 
@@ -28,14 +28,14 @@ _MOST_STEPS = 32
 _BATCH_INPUTS = 8
 
 
-def measure_peaks(
+def measure_channels(
     folder: Path, task: Generation, inputs: Sequence[Any], progress: Progress
 ) -> dict[str, dict[str, Floats]]:
     """For each of the two graphs, as fp32 writes its own texts."""
-    observers = {name: Observer(folder / name) for name in (GRAPH_FILE, DECODER_FILE)}
+    observers = {name: Observer(folder / name, shares) for name in (GRAPH_FILE, DECODER_FILE)}
     runner = Seq2SeqRunner(observers[GRAPH_FILE], observers[DECODER_FILE], task.settings)
     _lead(runner, task, inputs, [None] * len(inputs), progress, "Calibrating")
-    return {name: observer.peaks for name, observer in observers.items()}
+    return {name: observer.sizes for name, observer in observers.items()}
 
 
 def run_generation(

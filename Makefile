@@ -6,7 +6,7 @@ MODELS ?= sentiment=distilbert-base-uncased-finetuned-sst-2-english \
 	qa=deepset/roberta-base-squad2 \
 	ner=dslim/bert-base-NER
 
-.PHONY: help setup serve test lint format bench pins
+.PHONY: help setup serve test lint format bench load triton gpu proto pins
 
 help:  ## List the targets
 	@sed -n 's/^\([a-z]*\):.*## /\1\t/p' Makefile
@@ -36,6 +36,20 @@ bench: setup  ## Compare with the peers; DATA is a folder laid out as in docs/be
 	$(BIN)/python -m loadtests.in_process qa $(DATA)/squad2/dev-v2.0.json --examples 48 --only int8 --rounds 3
 	$(BIN)/python -m loadtests.over_http sentiment $(DATA)/sst2/dev.tsv
 	$(BIN)/python -m loadtests.memory sentiment $(DATA)/sst2/dev.tsv
+
+load: setup  ## Run locust against a server on loopback; the reports go to runs/load
+	$(BIN)/python -m loadtests.load $(ARGS)
+
+triton: setup  ## Fetch Triton and serve the repository at 127.0.0.1:8001
+	PATH="$(abspath $(BIN)):$$PATH" docs/deploy/triton.sh $(or $(MASKWELL_REPOSITORY),model_repository)
+
+# The two builds of onnxruntime write the same folder, so one must go first.
+gpu: setup  ## Swap in onnxruntime-gpu, and add TensorRT
+	$(BIN)/python -m pip uninstall --yes onnxruntime onnxruntime-gpu
+	$(BIN)/python -m pip install 'onnxruntime-gpu[cuda,cudnn]>=1.32,<2' 'tensorrt>=10,<12' cuda-bindings
+
+proto: setup  ## Compile service/maskwell.proto after you change it
+	$(BIN)/python -m grpc_tools.protoc -Iservice --descriptor_set_out=service/maskwell.binpb maskwell.proto
 
 pins:  ## Rewrite constraints.txt from what .venv holds
 	$(BIN)/python -m pip freeze --exclude-editable | sed 's/+cpu$$//' > constraints.txt

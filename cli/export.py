@@ -13,7 +13,9 @@ if TYPE_CHECKING:
     from ..checkpoints.checkpoint import Checkpoint
     from ..runtime.repository import Repository
 
-PrecisionChoice = Literal["auto", "fp32", "int8"]
+PrecisionChoice = Literal["auto", "fp32", "int8", "fp16"]
+TargetChoice = Literal["cpu", "cuda", "tensorrt"]
+BackendChoice = Literal["python", "onnxruntime", "tensorrt"]
 _GATE = "The fidelity gate"
 
 
@@ -21,8 +23,13 @@ def export(
     source: Annotated[str, typer.Argument(metavar="SOURCE", help="A Hub id or a folder.")],
     name: Annotated[str, typer.Option(help="The model's name in the repository.")],
     precision: Annotated[
-        PrecisionChoice, typer.Option(help="auto takes int8 if it passes the gate, else fp32.")
+        PrecisionChoice,
+        typer.Option(help="auto takes int8 (on a GPU, fp16) if it passes, else fp32."),
     ] = "auto",
+    target: Annotated[TargetChoice, typer.Option(help="Export where it will run.")] = "cpu",
+    triton_backend: Annotated[
+        BackendChoice | None, typer.Option(help="python for the CPU, else the target's own.")
+    ] = None,
     features: Annotated[
         options.LayersChoice | None, typer.Option(help="Serve these layers' vectors, with no head.")
     ] = None,
@@ -81,6 +88,8 @@ def export(
         models,
         name,
         precision=precision,
+        target=target,
+        triton_backend=triton_backend,
         examples=examples,
         unlabelled=unlabelled,
         gate=gate,

@@ -31,7 +31,7 @@ _EXAMPLES = {
 _TEXT_EXAMPLE = "A warm, funny and moving film."
 
 
-def check_address(host: str, port: int) -> str:
+def check_address(host: str, port: int, option: str = "--port") -> str:
     """The IP address of `host`, once it is known that the port is free there."""
     try:
         # IPv4 first, which is what people mean by localhost.
@@ -40,7 +40,7 @@ def check_address(host: str, port: int) -> str:
     except (OSError, UnicodeError) as error:
         raise InputError(
             f"cannot listen on port {port} of {quote(host)} ({error}); "
-            "choose another --port or --host"
+            f"choose another {option} or --host"
         ) from None
     return str(address[0])
 
@@ -53,8 +53,10 @@ def run_child(arguments: Sequence[str]) -> int:
 def run_server(settings: ServerSettings) -> int:
     progress = ConsoleProgress()
     address = ipaddress.ip_address(settings.host)
-    if not address.is_loopback:
-        progress.note(f"Warning: anyone who can reach {address} can use these models")
+    if not address.is_loopback and not settings.api_keys:
+        progress.note(
+            f"Warning: anyone who can reach {address} can use these models; set --api-key"
+        )
     local = "127.0.0.1" if address.version == 4 else "::1"
     local = local if address.is_unspecified else settings.host
 
@@ -74,8 +76,8 @@ def run_server(settings: ServerSettings) -> int:
                 # BentoML would restart a worker that cannot load its models for ever.
                 if startup_error.exists():
                     raise MaskwellError(startup_error.read_text("utf-8"))
-                if models := _served_models(local, settings.port):
-                    _announce(f"[{local}]" if ":" in local else local, settings.port, models)
+                if models := _served_models(local, settings):
+                    _announce(f"[{local}]" if ":" in local else local, settings, models)
                     break
                 time.sleep(_POLL_INTERVAL_S)
             return _exit_status(process)
@@ -104,23 +106,29 @@ def _exit_status(process: "subprocess.Popen[bytes]") -> int:
     return 128 - status if status < 0 else status  # as a shell reports a signal
 
 
-def _served_models(host: str, port: int) -> list[dict[str, Any]]:
+def _served_models(host: str, settings: ServerSettings) -> list[dict[str, Any]]:
+    headers = {"Authorization": f"Bearer {settings.api_keys[0]}"} if settings.api_keys else {}
     try:
-        with closing(HTTPConnection(host, port, timeout=1)) as connection:
-            connection.request("GET", "/models")
+        with closing(HTTPConnection(host, settings.port, timeout=1)) as connection:
+            connection.request("GET", "/models", headers=headers)
             return list(json.load(connection.getresponse())["models"])
     except (OSError, HTTPException, ValueError, KeyError):
         return []
 
 
-def _announce(host: str, port: int, models: Sequence[Mapping[str, Any]]) -> None:
-    url = f"http://{host}:{port}"
-    say(f"Ready at {url}")
+def _announce(host: str, settings: ServerSettings, models: Sequence[Mapping[str, Any]]) -> None:
+    url = f"http://{host}:{settings.port}"
+    also = f", and gRPC at {host}:{settings.grpc_port}" if settings.grpc_port else ""
+    if settings.triton:
+        say(f"Listening at {url}{also}. It is ready whenever Triton has these models")
+    else:
+        say(f"Ready at {url}{also}")
     for model in models:
         example = _EXAMPLES.get(model["task"], _TEXT_EXAMPLE)
         if mask := model.get("mask_token"):
             example = f"Paris is the {mask} of France."
         body = json.dumps({"inputs": example})
         command = ["curl", f"{url}/models/{model['name']}", "-d", body]
+        command += ["-H", "Authorization: Bearer KEY"] if settings.api_keys else []
         say("{name} (version {version}, {task}, {precision}):".format_map(model))
         say(f"  {shlex.join(command)}")

@@ -22,15 +22,37 @@ def serve(
         str | None, typer.Option(help="The address to bind.", show_default="127.0.0.1")
     ] = None,
     port: Annotated[int | None, typer.Option(show_default="3000")] = None,
+    grpc_port: Annotated[int | None, typer.Option(help="Also serve gRPC.")] = None,
+    workers: Annotated[int | None, typer.Option(help="Processes.", show_default="1")] = None,
+    triton: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Run the models in this Triton.")
+    ] = None,
+    redis: Annotated[
+        str | None, typer.Option(metavar="URL", help="Share a cache and rate limits here.")
+    ] = None,
+    api_key: Annotated[
+        str | None, typer.Option(help="Require a bearer key. MASKWELL_API_KEY hides it from ps.")
+    ] = None,
     repository: options.RepositoryPath = options.DEFAULT_REPOSITORY,
 ) -> None:
-    """Serve the latest version of every model in the repository over HTTP."""
+    """Serve the latest version of every model in the repository."""
     from ..runtime.repository import Repository, check_name
     from ..service.settings import ServerSettings
     from .launch import check_address, run_server
 
-    settings = ServerSettings.read(repository=repository.absolute(), host=host, port=port)
+    settings = ServerSettings.read(
+        repository=repository.absolute(),
+        host=host,
+        port=port,
+        grpc_port=grpc_port,
+        workers=workers,
+        triton=triton,
+        redis=redis,
+        api_key=api_key,
+    )
     settings = settings.model_copy(update={"host": check_address(settings.host, settings.port)})
+    if settings.grpc_port:
+        check_address(settings.host, settings.grpc_port, "--grpc-port")
     wanted: dict[str, str] = {}
     for argument in models or []:
         name, _, source = argument.partition("=")

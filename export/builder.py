@@ -53,6 +53,9 @@ class GraphBuilder:
         self._nodes.append(helper.make_node(operator, inputs, [name], name=name, **attributes))
         return name
 
+    def cast(self, value: str, to: int = TensorProto.FLOAT) -> str:
+        return self.op("Cast", value, to=to)
+
     def fused(self, operator: str, *inputs: str, **attributes: Any) -> str:
         return self.op(operator, *inputs, domain=RUNTIME_DOMAIN, **attributes)
 
@@ -75,7 +78,11 @@ class GraphBuilder:
         self, inputs: Sequence[onnx.ValueInfoProto], outputs: Sequence[onnx.ValueInfoProto]
     ) -> None:
         graph = helper.make_graph(self._nodes, "encoder", inputs, outputs, self._initializers)
+        is_fused = any(node.domain for node in self._nodes)
         model = helper.make_model(
-            graph, opset_imports=_OPSETS, ir_version=_IR_VERSION, producer_name="maskwell"
+            graph,
+            opset_imports=_OPSETS[: 1 + is_fused],
+            ir_version=_IR_VERSION,
+            producer_name="maskwell",
         )
         self._path.write_bytes(model.SerializeToString())

@@ -17,7 +17,8 @@ Measure = Callable[[Floats, Floats], Floats]
 
 
 def peaks(sizes: Floats, rows: Floats) -> Floats:
-    return np.maximum(sizes, np.abs(rows).max(axis=0))
+    largest: Floats = np.abs(rows).max(axis=0)
+    return np.maximum(sizes, largest)
 
 
 def shares(sizes: Floats, rows: Floats) -> Floats:
@@ -27,7 +28,8 @@ def shares(sizes: Floats, rows: Floats) -> Floats:
     """
     squares = np.square(rows)
     squares /= np.maximum(squares.mean(axis=1, keepdims=True), np.finfo(np.float32).tiny)
-    return np.sqrt(np.square(sizes) + squares.sum(axis=0))
+    norms: Floats = np.sqrt(np.square(sizes) + squares.sum(axis=0))
+    return norms
 
 
 class Observer:

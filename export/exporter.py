@@ -1,57 +1,49 @@
 """From a checkpoint to the next version of a model: write, test, choose, publish."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from importlib import metadata
-from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
 from ..checkpoints.checkpoint import Checkpoint
-from ..runtime.layout import DECODER_FILE, GRAPH_FILE, TOKENIZER_FILE
-from ..runtime.manifest import Fidelity, Manifest, Origin, Precision, Probe, Trial, write_manifest
-from ..runtime.onnx_runner import OnnxRunner
-from ..runtime.probes import record_probes, relative_error
+from ..runtime.layout import TOKENIZER_FILE
+from ..runtime.manifest import (
+    Fidelity,
+    Manifest,
+    Origin,
+    Precision,
+    Target,
+    Trial,
+    write_manifest,
+)
+from ..runtime.onnx_runner import check_cuda
+from ..runtime.probes import relative_error
 from ..runtime.repository import Repository
-from ..runtime.runner import Runner
-from ..runtime.seq2seq import Seq2SeqRunner
-from ..runtime.settings import RuntimeSettings
-from ..tasks.base import AnyTask, Example
-from ..tasks.errors import MaskwellError
-from ..tasks.generation import Generation
+from ..runtime.tensorrt_engine import import_tensorrt
+from ..tasks.base import Example
+from ..tasks.errors import InputError, MaskwellError
 from ..tasks.progress import Progress, check_examples
 from ..tasks.registry import build_task
-from ..tasks.tokens import Floats, TextEncoder
-from .calibration import measure_input_peaks
-from .decoder_graph import write_decoder
-from .gate import Run, describe_failure, judge, run_graph
-from .gate_data import GateData, choose_gate_data
-from .generation_gate import measure_channels, run_generation
-from .graph import Products, float_products, write_graph
-from .int8 import Int8Products
+from ..tasks.tokens import TextEncoder
+from .candidates import Candidate, build_for_cpu, build_for_gpu
+from .gate import describe_failure, judge
+from .gate_data import choose_gate_data
 from .publishing import check_destination, publish, scratch_folder
-from .samples import stored_probes
 from .settings import GateSettings
+from .triton_config import Backend, TritonConfig
 
 # Another processor rounds a few activations the other way, which moves int8 logits about as far
 # as they are from fp32's. A faulty kernel moves them many times further.
 _TOLERANCE_FACTOR = 3
-_MIN_TOLERANCE = {"fp32": 1e-3, "int8": 0.05}
+_MIN_TOLERANCE = {"fp32": 1e-3, "int8": 0.05, "fp16": 0.01}
 
 
 class GateError(MaskwellError):
     def __init__(self, fidelity: Fidelity) -> None:
         super().__init__(fidelity.verdict)
         self.fidelity = fidelity
-
-
-@dataclass(frozen=True)
-class _Candidate:
-    folder: Path
-    run: Run
-    probes: list[Probe]
 
 
 def export_model(
@@ -61,24 +53,35 @@ def export_model(
     *,
     progress: Progress,
     precision: Precision | Literal["auto"] = "auto",
+    target: Target = "cpu",
+    triton_backend: Backend | None = None,
     examples: Sequence[Example] = (),
     unlabelled: Sequence[Example] = (),
     gate: GateSettings | None = None,
 ) -> tuple[int, Manifest]:
     """Publish the next version of `name`, or raise and leave the repository untouched."""
     check_destination(repository, name)
+    _check_target(checkpoint, target, precision)
+    triton = TritonConfig(target, checkpoint.settings.task == "generation", triton_backend)
     gate = gate or GateSettings.read()
     task = build_task(checkpoint.settings, TextEncoder(checkpoint.tokenizer))
     check_examples(task, [*examples, *unlabelled], progress)
-    data = choose_gate_data(checkpoint.settings, examples, unlabelled, compare=precision != "fp32")
+    compare = precision != "fp32" or target != "cpu"
+    data = choose_gate_data(checkpoint.settings, examples, unlabelled, compare=compare)
 
     with scratch_folder() as scratch:
-        fp32 = _build(checkpoint, task, data, scratch, None, progress)
+        fp32 = build_for_cpu(checkpoint, task, data, scratch, None, progress)
         candidates = [fp32]
-        if precision != "fp32":
-            candidates.append(_build(checkpoint, task, data, scratch, fp32, progress))
+        if target != "cpu":  # the CPU's fp32 is then only the reference
+            wanted: list[Precision] = ["fp32", "fp16"] if precision == "auto" else [precision]
+            candidates = [
+                build_for_gpu(checkpoint, task, data, scratch, target, each, progress)
+                for each in wanted
+            ]
+        elif precision != "fp32":
+            candidates.append(build_for_cpu(checkpoint, task, data, scratch, fp32, progress))
 
-        trials = [judge(each.run, fp32.run, gate) for each in candidates]
+        trials = [judge(each.run, fp32.run, gate, target != "cpu") for each in candidates]
         allowed = [
             (candidate, trial)
             for candidate, trial in zip(candidates, trials, strict=True)
@@ -89,60 +92,29 @@ def export_model(
             verdict=_verdict(
                 chosen.run.precision if chosen else None, trials[-1], bool(examples or unlabelled)
             ),
-            calibrated_on=data.calibrated_on,
+            calibrated_on=data.calibrated_on if target == "cpu" else None,
             compared_on=data.compared_on,
             trials=trials,
         )
         if chosen is None:
             raise GateError(fidelity)
 
-        manifest = _manifest(checkpoint, chosen, fp32, fidelity)
+        manifest = _manifest(checkpoint, chosen, fp32, fidelity, target)
         checkpoint.tokenizer.save(str(chosen.folder / TOKENIZER_FILE), pretty=False)
         write_manifest(manifest, chosen.folder)
-        return publish(chosen.folder, repository, name), manifest
+        return publish(chosen.folder, repository, name, triton), manifest
 
 
-def _build(
-    checkpoint: Checkpoint,
-    task: AnyTask,
-    data: GateData,
-    scratch: Path,
-    fp32: _Candidate | None,
-    progress: Progress,
-) -> _Candidate:
-    """The fp32 candidate; or, given that one, the int8 one."""
-    precision: Precision = "int8" if fp32 else "fp32"
-    folder = scratch / precision
-    folder.mkdir()
-    peaks = _calibrate(fp32.folder, task, data, progress) if fp32 else {}
-
-    def products(graph_file: str) -> Products:
-        return Int8Products(peaks[graph_file]) if fp32 else float_products
-
-    write_graph(checkpoint, folder / GRAPH_FILE, products(GRAPH_FILE))
-    threads = RuntimeSettings.read().session_threads
-    runner: Runner
-    if isinstance(task, Generation):
-        write_decoder(checkpoint, folder / DECODER_FILE, products(DECODER_FILE))
-        runner = Seq2SeqRunner.open(folder, threads, task.settings)
-        run = run_generation(precision, runner, task, data, fp32.run if fp32 else None, progress)
-    else:
-        runner = OnnxRunner(folder / GRAPH_FILE, threads)
-        run = run_graph(precision, runner, task, data, progress)
-    samples = stored_probes(task.settings)
-    return _Candidate(
-        folder, run, record_probes(task.encoder, runner, samples, task.settings.max_length)
-    )
-
-
-def _calibrate(
-    folder: Path, task: AnyTask, data: GateData, progress: Progress
-) -> dict[str, dict[str, Floats]]:
-    if isinstance(task, Generation):
-        return measure_channels(folder, task, data.calibration, progress)
-    windows = task.first_windows(data.calibration)
-    tracked = progress.track(windows, "Calibrating", len(windows))
-    return {GRAPH_FILE: measure_input_peaks(folder / GRAPH_FILE, tracked)}
+def _check_target(checkpoint: Checkpoint, target: Target, precision: str) -> None:
+    """Before minutes of work."""
+    if precision == ("fp16" if target == "cpu" else "int8"):
+        raise InputError("int8 is for the CPU and fp16 for GPUs; change --precision or --target")
+    if target != "cpu" and checkpoint.settings.task == "generation":
+        raise InputError("generation runs only on the CPU; leave out --target")
+    if target == "cuda":
+        check_cuda()
+    elif target == "tensorrt":
+        import_tensorrt()
 
 
 def _verdict(chosen: Precision | None, lowest: Trial, has_own_texts: bool) -> str:
@@ -155,18 +127,19 @@ def _verdict(chosen: Precision | None, lowest: Trial, has_own_texts: bool) -> st
         )
     if chosen:
         return f"{chosen} was chosen, because {failure}"
-    remedy = "Export with --precision fp32" if lowest.precision == "int8" else "Check the weights"
+    remedy = "Check the weights" if lowest.precision == "fp32" else "Export with --precision fp32"
     return f"nothing was exported, because {failure} {remedy}."
 
 
 def _manifest(
-    checkpoint: Checkpoint, chosen: _Candidate, fp32: _Candidate, fidelity: Fidelity
+    checkpoint: Checkpoint, chosen: Candidate, fp32: Candidate, fidelity: Fidelity, target: Target
 ) -> Manifest:
     error = relative_error(
         *([np.array(p.logits, np.float32) for p in each.probes] for each in (fp32, chosen))
     )
     return Manifest(
         precision=chosen.run.precision,
+        target=target,
         settings=chosen.run.task.settings,
         origin=Origin(
             source=checkpoint.source.name,

@@ -20,7 +20,9 @@ from .gate_data import GateData
 from .settings import GateSettings
 
 _BATCH_SAMPLE = 16
-_MAX_BATCH_DIFFERENCE = 1e-4  # in logits: room for a different order of summation, and no more
+# In logits: room for a different order of summation, and no more. A GPU's kernels vary by shape.
+_MAX_BATCH_DIFFERENCE = 1e-4
+_MAX_GPU_BATCH_DIFFERENCE = {"fp32": 1e-3, "fp16": 0.1}
 
 
 @dataclass(frozen=True)
@@ -60,12 +62,11 @@ def batch_check(runner: Runner, windows: Sequence[Window]) -> tuple[list[Floats]
     return alone, float(np.abs(np.concatenate(runner.run(windows)) - np.concatenate(alone)).max())
 
 
-def judge(candidate: Run, reference: Run, settings: GateSettings) -> Trial:
+def judge(candidate: Run, reference: Run, settings: GateSettings, on_gpu: bool = False) -> Trial:
     """The reference, judged against itself, only has to ignore its batch."""
-    checks = [
-        _check("logit change in a batch", candidate.batch_difference, "max", _MAX_BATCH_DIFFERENCE)
-    ]
-    if candidate is not reference:
+    limit = _MAX_GPU_BATCH_DIFFERENCE[candidate.precision] if on_gpu else _MAX_BATCH_DIFFERENCE
+    checks = [_check("logit change in a batch", candidate.batch_difference, "max", limit)]
+    if candidate is not reference and math.isfinite(candidate.batch_difference):
         task = candidate.task
         same, total = task.agreement(reference.decisions, candidate.decisions)
         floor = settings.agreement_floor(task.decisions)

@@ -1,5 +1,7 @@
 """What follows the encoder in a graph. A head's errors reach the answer undamped, so it is fp32."""
 
+from collections.abc import Callable, Sequence
+
 import numpy as np
 
 from ..checkpoints.checkpoint import Checkpoint
@@ -11,7 +13,27 @@ from .builder import GraphBuilder
 _GATE_ORDER = [0, 3, 1, 2]  # torch has input, forget, cell, output; ONNX puts output second
 
 
-def add_head(graph: GraphBuilder, checkpoint: Checkpoint, states: list[str]) -> None:
+#: From rows, an LSTM's weights and its width, to both directions' states in the order of the rows.
+OverTexts = Callable[[GraphBuilder, str, Sequence[str], int], str]
+
+
+def _packed_lstm(graph: GraphBuilder, rows: str, weights: Sequence[str], width: int) -> str:
+    """It runs once per text, as attention does, so that no state passes between texts."""
+
+    def one_text(text: str) -> str:
+        return graph.op("LSTM", text, *weights, direction="bidirectional", hidden_size=width)
+
+    batch_of_one = graph.op("Unsqueeze", rows, graph.constant([1]))
+    texts = graph.op("SplitToSequence", batch_of_one, "lengths", axis=0)
+    return graph.op("ConcatFromSequence", graph.map_sequences(one_text, [texts]), axis=0)
+
+
+def add_head(
+    graph: GraphBuilder,
+    checkpoint: Checkpoint,
+    states: list[str],
+    over_texts: OverTexts = _packed_lstm,
+) -> None:
     """`states` are the embeddings and then each layer's output."""
     weights, head, hidden = checkpoint.weights, checkpoint.head, states[-1]
     if head == "features":
@@ -23,7 +45,7 @@ def add_head(graph: GraphBuilder, checkpoint: Checkpoint, states: list[str]) -> 
     if head == "tagger":
         hidden = _features(graph, checkpoint, states)
         for index, lstm in enumerate(weights.tagger_lstms()):
-            hidden = _bilstm(graph, hidden, f"tagger.lstm.{index}", lstm)
+            hidden = _bilstm(graph, hidden, f"tagger.lstm.{index}", lstm, over_texts)
     elif head in ("text", "choice"):
         hidden = _dense(graph, hidden, "pooler", weights.pooler(head))
         hidden = graph.op(checkpoint.config.family.pooler_activation.capitalize(), hidden)
@@ -57,8 +79,7 @@ def _features(graph: GraphBuilder, checkpoint: Checkpoint, states: list[str]) ->
     return graph.op("Sum", *terms)
 
 
-def _bilstm(graph: GraphBuilder, rows: str, name: str, lstm: Lstm) -> str:
-    """It runs once per text, as attention does, so that no state passes between texts."""
+def _bilstm(graph: GraphBuilder, rows: str, name: str, lstm: Lstm, over_texts: OverTexts) -> str:
     width = lstm.recurrent.shape[2]
 
     def stored(part: str, *arrays: Floats) -> str:
@@ -71,14 +92,9 @@ def _bilstm(graph: GraphBuilder, rows: str, name: str, lstm: Lstm) -> str:
         stored("bias", lstm.input_bias, lstm.recurrent_bias),
     ]
 
-    def one_text(text: str) -> str:
-        return graph.op("LSTM", text, *weights, direction="bidirectional", hidden_size=width)
-
-    batch_of_one = graph.op("Unsqueeze", rows, graph.constant([1]))
-    texts = graph.op("SplitToSequence", batch_of_one, "lengths", axis=0)
-    per_text = graph.map_sequences(one_text, [texts])
-    states = graph.op("ConcatFromSequence", per_text, axis=0)  # [tokens, directions, 1, width]
-    return graph.op("Reshape", states, graph.constant([-1, 2 * width]))
+    return graph.op(
+        "Reshape", over_texts(graph, rows, weights, width), graph.constant([-1, 2 * width])
+    )
 
 
 def _dense(

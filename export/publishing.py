@@ -10,9 +10,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ..runtime.errors import ModelError
-from ..runtime.layout import TRITON_CONFIG_FILE
+from ..runtime.layout import PYTHON_MODEL_FILE, TRITON_CONFIG_FILE
 from ..runtime.repository import Repository
-from .triton_config import triton_config
+from .triton_config import PYTHON_MODEL, TritonConfig
 
 _SCRATCH_PREFIX = ".maskwell-export-"
 
@@ -48,25 +48,31 @@ def check_destination(repository: Repository, name: str) -> None:
         raise ModelError(f"{existing} is not a folder that you can write to; change --repository")
 
 
-def publish(finished: Path, repository: Repository, name: str) -> int:
+def publish(
+    finished: Path, repository: Repository, name: str, triton: TritonConfig | None = None
+) -> int:
     """Move a finished version's folder into the repository, and return its number."""
     repository.root.mkdir(parents=True, exist_ok=True)
-    model = repository.root / name
+    model, triton = repository.root / name, triton or TritonConfig()
     with scratch_folder(repository.root) as scratch:
         staged = scratch / name
         staged.mkdir()
         shutil.move(finished, staged / "1")  # a copy, if it comes from another file system
-        (staged / TRITON_CONFIG_FILE).write_text(triton_config())
+        (staged / TRITON_CONFIG_FILE).write_text(triton.text())
+        (staged / "1" / PYTHON_MODEL_FILE).write_text(PYTHON_MODEL)
         for path in (*staged.rglob("*"), staged):
             _flush(path)
 
         if _rename_unless_taken(staged, model):
             return 1
-        if not (model / TRITON_CONFIG_FILE).exists():  # one that is there may have been edited
-            (staged / TRITON_CONFIG_FILE).rename(model / TRITON_CONFIG_FILE)
         version = max(repository.versions(name), default=0) + 1
         while not _rename_unless_taken(staged / "1", model / str(version)):
             version += 1  # another export got there first
+        config = model / TRITON_CONFIG_FILE
+        if not config.exists() or triton.replaces(config.read_text(errors="replace")):
+            with suppress(FileNotFoundError):
+                shutil.copy(config, f"{config}.before-{version}")
+            (staged / TRITON_CONFIG_FILE).rename(config)
         return version
 
 

@@ -1,19 +1,74 @@
-"""config.pbtxt, the file that makes a model's folder a Triton model."""
+"""config.pbtxt and model.py, the files that make a model's folder a Triton model."""
 
-from ..runtime.layout import INPUT_NAMES, OUTPUT_NAME
+from dataclasses import dataclass
+from typing import Literal
+
+from ..runtime.layout import (
+    GENERATION_OUTPUTS,
+    INPUT_NAMES,
+    OPTIONS_INPUT,
+    OUTPUT_NAME,
+    PADDED_INPUTS,
+)
+from ..runtime.manifest import Target
+from ..tasks.errors import InputError
+
+Backend = Literal["python", "onnxruntime", "tensorrt"]
+
+PYTHON_MODEL = "from maskwell.runtime.triton_backend import TritonPythonModel  # noqa: F401\n"
+_USUAL_BACKENDS: dict[Target, Backend] = {
+    "cpu": "python",
+    "cuda": "onnxruntime",
+    "tensorrt": "tensorrt",
+}
 
 
-def triton_config() -> str:
-    """The same for every task and version, so a new version never has to change it.
+@dataclass(frozen=True)
+class TritonConfig:
+    target: Target = "cpu"
+    generates: bool = False
+    chosen: Backend | None = None  # by the user
 
-    Texts lie end to end, with no batch axis: hence a `max_batch_size` of 0. Without a `name`,
-    Triton takes the folder's, so a model can be renamed or copied.
-    """
-    lines = [
-        'backend: "onnxruntime"',
-        "max_batch_size: 0",
-        *(f'input {{ name: "{name}" data_type: TYPE_INT64 dims: [-1] }}' for name in INPUT_NAMES),
-        f'output {{ name: "{OUTPUT_NAME}" data_type: TYPE_FP32 dims: [-1, -1] }}',
-        "instance_group { kind: KIND_CPU }",
-    ]
-    return "\n".join(lines) + "\n"
+    def __post_init__(self) -> None:
+        if self.generates and self.backend != "python":
+            raise InputError("generation's loop needs Triton's python back end; choose that one")
+        if self.backend == "tensorrt" and self.target != "tensorrt":
+            raise InputError("Triton's tensorrt back end needs an engine; add --target tensorrt")
+
+    @property
+    def backend(self) -> Backend:
+        return self.chosen or _USUAL_BACKENDS[self.target]
+
+    def text(self) -> str:
+        """Calls bring whole batches, so there is no batch axis and `max_batch_size` is 0.
+
+        Without a `name`, Triton takes the folder's, so a model can be renamed or copied.
+        """
+        lines = [f'backend: "{self.backend}"', "max_batch_size: 0"]
+        if self.backend != "python" and self.target != "cpu":
+            lines += [_tensor("input", name, "INT64", 2) for name in PADDED_INPUTS]
+        else:
+            lines += [_tensor("input", name, "INT64", 1) for name in INPUT_NAMES]
+        lines.append(_tensor("output", OUTPUT_NAME, "FP32", 2))
+        if self.generates:
+            lines.append(_tensor("input", OPTIONS_INPUT, "UINT8", 1))
+            lines += [_tensor("output", name, "INT64", 1) for name in GENERATION_OUTPUTS]
+            lines.append("model_transaction_policy { decoupled: true }")
+        lines.append(f"instance_group {{ kind: KIND_{'CPU' if self.target == 'cpu' else 'GPU'} }}")
+        return "\n".join(lines) + "\n"
+
+    def replaces(self, existing: str) -> bool:
+        """A model's config may have been edited, so it stays for as long as it still fits."""
+        if self.chosen and f'"{self.chosen}"' not in existing:
+            return True
+        if (f'"{OPTIONS_INPUT}"' in existing) != self.generates:
+            return True
+        if '"python"' in existing:
+            return False
+        if '"tensorrt"' in existing:
+            return self.target != "tensorrt"
+        return (f'"{PADDED_INPUTS[-1]}"' in existing) == (self.target == "cpu")
+
+
+def _tensor(side: str, name: str, kind: str, axes: int) -> str:
+    return f'{side} {{ name: "{name}" data_type: TYPE_{kind} dims: {[-1] * axes} }}'

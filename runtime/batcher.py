@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from collections.abc import Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
@@ -10,9 +11,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ..tasks.tokens import Floats, Window
-from .errors import ModelError, closed_error, forked_error, queue_full_error
+from .errors import NotFiniteError, closed_error, forked_error, queue_full_error
 from .runner import Runner
 from .scheduling import Schedule
+from .watching import Watcher
 
 # Below this, reading the weights costs more than the arithmetic, so a batch is not worth splitting.
 _MIN_SHARE_TOKENS = 64
@@ -23,6 +25,7 @@ class _Job:
     windows: Sequence[Window]
     future: Future[list[Floats]] = field(default_factory=Future)
     logits: dict[int, Floats] = field(default_factory=dict)
+    waiting_since: float | None = field(default_factory=time.monotonic)
 
 
 class Batcher:
@@ -31,6 +34,7 @@ class Batcher:
     def __init__(
         self, runner: Runner, *, streams: int, max_batch_tokens: int, max_queue_tokens: int
     ) -> None:
+        self.watcher = Watcher()
         self._runner = runner
         self._max_batch_tokens = max_batch_tokens
         self._max_queue_tokens = max_queue_tokens
@@ -65,11 +69,12 @@ class Batcher:
         with self._lock:
             while self._schedule and self._schedule.tokens > allowed_ahead:
                 if not wait:
-                    raise queue_full_error(self._schedule.tokens)
+                    raise queue_full_error()
                 self._has_room.wait()
             if self._closed:
                 raise closed_error()
             self._schedule.add(job, lengths)
+            self.watcher.queued(self._schedule.tokens)
             self._has_work.notify()
         job.future.add_done_callback(lambda _: self._drop(job))
         return job.future
@@ -91,13 +96,16 @@ class Batcher:
     def _drop(self, job: _Job) -> None:
         with self._lock:
             self._schedule.drop(job)
+            self.watcher.queued(self._schedule.tokens)
             self._has_room.notify_all()
             job.logits = {}
             job.windows = ()  # the future's callback keeps the job alive until the collector runs
 
     def _serve(self) -> None:
         while batch := self._next_batch():
+            started = time.monotonic()
             self._run(batch)
+            self.watcher.computed(sum(len(each[2]) for each in batch), time.monotonic() - started)
             with self._lock:
                 self._idle_streams += 1
 
@@ -110,6 +118,11 @@ class Batcher:
             share = max(-(-self._schedule.tokens // self._idle_streams), _MIN_SHARE_TOKENS)
             batch = self._schedule.take(min(share, self._max_batch_tokens))
             self._idle_streams -= 1
+            self.watcher.queued(self._schedule.tokens)
+            for job, _ in batch:
+                if job.waiting_since is not None:
+                    self.watcher.waited(time.monotonic() - job.waiting_since)
+                    job.waiting_since = None
             self._has_room.notify_all()
             if self._schedule:
                 self._has_work.notify()
@@ -119,7 +132,7 @@ class Batcher:
         try:
             outputs = self._runner.run([window for _, _, window in batch])
             if not all(np.isfinite(logits).all() for logits in outputs):
-                raise ModelError("the model's output is not finite; check the checkpoint's weights")
+                raise NotFiniteError
         except Exception as error:
             # Run each request again by itself, so that only the one at fault fails.
             jobs = dict.fromkeys(job for job, _, _ in batch)

@@ -11,14 +11,17 @@ class ModelError(MaskwellError):
     """A stored model that cannot be written, loaded or trusted on this machine."""
 
 
+class NotFiniteError(ModelError):
+    def __init__(self) -> None:
+        super().__init__("the model's output is not finite; check the checkpoint's weights")
+
+
 class OverloadedError(MaskwellError):
     """The queue is full. The same request can succeed later."""
 
 
-def queue_full_error(waiting_tokens: int) -> OverloadedError:
-    return OverloadedError(
-        f"the queue is full ({waiting_tokens:,} tokens are waiting); retry shortly"
-    )
+def queue_full_error() -> OverloadedError:
+    return OverloadedError("the queue is full; retry shortly")
 
 
 def closed_error() -> ModelError:

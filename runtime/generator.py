@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future, InvalidStateError
@@ -15,6 +16,7 @@ from ..tasks.settings import MOST_BEAMS
 from .errors import closed_error, forked_error, queue_full_error
 from .seq2seq import DecodingBatch, Seq2SeqRunner, Text, slots_needed
 from .settings import RuntimeSettings
+from .watching import Watcher
 
 # A request that is already running takes no more than this of a batch, so that a new one can start.
 _BUSY_SHARE = 0.75
@@ -25,11 +27,13 @@ class _Job:
     prompts: Sequence[Prompt]
     waiting: deque[Prompt]
     running: int = 0
+    submitted: float = field(default_factory=time.monotonic)
     future: Future[list[Any]] = field(default_factory=Future)
 
 
 class Generator:
     def __init__(self, runner: Seq2SeqRunner, settings: RuntimeSettings) -> None:
+        self.watcher = Watcher()
         self._runner, self._settings = runner, settings
         slot_bytes = 2 * 4 * prod(runner.settings.cache)
         self._shared_slots = settings.max_cache_mb * 10**6 // settings.stream_count // slot_bytes
@@ -62,12 +66,12 @@ class Generator:
         with self._changed:
             while self._queue and self._queued_tokens + tokens > self._settings.max_queue_tokens:
                 if not wait:
-                    raise queue_full_error(self._queued_tokens)
+                    raise queue_full_error()
                 self._changed.wait()
             if self._closed:
                 raise closed_error()
             self._queue.append(job)
-            self._queued_tokens += tokens
+            self._count(tokens)
             self._changed.notify_all()
         job.future.add_done_callback(lambda _: self._drop(job))
         return job.future
@@ -84,11 +88,15 @@ class Generator:
             for stream in self._streams:
                 stream.join()
 
+    def _count(self, more_tokens: int) -> None:
+        self._queued_tokens += more_tokens
+        self.watcher.queued(self._queued_tokens)
+
     def _drop(self, job: _Job) -> None:
         with self._changed:
             if job.waiting:
                 self._queue.remove(job)
-                self._queued_tokens -= sum(map(slots_needed, job.waiting))
+                self._count(-sum(map(slots_needed, job.waiting)))
                 job.waiting.clear()
             self._changed.notify_all()
 
@@ -105,6 +113,8 @@ class Generator:
                 if self._closed:
                     break
                 joining = self._admit(index, batch, jobs)
+            started = time.monotonic()
+            tokens = self._rows[index] + sum(len(text.prompt.source) for text in joining)
             try:
                 for text in joining:
                     batch.start(text)
@@ -113,6 +123,7 @@ class Generator:
                 ended, batch.texts = batch.texts, []
                 for text in ended:
                     text.error = error
+            self.watcher.computed(tokens, time.monotonic() - started)
             for text in ended:
                 self._finish(jobs.pop(text), text)
         for job in jobs.values():
@@ -134,12 +145,14 @@ class Generator:
                 passed_over += 1
                 continue
             del self._queue[passed_over]
+            if len(job.waiting) == len(job.prompts):
+                self.watcher.waited(time.monotonic() - job.submitted)
             joining.append(batch.reserve(job.waiting.popleft()))
             jobs[joining[-1]] = job
             job.running += 1
             if job.waiting:
                 self._queue.append(job)
-            self._queued_tokens -= slots_needed(prompt)
+            self._count(-slots_needed(prompt))
             self._rows[index] += prompt.search.width
             self._changed.notify_all()
             # Running texts wait while new ones are encoded, so only so much joins at each step.

@@ -15,3 +15,14 @@ OUTPUT_NAME = "logits"
 DECODER_FILE = "decoder.onnx"
 DECODER_INPUTS = (*INPUT_NAMES, "past_slots", "source_slots", "cache")
 DECODER_OUTPUTS = (OUTPUT_NAME, "entries")
+
+# A GPU graph takes these as [texts, longest], and gives a row for each text or for each place.
+PADDED_INPUTS = ("input_ids", "token_type_ids", "attention_mask")
+MOST_PADDED_TEXTS = 32  # the limit of an engine's profile
+ENGINE_FILE = "model.plan"
+
+# In Triton, a generation model also takes JSON. It answers with each streamed token, and then with
+# every text's tokens, end to end, and their counts.
+PYTHON_MODEL_FILE = "model.py"
+OPTIONS_INPUT = "options"
+GENERATION_OUTPUTS = ("token", "output_ids", "output_lengths")

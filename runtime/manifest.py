@@ -16,7 +16,8 @@ from .errors import ModelError
 from .layout import MANIFEST_FILE
 
 FORMAT_VERSION = 1
-Precision = Literal["fp32", "int8"]
+Precision = Literal["fp32", "int8", "fp16"]
+Target = Literal["cpu", "cuda", "tensorrt"]
 
 
 class _Record(BaseModel):
@@ -69,6 +70,7 @@ class Probe(_Record):
 class Manifest(_Record):
     format_version: int = FORMAT_VERSION
     precision: Precision
+    target: Target = "cpu"
     settings: TaskSettings
     origin: Origin
     fidelity: Fidelity

@@ -1,4 +1,4 @@
-"""The runner that executes a padding-free graph on ONNX Runtime's CPU provider."""
+"""ONNX Runtime's sessions, and the runner of a padding-free graph on the CPU."""
 
 import os
 from collections.abc import Sequence
@@ -8,14 +8,39 @@ from typing import Any
 import numpy as np
 
 from ..tasks.tokens import Floats, Ids, Window
+from .errors import ModelError
 from .layout import INPUT_NAMES, OUTPUT_NAME
 
+_CUDA = "CUDAExecutionProvider"
 
-def open_session(graph: Path, threads: int) -> Any:
+
+def import_onnxruntime() -> Any:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read once, on import
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()
+    return onnxruntime
+
+
+def check_cuda() -> None:
+    if _CUDA not in import_onnxruntime().get_available_providers():
+        raise ModelError("this onnxruntime has no CUDA provider; swap in its GPU build: make gpu")
+
+
+def open_cuda_session(graph: Path) -> Any:
+    """ONNX Runtime itself would fall back to the CPU, with only a warning."""
+    check_cuda()
+    onnxruntime = import_onnxruntime()
+    onnxruntime.preload_dlls()  # CUDA's libraries may have come as wheels
+    session = onnxruntime.InferenceSession(str(graph), providers=[(_CUDA, {"use_tf32": 0})])
+    if _CUDA not in session.get_providers():
+        raise ModelError("CUDA could not start; check the GPU, its driver, and CUDA and cuDNN")
+    session.disable_fallback()
+    return session
+
+
+def open_session(graph: Path, threads: int) -> Any:
+    onnxruntime = import_onnxruntime()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.inter_op_num_threads = 1
@@ -36,6 +61,12 @@ def pack(windows: Sequence[Window]) -> dict[str, Ids]:
     return dict(zip(INPUT_NAMES, tensors, strict=True))
 
 
+def split_logits(logits: Floats, windows: Sequence[Window]) -> list[Floats]:
+    if len(logits) == len(windows):
+        return list(logits[:, None])
+    return np.split(logits, np.cumsum([len(window) for window in windows[:-1]], dtype=np.int64))
+
+
 class OnnxRunner:
     name = "onnxruntime"
 
@@ -43,8 +74,5 @@ class OnnxRunner:
         self._session = open_session(graph, threads)
 
     def run(self, windows: Sequence[Window]) -> list[Floats]:
-        inputs = pack(windows)
-        [logits] = self._session.run([OUTPUT_NAME], inputs)
-        if len(logits) == len(windows):
-            return list(logits[:, None])
-        return np.split(logits, np.cumsum(inputs["lengths"][:-1]))
+        [logits] = self._session.run([OUTPUT_NAME], pack(windows))
+        return split_logits(logits, windows)

@@ -17,6 +17,7 @@ from .generator import Generator
 from .runner import Runner
 from .seq2seq import Seq2SeqRunner
 from .settings import RuntimeSettings
+from .watching import Watcher
 
 # A stream of inputs is read this far ahead, twice over: enough to keep every core busy.
 _CHUNK_TOKENS = 8192
@@ -40,6 +41,14 @@ class Pipeline:
         self.task = task
         self.runner = runner
         self._batcher = self._start(settings)
+
+    @property
+    def problem(self) -> str | None:
+        """Why it cannot serve now."""
+        return None
+
+    def watch(self, watcher: Watcher) -> None:
+        self._batcher.watcher = watcher
 
     def _start(self, settings: RuntimeSettings) -> Any:
         return Batcher(

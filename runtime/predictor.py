@@ -2,24 +2,25 @@
 
 import os
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
 from tokenizers import Tokenizer
 
+from ..tasks.base import AnyTask
 from ..tasks.errors import InputError
 from ..tasks.registry import build_task
 from ..tasks.tokens import TextEncoder
 from ..tasks.validation import kind_of
 from .errors import ModelError
-from .layout import GRAPH_FILE, TOKENIZER_FILE
+from .layout import TOKENIZER_FILE
 from .manifest import Manifest, read_manifest
-from .onnx_runner import OnnxRunner
 from .pipeline import GenerationPipeline, Pipeline
 from .probes import check_probes
 from .repository import DEFAULT_REPOSITORY, Repository
-from .runner import Runner
+from .runners import open_runner
 from .seq2seq import Seq2SeqRunner
 from .settings import RuntimeSettings
 
@@ -65,18 +66,28 @@ def load(
     folder = Repository(Path(repository)).find(name, version)
     manifest = read_manifest(folder)
     title = f"{name} version {folder.name}"
-    runner: Runner
-    try:
-        encoder = TextEncoder(Tokenizer.from_file(str(folder / TOKENIZER_FILE)))
-        if manifest.settings.task == "generation":
-            runner = Seq2SeqRunner.open(folder, settings.session_threads, manifest.settings)
-        else:
-            runner = OnnxRunner(folder / GRAPH_FILE, settings.session_threads)
-    except Exception as error:  # neither library raises anything more specific
-        raise ModelError(
-            f"{title} cannot be loaded ({error}); restore {folder} or export the model again"
-        ) from None
-    task = build_task(manifest.settings, encoder)
-    check_probes(manifest, encoder, runner, title)
+    task = read_task(folder, manifest)
+    with _loading(folder):
+        runner = open_runner(folder, manifest.settings, manifest.target, settings.session_threads)
+    check_probes(manifest, task.encoder, runner, title)
     pipeline_type = GenerationPipeline if isinstance(runner, Seq2SeqRunner) else Pipeline
     return Predictor(name, int(folder.name), manifest, pipeline_type(task, runner, settings))
+
+
+def read_task(folder: Path, manifest: Manifest) -> AnyTask:
+    with _loading(folder):
+        encoder = TextEncoder(Tokenizer.from_file(str(folder / TOKENIZER_FILE)))
+    return build_task(manifest.settings, encoder)
+
+
+@contextmanager
+def _loading(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except ModelError:
+        raise
+    except Exception as error:  # the libraries raise nothing more specific
+        raise ModelError(
+            f"{folder.parent.name} version {folder.name} cannot be loaded ({error}); "
+            f"restore {folder} or export the model again"
+        ) from None

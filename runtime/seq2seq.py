@@ -11,7 +11,7 @@ import numpy as np
 from ..tasks.decoding import Greedy, Prompt, Rules
 from ..tasks.settings import GenerationSettings, SpecialTokens
 from ..tasks.tokens import Floats, Ids, Window
-from .errors import ModelError
+from .errors import NotFiniteError
 from .layout import DECODER_FILE, DECODER_INPUTS, DECODER_OUTPUTS, GRAPH_FILE, OUTPUT_NAME
 from .onnx_runner import open_session, pack
 
@@ -132,7 +132,7 @@ class DecodingBatch:
                 text.past = np.column_stack([text.past, slots])[text.prompt.search.advance(own)]
                 text.next_slot += len(slots)
             else:
-                text.error = ModelError("the model's output is not finite; check its weights")
+                text.error = NotFiniteError()
             if text.error or text.prompt.search.output is not None:
                 ended.append(text)
         self.texts = [text for text in self.texts if text not in ended]

@@ -7,7 +7,10 @@ from typing import Any
 import bentoml
 
 from ..tasks.errors import MaskwellError
+from .access import Entrance
 from .bodies import CheckBodies
+from .calls import log_to_stderr
+from .grpc_server import GrpcServer
 from .handlers import Handlers
 from .routes import build_routes, reply, reply_to_error, reply_with_stream, unless_disconnected
 from .schemas import (
@@ -51,7 +54,7 @@ def _report_to_launcher(error: Exception) -> None:
 @bentoml.service(
     name="maskwell",
     image=_image,
-    workers=1,  # one process feeds every core, and holds each model once
+    workers=_settings.workers,
     traffic={"timeout": _settings.timeout_s + 5},  # ours comes first, with our error body
     logging={"access": {"enabled": False}},
     metrics={"enabled": False},  # BentoML's are labelled by raw path, so they grow without bound
@@ -62,11 +65,22 @@ class Maskwell:
     """Classification, question answering, named entities and generation with BERT-family models."""
 
     def __init__(self) -> None:
+        log_to_stderr()
+        self._grpc: GrpcServer | None = None
         try:
             self.handlers = Handlers.load(_settings)
         except (MaskwellError, OSError) as error:
             _report_to_launcher(error)
             raise
+
+    @bentoml.on_startup
+    async def start_grpc(self) -> None:
+        if _settings.grpc_port:
+            self._grpc = GrpcServer(self.handlers)
+            await self._grpc.start(_settings.host, _settings.grpc_port)
+
+    async def __is_ready__(self) -> bool:
+        return self.handlers.is_ready
 
     @bentoml.api(input_spec=ClassifyRequest)
     async def classify(self, text: str, text_pair: str | None, **rest: Any) -> list[LabelScore]:
@@ -92,8 +106,10 @@ class Maskwell:
         return await self._answer("generate", text, **rest)
 
     @bentoml.on_shutdown
-    def close(self) -> None:
-        self.handlers.close()
+    async def close(self) -> None:
+        if self._grpc:
+            await self._grpc.stop()
+        await self.handlers.close()
 
     async def _answer(
         self, route: str, item: Any, model: str | None, stream: bool = False, **parameters: Any
@@ -111,4 +127,5 @@ class Maskwell:
             return reply_to_error(error)
 
 
+Maskwell.add_asgi_middleware(Entrance, handlers=_handlers)
 Maskwell.add_asgi_middleware(CheckBodies, max_bytes=_settings.max_body_bytes)

@@ -8,6 +8,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..tasks.errors import LimitError, quote_all
 from ..tasks.validation import Parameters, kind_of
+from .calls import current_call
 from .errors import MalformedRequestError, error_response
 from .schemas import TYPED_REQUESTS
 
@@ -33,6 +34,7 @@ class CheckBodies:
         try:
             body = await self._read(scope, receive)
             if body is None:
+                current_call().outcome = "cancelled"
                 return None
             if schema := TYPED_REQUESTS.get(scope["path"]):
                 body = _checked_typed_body(body, schema)

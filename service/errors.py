@@ -1,7 +1,8 @@
-"""Errors as HTTP replies."""
+"""Errors as replies."""
 
 import json
 import logging
+import traceback
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,8 +10,7 @@ from starlette.responses import Response
 
 from ..runtime.errors import ModelError, OverloadedError, UnknownModelError
 from ..tasks.errors import InputError, LimitError, MaskwellError
-
-logger = logging.getLogger("maskwell")
+from .calls import current_call, log
 
 
 class MalformedRequestError(InputError):
@@ -21,11 +21,25 @@ class DeadlineError(MaskwellError):
     """No result within the server's time limit."""
 
 
+class UnauthorizedError(MaskwellError):
+    """No key, or one that the server does not have."""
+
+
+class RateLimitError(MaskwellError):
+    def __init__(self, limit: int, retry_after_s: int) -> None:
+        super().__init__(
+            f"this key may make {limit:,} requests a minute; retry in {retry_after_s} s"
+        )
+        self.retry_after_s = retry_after_s
+
+
 _STATUSES: dict[type[Exception], tuple[int, str]] = {  # subclasses come before their bases
     MalformedRequestError: (400, "malformed_request"),
     LimitError: (413, "too_large"),
     InputError: (422, "invalid_input"),
     UnknownModelError: (404, "not_found"),
+    UnauthorizedError: (401, "unauthorized"),
+    RateLimitError: (429, "rate_limited"),
     OverloadedError: (429, "overloaded"),
     ModelError: (503, "model_unavailable"),
     DeadlineError: (504, "deadline_exceeded"),
@@ -47,9 +61,23 @@ def failure(
 
 
 def error_response(error: Exception) -> Response:
+    return failure(*classify_error(error))
+
+
+def classify_error(error: Exception) -> tuple[int, str, str, dict[str, str]]:
+    """The HTTP status, the error_type, the message and any headers."""
     for kind, (status, error_type) in _STATUSES.items():
         if isinstance(error, kind):
-            headers = {"Retry-After": "1"} if status == 429 else None
-            return failure(status, error_type, str(error), headers)
-    logger.error("A request failed", exc_info=error)
-    return failure(500, "internal_error", "the server failed; its log has the cause")
+            current_call().outcome = error_type
+            headers = {"WWW-Authenticate": "Bearer"} if status == 401 else {}
+            if status == 429:
+                headers["Retry-After"] = str(getattr(error, "retry_after_s", 1))
+            return status, error_type, str(error), headers
+    call = current_call()
+    call.outcome = "internal_error"
+    # The exception's own message may quote the user's text.
+    frames = [
+        f"{x.filename}:{x.lineno} {x.name}" for x in traceback.extract_tb(error.__traceback__)
+    ]
+    log("fault", logging.ERROR, request_id=call.request_id, error=type(error).__name__, at=frames)
+    return 500, call.outcome, "the server failed; its log has the cause", {}

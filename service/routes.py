@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, TypeVar, cast
 
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.applications import Starlette
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
@@ -13,12 +14,16 @@ from ..runtime import Predictor
 from ..tasks.errors import quote
 from ..tasks.generation import Generation
 from .bodies import parse_inference_body
+from .calls import current_call
 from .errors import error_response, failure, json_response
 from .handlers import ROUTE_TASKS, Handlers, describe
+from .metrics import exposition
+from .openapi import document
+from .schemas import TYPED_REQUESTS
 from .streaming import EventStream
 
 T = TypeVar("T")
-_ROUTES = ["GET /models", "POST /models/NAME", *(f"POST /{route}" for route in ROUTE_TASKS)]
+_ROUTES = ["GET /models", "POST /models/NAME", *(f"POST {path}" for path in TYPED_REQUESTS)]
 _CLIENT_LEFT = 499  # nobody reads it, but logs do
 
 
@@ -48,9 +53,13 @@ def build_routes(handlers: Callable[[], Handlers], openapi: Callable[[], Any]) -
             return reply_to_error(error)
 
     async def describe_api(_: Request) -> Response:
-        return json_response(openapi())
+        return json_response(document(openapi(), handlers().models))
+
+    def show_metrics(_: Request) -> Response:
+        return Response(exposition(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def wrong_route(request: Request) -> Response:
+        current_call().outcome = "not_found"
         asked = f"{request.method} {quote(request.url.path)}"
         return failure(404, "not_found", f"there is no {asked}; use {', '.join(_ROUTES)}")
 
@@ -58,6 +67,7 @@ def build_routes(handlers: Callable[[], Handlers], openapi: Callable[[], Any]) -
         routes=[
             Route("/", index),
             Route("/docs.json", describe_api),
+            Route("/metrics", show_metrics),
             Route("/models", list_models),
             Route("/models/{name:path}", one_model, methods=["GET", "POST"]),
             Route("/{path:path}", wrong_route, methods=["GET", "POST", "PUT", "PATCH", "DELETE"]),
@@ -83,6 +93,7 @@ def _headers(model: Predictor) -> dict[str, str]:
 
 def reply_to_error(error: Exception) -> Response:
     if isinstance(error, ClientDisconnect):
+        current_call().outcome = "cancelled"
         return Response(status_code=_CLIENT_LEFT)
     return error_response(error)
 

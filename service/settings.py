@@ -1,8 +1,10 @@
 """The server's settings. Each field is also a MASKWELL_* variable."""
 
+import re
 from pathlib import Path
+from typing import Self
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from ..runtime.repository import DEFAULT_REPOSITORY
 from ..runtime.settings import EnvironmentSettings
@@ -19,7 +21,33 @@ class ServerSettings(EnvironmentSettings):
     max_request_inputs: PositiveInt = 2048
     max_request_tokens: PositiveInt = 131_072
     timeout_s: PositiveFloat = 300
+    workers: PositiveInt = 1  # one process can feed every core, and holds each model once
+    grpc_port: int | None = Field(default=None, ge=1, le=65535)
+    api_key: str | None = Field(default=None, repr=False)  # several, with commas between
+    access_log: bool = True
+    triton: str | None = None  # HOST:PORT of its gRPC
+    redis: str | None = Field(default=None, repr=False)
+    cache_ttl_s: NonNegativeInt = 3600  # 0 caches nothing
+    rate_limit: PositiveInt | None = None  # requests a minute, for each key
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if self.api_key is not None and not all(re.fullmatch("[!-~]+", x) for x in self.api_keys):
+            raise ValueError("api_key must be printable ASCII with no spaces, and not empty")
+        if self.redis and not self.redis.startswith(("redis://", "rediss://", "unix://")):
+            raise ValueError("redis must be a URL, as in redis://127.0.0.1:6379")
+        if self.triton and not re.fullmatch(r"(grpc://)?[^/\s]+:\d+", self.triton):
+            raise ValueError("triton must be the HOST:PORT of its gRPC, as in 127.0.0.1:8001")
+        if self.rate_limit and not self.redis:
+            raise ValueError("rate_limit is counted in Redis, so it needs --redis")
+        if self.grpc_port == self.port:
+            raise ValueError("grpc_port must differ from port")
+        return self
+
+    @property
+    def api_keys(self) -> list[str]:
+        return [] if self.api_key is None else [key.strip() for key in self.api_key.split(",")]
 
     def as_environment(self) -> dict[str, str]:
         """The variables from which a worker process reads the same settings."""
-        return {f"MASKWELL_{name.upper()}": str(value) for name, value in self}
+        return {f"MASKWELL_{name.upper()}": str(value) for name, value in self if value is not None}

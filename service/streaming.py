@@ -9,7 +9,7 @@ from starlette.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from ..tasks.generation import Generation
-from .errors import error_response
+from .errors import classify_error
 
 #: Token ids as they are chosen, and then the whole result.
 Tokens = AsyncGenerator[int | dict[str, Any], None]
@@ -34,21 +34,34 @@ class EventStream(StreamingResponse):
             await super().__call__(scope, receive, send)
 
 
-async def _events(task: Generation, item: int | dict[str, Any], rest: Tokens) -> AsyncIterator[str]:
+async def pieces(
+    task: Generation, item: int | dict[str, Any], rest: Tokens
+) -> AsyncIterator[tuple[int, str, dict[str, Any] | None]]:
+    """Each token's id and the text that it adds; the last also has the result."""
     ids: list[int] = []
     sent = ""
-    try:
-        while isinstance(item, int):
-            ids.append(item)
-            # A character that spans several tokens waits for its last byte.
-            text = task.text_of(ids).rstrip("\ufffd").rstrip()
-            yield _event({"token": {"id": item, "text": text[len(sent) :]}, "generated_text": None})
+    while isinstance(item, int):
+        ids.append(item)
+        # A character that spans several tokens waits for its last byte.
+        text = task.text_of(ids).rstrip("\ufffd").rstrip()
+        if item != task.settings.special.end:
+            yield item, text[len(sent) :], None
             sent = max(sent, text, key=len)
-            item = await anext(rest)
-        last = {"id": task.settings.special.end, "text": item["generated_text"][len(sent) :]}
-        yield _event({"token": last, **item})
+        item = await anext(rest)
+    yield task.settings.special.end, item["generated_text"][len(sent) :], item
+
+
+async def _events(
+    task: Generation, first: int | dict[str, Any], rest: Tokens
+) -> AsyncIterator[str]:
+    try:
+        async for token, text, result in pieces(task, first, rest):
+            yield _event(
+                {"token": {"id": token, "text": text}, "generated_text": None, **(result or {})}
+            )
     except Exception as error:  # the status has been sent
-        yield _event(json.loads(bytes(error_response(error).body)))
+        _, error_type, message, _ = classify_error(error)
+        yield _event({"error": message, "error_type": error_type})
 
 
 def _event(content: Any) -> str:

@@ -72,6 +72,10 @@ class Task(ABC, Generic[SettingsT, ParametersT, EncodedT]):
         """The tokens that one request may take, where a server allows `limit`."""
         return limit
 
+    def is_repeatable(self, parameters: ParametersT) -> bool:
+        """Whether the same input always gets the same result."""
+        return True
+
     def first_windows(self, items: Sequence[object]) -> list[Window]:
         """A sample of what the model reads for these inputs."""
         return [self.encode(item, self.parameters_type()).windows[0] for item in items]

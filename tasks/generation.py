@@ -12,6 +12,7 @@ from .decoding import Beams, Greedy, Prompt, Rules, Sampling, Search
 from .errors import InputError, quote, quote_all
 from .settings import MOST_BEAMS, GenerationSettings
 from .text_metrics import text_scores
+from .tokens import Window
 from .validation import Parameters, check_text
 from .windows import check_budget
 
@@ -32,7 +33,7 @@ class GenerationParameters(Parameters):
     do_sample: bool | None = None
     temperature: float | None = Field(default=None, ge=1e-6, le=1e6)
     top_k: int | None = Field(default=None, ge=0, description="0 keeps every token.")
-    top_p: float | None = Field(default=None, gt=0, le=1)
+    top_p: float | None = Field(default=None, ge=1e-6, le=1)
     seed: int | None = Field(default=None, ge=0, description="Makes sampling repeatable.")
     src_lang: str | None = None
     tgt_lang: str | None = None
@@ -83,14 +84,19 @@ class Generation(Task[GenerationSettings, GenerationParameters, EncodedSource]):
                 f"the text has more than the {longest} tokens that the model reads; shorten it, "
                 "or set long_text to 'truncate'"
             )
-        source = template.fill(ids[:room])
-        source.type_ids[:], language = self._languages(parameters)
-        width = self._width(parameters)
-        encoded = EncodedSource(
-            [source], len(ids) > room, language, width * self._rules(parameters).max_new_tokens
-        )
+        encoded = self.encoded(template.fill(ids[:room]), parameters, len(ids) > room)
         check_budget(encoded.token_count, max_tokens)
         return encoded
+
+    def encoded(
+        self, source: Window, parameters: GenerationParameters, truncated: bool = False
+    ) -> EncodedSource:
+        source.type_ids[:], language = self._languages(parameters)
+        output_tokens = self._width(parameters) * self._rules(parameters).max_new_tokens
+        return EncodedSource([source], truncated, language, output_tokens)
+
+    def is_repeatable(self, parameters: GenerationParameters) -> bool:
+        return parameters.seed is not None or not self._option(parameters, "do_sample")
 
     def prompt(self, encoded: EncodedSource, parameters: GenerationParameters) -> Prompt:
         rules, width = self._rules(parameters), self._width(parameters)

@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import pytest
 from hypothesis import settings
@@ -49,3 +50,29 @@ def base(tmp_path_factory):
     tiny.save_checkpoint(folder, initializer_range=0.05).bert.save_pretrained(folder)
     (folder / "tokenizer_config.json").write_text('{"do_lower_case": false}')
     return folder
+
+
+@pytest.fixture(scope="session")
+def masked_lm(tmp_path_factory):
+    from . import tiny
+
+    folder = tmp_path_factory.mktemp("masked_lm")
+    tiny.save_checkpoint(folder, "fill-mask")
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_special_tokens(["[MASK]"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def every_task(repository, base, masked_lm, tmp_path_factory):
+    """That repository, with a model for each of the other tasks."""
+    from . import tiny
+    from .support import export
+
+    root, bart = tmp_path_factory.mktemp("every_task"), tmp_path_factory.mktemp("bart")
+    shutil.copytree(repository, root, dirs_exist_ok=True)
+    tiny.save_bart(bart)
+    for name, source in [("features", base), ("fill-mask", masked_lm), ("generation", bart)]:
+        export(source, root, name, precision="fp32")
+    return root

@@ -3,12 +3,12 @@ import json
 import numpy as np
 import pytest
 
-from maskwell.export import exporter, int8
+from maskwell.export import int8
 from maskwell.export.exporter import GateError
 from maskwell.export.gate_data import choose_gate_data
 from maskwell.export.samples import builtin_inputs
 from maskwell.export.settings import GateSettings
-from maskwell.runtime import load
+from maskwell.runtime import load, runners
 from maskwell.runtime.evaluation import score_examples
 from maskwell.runtime.manifest import read_manifest
 from maskwell.runtime.onnx_runner import OnnxRunner
@@ -94,7 +94,7 @@ def test_a_graph_that_depends_on_its_batch_is_refused(checkpoints, tmp_path, mon
         def run(self, windows):
             return [logits + np.float32(1e-3 * len(windows)) for logits in super().run(windows)]
 
-    monkeypatch.setattr(exporter, "OnnxRunner", Leaky)
+    monkeypatch.setattr(runners, "OnnxRunner", Leaky)
     with pytest.raises(GateError, match="logit change in a batch"):
         export(checkpoints / "classification", tmp_path)
 

@@ -1,6 +1,7 @@
 """The built wheel, in a new environment with no torch, away from the checkout."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -10,7 +11,10 @@ import zipfile
 import httpx
 import pytest
 
-from .support import ROOT, run, serving
+from maskwell.runtime import load
+
+from . import stack
+from .support import ROOT, free_port, run, serving
 
 PACKAGES = ("checkpoints", "cli", "export", "runtime", "service", "tasks", "training")
 
@@ -62,3 +66,22 @@ def test_it_exports_predicts_evaluates_and_serves_without_torch(wheel, checkpoin
     with serving(command=maskwell, cwd=tmp_path) as server:
         reply = httpx.post(f"{server.url}/models/mine", json={"inputs": "Fine."})
     assert reply.json() == [row["result"]]
+
+
+def test_a_built_bento_serves_its_models_outside_the_checkout(source, repository, tmp_path):
+    project = tmp_path / "project"
+    shutil.copytree(source, project)
+    shutil.copytree(repository / "ner", project / "model_repository/ner")
+    for name in ("bentofile.yaml", "constraints.txt"):
+        shutil.copy(ROOT / name, project)
+    bentoml, port = [sys.executable, "-m", "bentoml"], free_port()
+    environment = os.environ | {"BENTOML_HOME": str(tmp_path / "home")}
+    done = run("build", command=bentoml, cwd=project, env=environment)
+    assert done.returncode == 0, done.stdout + done.stderr
+    shutil.rmtree(project)
+
+    command = [*bentoml, "serve", "maskwell:latest", "--host=127.0.0.1", f"--port={port}"]
+    with stack.listening(command, port, cwd=tmp_path, env=environment):
+        reply = httpx.post(f"http://127.0.0.1:{port}/ner", json={"text": "Ann left."}, timeout=120)
+    with load("ner", repository) as predictor:
+        assert [reply.json()] == predictor.predict(["Ann left."])

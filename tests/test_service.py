@@ -109,7 +109,7 @@ def test_listing_health_and_the_openapi_document(http):
 
 def test_the_printed_curl_lines_work(server, http):
     lines = [line for line in server.output().splitlines() if line.startswith("  curl")]
-    assert len(lines) == 5
+    assert len(lines) == 6
     for line in lines:
         assert json.loads(subprocess.check_output([*shlex.split(line), "--silent", "--fail"]))
 

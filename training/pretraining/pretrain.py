@@ -8,7 +8,7 @@ import torch
 from ...checkpoints.tokenizer import find_mask
 from ...tasks.base import Scores
 from ...tasks.progress import Progress
-from ...tasks.readers.corpus import CorpusOptions
+from ...tasks.readers.corpus import CorpusOptions, find_files
 from ...tasks.tokens import TextEncoder
 from ..curves import CURVES_FOLDER
 from ..loop import train
@@ -23,7 +23,7 @@ from ..workspace import (
 )
 from .corpus import Corpus, CorpusText, tokenise
 from .masking import Masker
-from .mass import set_up_mass
+from .mass import by_language, set_up_mass
 from .objective import PretrainingObjective
 from .recipe import PretrainingRecipe
 from .samples import Samples
@@ -46,6 +46,8 @@ def pretrain(
 ) -> tuple[Scores, Scores] | None:
     """Held-out scores before and after. Under torchrun, only the main process returns them."""
     set_up = set_up_mass if recipe.method == "mass" else _set_up_encoder
+    for own in by_language(paths).values() if recipe.method == "mass" else [paths]:
+        find_files(own)  # a wrong path is named before anything is written
     cache = cache or output / f"{STATE_FILE}.cache"
     with claiming_output(output), accelerating(recipe, threads) as accelerator:
         with accelerator.main_process_first():  # the others then find all of it in the cache

@@ -1,0 +1,33 @@
+groups:
+  - name: maskwell
+    rules:
+      - alert: MaskwellDown
+        expr: up{job="maskwell"} == 0 or absent(up{job="maskwell"})
+        for: 2m
+        annotations: {summary: A replica does not answer scrapes.}
+      - alert: MaskwellFailing
+        expr: >-
+          sum by (model) (rate(maskwell_requests_total{outcome=~"internal_error|model_unavailable|deadline_exceeded"}[5m]))
+          / sum by (model) (rate(maskwell_requests_total[5m])) > 0.01
+        for: 5m
+        annotations: {summary: "Over 1% of the requests to {{ $labels.model }} fail on our side."}
+      - alert: MaskwellOverloaded
+        expr: >-
+          sum by (model) (rate(maskwell_requests_total{outcome="overloaded"}[5m]))
+          / sum by (model) (rate(maskwell_requests_total[5m])) > 0.05
+        for: 10m
+        annotations: {summary: "{{ $labels.model }} refuses over 5% of its requests; add capacity."}
+      - alert: MaskwellSlow
+        expr: histogram_quantile(0.99, sum by (model, le) (rate(maskwell_request_seconds_bucket[5m]))) > 5
+        for: 10m
+        annotations: {summary: "The p99 of {{ $labels.model }} is over 5 s."}
+      - alert: MaskwellRedisBypassed
+        expr: maskwell_redis_up == 0
+        for: 2m
+        annotations: {summary: Nothing is cached or rate limited.}
+      - alert: MaskwellCutsTexts
+        expr: >-
+          sum by (model) (rate(maskwell_cut_texts_total[30m]))
+          / sum by (model) (rate(maskwell_results_total[30m])) > 0.1
+        for: 30m
+        annotations: {summary: "{{ $labels.model }} cuts over a tenth of its inputs; see long_text."}

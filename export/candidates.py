@@ -1,0 +1,111 @@
+"""Writing one precision of a model into a folder, and running it for the gate."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from ..checkpoints.checkpoint import Checkpoint
+from ..runtime.errors import NotFiniteError
+from ..runtime.layout import DECODER_FILE, ENGINE_FILE, GRAPH_FILE
+from ..runtime.manifest import Precision, Probe, Target
+from ..runtime.probes import record_probes
+from ..runtime.runners import open_runner
+from ..runtime.seq2seq import Seq2SeqRunner
+from ..runtime.settings import RuntimeSettings
+from ..tasks.base import AnyTask
+from ..tasks.generation import Generation
+from ..tasks.progress import Progress
+from ..tasks.tokens import Floats
+from .calibration import measure_input_peaks
+from .decoder_graph import write_decoder
+from .gate import Run, run_graph
+from .gate_data import GateData
+from .generation_gate import measure_channels, run_generation
+from .graph import Products, float_products, write_graph
+from .int8 import Int8Products
+from .padded_graph import write_padded_graph
+from .samples import stored_probes
+from .tensorrt_builder import build_engine
+
+
+@dataclass(frozen=True)
+class Candidate:
+    folder: Path
+    run: Run
+    probes: list[Probe]
+
+
+def build_for_cpu(
+    checkpoint: Checkpoint,
+    task: AnyTask,
+    data: GateData,
+    scratch: Path,
+    fp32: Candidate | None,
+    progress: Progress,
+) -> Candidate:
+    """The fp32 candidate; or, given that one, the int8 one."""
+    precision: Precision = "int8" if fp32 else "fp32"
+    folder = scratch / precision
+    folder.mkdir()
+    peaks = _calibrate(fp32.folder, task, data, progress) if fp32 else {}
+
+    def products(graph_file: str) -> Products:
+        return Int8Products(peaks[graph_file]) if fp32 else float_products
+
+    write_graph(checkpoint, folder / GRAPH_FILE, products(GRAPH_FILE))
+    if isinstance(task, Generation):
+        write_decoder(checkpoint, folder / DECODER_FILE, products(DECODER_FILE))
+    return _try(folder, task, data, "cpu", precision, fp32, progress)
+
+
+def build_for_gpu(
+    checkpoint: Checkpoint,
+    task: AnyTask,
+    data: GateData,
+    scratch: Path,
+    target: Target,
+    precision: Precision,
+    progress: Progress,
+) -> Candidate:
+    folder = scratch / f"{target}-{precision}"
+    folder.mkdir()
+    write_padded_graph(checkpoint, folder / GRAPH_FILE, half=precision == "fp16")
+    if target == "tensorrt":
+        progress.note(f"Building the {precision} engine")
+        build_engine(folder / GRAPH_FILE, folder / ENGINE_FILE, task.settings.max_length)
+    try:
+        return _try(folder, task, data, target, precision, None, progress)
+    except NotFiniteError:  # fp16 can overflow; the gate then fails it, and auto takes fp32
+        unknown = [np.full((1, 1), np.nan, np.float32)]
+        return Candidate(folder, Run(precision, task, [], {}, unknown, np.nan), [])
+
+
+def _try(
+    folder: Path,
+    task: AnyTask,
+    data: GateData,
+    target: Target,
+    precision: Precision,
+    fp32: Candidate | None,
+    progress: Progress,
+) -> Candidate:
+    runner = open_runner(folder, task.settings, target, RuntimeSettings.read().session_threads)
+    if isinstance(task, Generation) and isinstance(runner, Seq2SeqRunner):
+        run = run_generation(precision, runner, task, data, fp32.run if fp32 else None, progress)
+    else:
+        run = run_graph(precision, runner, task, data, progress)
+    samples = stored_probes(task.settings)
+    return Candidate(
+        folder, run, record_probes(task.encoder, runner, samples, task.settings.max_length)
+    )
+
+
+def _calibrate(
+    folder: Path, task: AnyTask, data: GateData, progress: Progress
+) -> dict[str, dict[str, Floats]]:
+    if isinstance(task, Generation):
+        return measure_channels(folder, task, data.calibration, progress)
+    windows = task.first_windows(data.calibration)
+    tracked = progress.track(windows, "Calibrating", len(windows))
+    return {GRAPH_FILE: measure_input_peaks(folder / GRAPH_FILE, tracked)}

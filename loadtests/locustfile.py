@@ -1,0 +1,112 @@
+"""Users that send a mix of the four tasks over HTTP and gRPC, and check each answer.
+
+`python -m loadtests.load` runs them. A refusal with 429 is listed as "refused", and is no failure.
+"""
+
+import json
+import random
+import time
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import gevent
+import grpc
+from grpc.experimental import gevent as grpc_gevent
+from locust import FastHttpUser, User, events, task
+
+from maskwell.service.grpc_messages import SERVICE, message_class, shaped
+
+grpc_gevent.init_gevent()
+
+
+@events.init_command_line_parser.add_listener
+def add_options(parser: Any) -> None:
+    parser.add_argument("--cases", help="JSON: requests, with the right answer to each")
+    parser.add_argument("--grpc-host")
+    parser.add_argument("--pace", type=float, default=0, help="a user's requests a second")
+    parser.add_argument("--requests", type=int, default=0, help="stop after this many")
+
+
+@cache
+def read_cases(path: str) -> list[dict[str, Any]]:
+    return json.loads(Path(path).read_text("utf-8"))
+
+
+@cache
+def open_channel(address: str) -> grpc.Channel:
+    return grpc.insecure_channel(address)
+
+
+class Caller(User):
+    abstract = True
+    protocol = ""
+
+    def on_start(self) -> None:
+        self._options = self.environment.parsed_options
+        self._due = time.monotonic()
+        gevent.sleep(self.wait_time())
+
+    def wait_time(self) -> float:
+        """Poisson arrivals. A user that has fallen behind catches up, so the offer stays level."""
+        if not self._options.pace:
+            return 0
+        self._due += random.expovariate(self._options.pace)
+        return max(self._due - time.monotonic(), 0)
+
+    def send(self, case: dict[str, Any]) -> tuple[str, bool]:
+        """ "ok" or the error_type, and whether the result is the right one."""
+        raise NotImplementedError
+
+    @task
+    def ask(self) -> None:
+        case, started = random.choice(read_cases(self._options.cases)), time.perf_counter()
+        outcome, is_right = self.send(case)
+        name, fault = case["call"], None
+        if outcome == "overloaded":
+            name = "refused"
+        elif case["result"] is None and outcome == "invalid_input":
+            name = "bad input"
+        elif not is_right:
+            fault = AssertionError("a wrong answer" if outcome == "ok" else outcome)
+        self.environment.events.request.fire(
+            request_type=self.protocol,
+            name=name,
+            response_time=1000 * (time.perf_counter() - started),
+            response_length=0,
+            exception=fault,
+        )
+        if self.environment.stats.total.num_requests == self._options.requests:
+            gevent.spawn(self.environment.runner.quit)
+
+
+class HttpCaller(Caller, FastHttpUser):
+    protocol, weight = "HTTP", 3
+
+    def send(self, case: dict[str, Any]) -> tuple[str, bool]:
+        body = {"inputs": [case["input"]], "parameters": case["parameters"]}
+        # Outside a `with`, a caught response is not counted, which leaves that to `ask`.
+        reply = self.client.post(f"/models/{case['model']}", json=body, catch_response=True)
+        if reply.status_code == 200:
+            return "ok", reply.json() == [case["result"]]
+        return (reply.json()["error_type"] if reply.text else f"status {reply.status_code}"), False
+
+
+class GrpcCaller(Caller):
+    protocol, weight = "gRPC", 1
+
+    def send(self, case: dict[str, Any]) -> tuple[str, bool]:
+        method = SERVICE.methods_by_name[case["call"]]
+        request, reply = message_class(method.input_type), message_class(method.output_type)
+        call = open_channel(self._options.grpc_host).unary_unary(
+            f"/{SERVICE.full_name}/{method.name}", request.SerializeToString, reply.FromString
+        )
+        item = {"text": case["input"]} if method.name == "Classify" else case["input"]
+        try:
+            found = call(request(model=case["model"], inputs=[item], **case["parameters"]), 120)
+        except grpc.RpcError as error:
+            return dict(error.trailing_metadata() or ()).get("error-type", error.code().name), False
+        kind = reply.DESCRIPTOR.fields[0].message_type
+        return "ok", case["result"] is not None and found == reply(
+            results=[shaped(case["result"], kind)]
+        )

@@ -1,0 +1,119 @@
+"""Our runners inside Triton's Python back end. Each version's model.py imports this by name."""
+
+import json
+import threading
+from collections.abc import Sequence
+from concurrent.futures import Future
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import triton_python_backend_utils as triton
+from numpy.typing import NDArray
+
+from ..tasks.base import Encoded
+from ..tasks.generation import Generation
+from ..tasks.tokens import Window
+from .layout import GENERATION_OUTPUTS, OPTIONS_INPUT, OUTPUT_NAME
+from .pipeline import Request
+from .predictor import load
+
+_CANCEL_CHECK_S = 0.05
+
+
+class TritonPythonModel:
+    def initialize(self, arguments: dict[str, str]) -> None:
+        model = Path(arguments["model_repository"])
+        self._predictor = load(model.name, model.parent, version=int(arguments["model_version"]))
+        self._pipeline = self._predictor.pipeline
+        self._running: dict[Future[Any], Any] = {}  # each generation's sender
+        self._closed = threading.Event()
+        if self._predictor.task == "generation":
+            threading.Thread(target=self._watch_cancellations, daemon=True).start()
+
+    def execute(self, requests: Sequence[Any]) -> list[Any] | None:
+        if not isinstance(task := self._pipeline.task, Generation):
+            return list(map(self._encode, requests))
+        for request in requests:
+            sender = request.get_response_sender()
+            try:
+                self._generate(task, request, sender)
+            except Exception as error:
+                _end(sender, _failure(error))
+        return None
+
+    def finalize(self) -> None:
+        self._closed.set()
+        self._predictor.close()
+
+    def _encode(self, request: Any) -> Any:
+        try:
+            work = Request([Encoded(_windows(request))], self._pipeline.task.parameters_type())
+            return _response({OUTPUT_NAME: np.concatenate(self._pipeline.run(work))})
+        except Exception as error:
+            return _failure(error)
+
+    def _generate(self, task: Generation, request: Any, sender: Any) -> None:
+        """With no options, it gives the logits that the stored probes hold."""
+        windows, options = _windows(request), json.loads(_input(request, OPTIONS_INPUT).tobytes())
+        if options is None:
+            logits = np.concatenate(self._pipeline.runner.run(windows))
+            _end(sender, _response({OUTPUT_NAME: logits}))
+            return
+
+        def listener(token: int) -> None:
+            # A response after the last one is a fault, and cancelling sends the last one.
+            with sending:
+                if not ended.is_set():
+                    sender.send(_response({GENERATION_OUTPUTS[0]: np.array([token])}))
+
+        sending, ended = threading.Lock(), threading.Event()
+        parameters = task.parameters_type.parse(options["parameters"])
+        inputs: list[Encoded] = [task.encoded(window, parameters) for window in windows]
+        work = Request(inputs, parameters, listener if options["stream"] else None)
+        future = self._pipeline.submit(work, wait=False)
+        self._running[future] = sender
+        future.add_done_callback(partial(self._finish, sending, ended))
+
+    def _finish(self, sending: threading.Lock, ended: threading.Event, future: Future[Any]) -> None:
+        try:
+            texts = future.result()
+            arrays = np.concatenate(texts), np.array(list(map(len, texts)))
+            response = _response(dict(zip(GENERATION_OUTPUTS[1:], arrays, strict=True)))
+        except Exception as error:
+            response = _failure(error)
+        with sending:
+            ended.set()
+            _end(self._running.pop(future), response)
+
+    def _watch_cancellations(self) -> None:
+        while not self._closed.wait(_CANCEL_CHECK_S):
+            for future, sender in list(self._running.items()):
+                if not future.done() and sender.is_cancelled():
+                    future.cancel()
+
+
+# Under NumPy 2, older back ends' as_numpy() and Tensor() silently give wrong data. DLPack is right.
+def _input(request: Any, name: str) -> NDArray[Any]:
+    return np.array(np.from_dlpack(triton.get_input_tensor_by_name(request, name)))
+
+
+def _response(arrays: dict[str, NDArray[Any]]) -> Any:
+    return triton.InferenceResponse(
+        [triton.Tensor.from_dlpack(name, np.ascontiguousarray(x)) for name, x in arrays.items()]
+    )
+
+
+def _failure(error: Exception) -> Any:
+    return triton.InferenceResponse([], triton.TritonError(f"{type(error).__name__}: {error}"))
+
+
+def _end(sender: Any, response: Any) -> None:
+    sender.send(response, triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+
+
+def _windows(request: Any) -> list[Window]:
+    cuts = np.cumsum(_input(request, "lengths")[:-1])
+    ids, types = (np.split(_input(request, name), cuts) for name in ("input_ids", "token_type_ids"))
+    return [Window(*both) for both in zip(ids, types, strict=True)]

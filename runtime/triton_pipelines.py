@@ -1,0 +1,114 @@
+"""Predictors that tokenise and decode here, and leave all of a model's work to Triton."""
+
+import json
+import threading
+import time
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .batcher import Batcher
+from .errors import ModelError, queue_full_error
+from .layout import GENERATION_OUTPUTS
+from .manifest import read_manifest
+from .pipeline import Pipeline, Request
+from .predictor import Predictor, read_task
+from .probes import check_probes
+from .repository import Repository
+from .settings import RuntimeSettings
+from .triton_client import TritonRunner
+from .watching import Watcher
+
+# Triton runs one call to a model at a time, on all its cores. The second hides the round trip.
+_CALLS_IN_FLIGHT = 2
+_BATCHES_PER_CALL = 8
+_MOST_GENERATIONS = 256  # each holds a thread here
+
+
+def load_on_triton(name: str, repository: Path, url: str) -> Predictor:
+    """Only the version's manifest and tokenizer are read here. Triton need not be up yet."""
+    folder = Repository(repository).find(name)
+    manifest, version = read_manifest(folder), int(folder.name)
+    task = read_task(folder, manifest)
+    verify = partial(
+        check_probes, manifest, task.encoder, title=f"Triton's {name} version {version}"
+    )
+    kind = _RemoteGeneration if manifest.settings.task == "generation" else _RemoteEncoder
+    pipeline = kind(task, TritonRunner(url, name, version, verify), RuntimeSettings.read())
+    return Predictor(name, version, manifest, pipeline)
+
+
+class _RemoteEncoder(Pipeline):
+    runner: TritonRunner
+
+    @property
+    def problem(self) -> str | None:
+        return self.runner.problem
+
+    def _start(self, settings: RuntimeSettings) -> Any:
+        return Batcher(
+            self.runner,
+            streams=_CALLS_IN_FLIGHT,
+            max_batch_tokens=_BATCHES_PER_CALL * settings.max_batch_tokens,
+            max_queue_tokens=settings.max_queue_tokens,
+        )
+
+    def close(self) -> None:
+        self.runner.close()
+        super().close()
+
+
+class _RemoteGeneration(_RemoteEncoder):
+    def _start(self, settings: RuntimeSettings) -> Any:
+        return _Calls(self.runner)
+
+    def _work(self, request: Request) -> Any:
+        return request
+
+
+class _Calls:
+    """A streaming call for each request. The queue and the running batch are Triton's."""
+
+    def __init__(self, runner: TritonRunner) -> None:
+        self.watcher = Watcher()
+        self._runner = runner
+        self._places = threading.Semaphore(_MOST_GENERATIONS)
+
+    def submit(self, request: Request, *, wait: bool) -> Future[list[Any]]:
+        future: Future[list[Any]] = Future()
+        if not request.inputs:
+            future.set_result([])
+            return future
+        if not self._places.acquire(blocking=wait):
+            raise queue_full_error()
+        future.add_done_callback(lambda _: self._places.release())
+        threading.Thread(target=self._call, args=[request, future], daemon=True).start()
+        return future
+
+    def close(self) -> None:
+        """The runner's connection ends the calls."""
+
+    def _call(self, request: Request, future: Future[list[Any]]) -> None:
+        started, (token, ids, lengths) = time.monotonic(), GENERATION_OUTPUTS
+        parameters = request.parameters.model_dump(exclude_none=True)
+        options = json.dumps({"parameters": parameters, "stream": bool(request.listener)})
+        with suppress(InvalidStateError):  # the caller has left
+            try:
+                connection = self._runner.connection
+                call = connection.start(request.windows, options)
+                future.add_done_callback(lambda _: call.cancel())
+                for reply in connection.replies(call):
+                    if ids in reply:
+                        self.watcher.computed(len(reply[ids]), time.monotonic() - started)
+                        return future.set_result(
+                            np.split(reply[ids], np.cumsum(reply[lengths][:-1]))
+                        )
+                    if request.listener:
+                        request.listener(int(reply[token][0]))
+                raise ModelError("Triton ended the call with no result; retry shortly")
+            except Exception as error:
+                future.set_exception(error)

@@ -1,0 +1,68 @@
+"""One request, by any protocol, as it is logged and counted."""
+
+import json
+import logging
+import re
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+from .metrics import REQUEST_SECONDS, REQUESTS
+
+_SAFE_ID = re.compile(r"[\w-]{1,64}", re.ASCII)
+
+logger = logging.getLogger("maskwell")
+
+
+@dataclass
+class Call:
+    """It holds nothing that the client wrote, but for a plain request id."""
+
+    request_id: str = ""
+    model: str = ""
+    version: str = ""
+    inputs: int = 0
+    outcome: str = "ok"  # or an error_type, or "cancelled"
+
+
+_current: ContextVar[Call] = ContextVar("call")
+
+
+def current_call() -> Call:
+    return _current.get(None) or Call()
+
+
+@contextmanager
+def recording(protocol: str, given_id: str | None, is_logged: bool) -> Iterator[Call]:
+    call = Call(given_id if given_id and _SAFE_ID.fullmatch(given_id) else secrets.token_hex(8))
+    _current.set(call)
+    started = time.monotonic()
+    try:
+        yield call
+    except BaseException as error:
+        if call.outcome == "ok":
+            call.outcome = "internal_error" if isinstance(error, Exception) else "cancelled"
+        raise
+    finally:
+        seconds = time.monotonic() - started
+        REQUESTS.labels(call.model, call.version, protocol, call.outcome).inc()
+        if call.outcome == "ok" and call.inputs:
+            REQUEST_SECONDS.labels(call.model, call.version, protocol).observe(seconds)
+        if is_logged:
+            log("request", protocol=protocol, **vars(call), ms=round(1000 * seconds, 1))
+
+
+def log(event: str, level: int = logging.INFO, **fields: Any) -> None:
+    now = datetime.now(UTC).isoformat(timespec="milliseconds")
+    logger.log(level, json.dumps({"time": now, "event": event, **fields}))
+
+
+def log_to_stderr() -> None:
+    """A JSON object on each line, whatever BentoML does with other logs."""
+    logger.handlers, logger.propagate = [logging.StreamHandler()], False
+    logger.setLevel(logging.INFO)

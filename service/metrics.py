@@ -1,0 +1,89 @@
+"""Prometheus metrics. Every label is a loaded model's, or comes from a fixed set."""
+
+import os
+from pathlib import Path
+
+import psutil
+from prometheus_client import (
+    REGISTRY,
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    generate_latest,
+    multiprocess,
+)
+
+from ..runtime import Predictor
+from ..runtime.watching import Watcher
+
+_MODEL = ("model", "version")
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+
+REQUESTS = Counter("maskwell_requests", "Finished requests.", [*_MODEL, "protocol", "outcome"])
+REQUEST_SECONDS = Histogram(
+    "maskwell_request_seconds", "Of answered requests.", [*_MODEL, "protocol"], buckets=_SECONDS
+)
+# It has a label so that a server with no Redis has no such series.
+REDIS_UP = Gauge(
+    "maskwell_redis_up", "0 while Redis is bypassed.", ["store"], multiprocess_mode="livemin"
+)
+_STAGE_SECONDS = Histogram(
+    "maskwell_stage_seconds", "Time by stage.", [*_MODEL, "stage"], buckets=_SECONDS
+)
+_BATCH_TOKENS = Histogram(
+    "maskwell_batch_tokens", "Tokens in a batch.", _MODEL, buckets=[2**n for n in range(3, 14)]
+)
+_QUEUE_TOKENS = Gauge(
+    "maskwell_queue_tokens", "Tokens waiting.", _MODEL, multiprocess_mode="livesum"
+)
+_CACHE = Counter("maskwell_cache_lookups", "Inputs looked up in Redis.", [*_MODEL, "result"])
+_RESULTS = Counter("maskwell_results", "Inputs that were answered.", _MODEL)
+_NO_ANSWERS = Counter("maskwell_no_answers", "Questions that got no answer.", _MODEL)
+_CUT_TEXTS = Counter("maskwell_cut_texts", "Inputs that were cut.", _MODEL)
+
+
+class ModelMetrics(Watcher):
+    def __init__(self, model: Predictor) -> None:
+        labels = model.name, str(model.version)
+        self.tokenising, self._queued, self._computing, self.decoding = (
+            _STAGE_SECONDS.labels(*labels, stage)
+            for stage in ("tokenising", "queued", "computing", "decoding")
+        )
+        self.hits, self.misses = (_CACHE.labels(*labels, result) for result in ("hit", "miss"))
+        self._batch_tokens = _BATCH_TOKENS.labels(*labels)
+        self._queue_tokens = _QUEUE_TOKENS.labels(*labels)
+        self._results, self._no_answers, self._cut_texts = (
+            counter.labels(*labels) for counter in (_RESULTS, _NO_ANSWERS, _CUT_TEXTS)
+        )
+
+    def queued(self, tokens: int) -> None:
+        self._queue_tokens.set(tokens)
+
+    def waited(self, seconds: float) -> None:
+        self._queued.observe(seconds)
+
+    def computed(self, tokens: int, seconds: float) -> None:
+        self._batch_tokens.observe(tokens)
+        self._computing.observe(seconds)
+
+    def answered(self, results: list[object]) -> None:
+        self._results.inc(len(results))
+        for result in results:
+            best = result[0] if isinstance(result, list) and result else result
+            if isinstance(best, dict) and best.get("no_answer"):
+                self._no_answers.inc()
+            if isinstance(best, dict) and best.get("truncated"):
+                self._cut_texts.inc()
+
+
+def exposition() -> bytes:
+    """Of all the workers, which BentoML gives one folder to count in."""
+    if not (folder := os.environ.get("PROMETHEUS_MULTIPROC_DIR")):
+        return generate_latest(REGISTRY)
+    for path in Path(folder).glob("gauge_live*.db"):  # a killed worker's would stay for ever
+        if not psutil.pid_exists(process_id := int(path.stem.rpartition("_")[2])):
+            multiprocess.mark_process_dead(process_id)
+    registry = CollectorRegistry()
+    multiprocess.MultiProcessCollector(registry)
+    return generate_latest(registry)

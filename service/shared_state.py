@@ -1,0 +1,117 @@
+"""What replicas share through Redis: results, and each key's count of requests.
+
+Redis is never needed for an answer. At its first failure it is bypassed, until a ping succeeds.
+"""
+
+import asyncio
+import hashlib
+import json
+import logging
+import time
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from redis import RedisError
+from redis.asyncio import Redis
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+
+from .calls import log
+from .errors import RateLimitError
+from .metrics import REDIS_UP
+
+_TIMEOUT_S = 0.25
+_PING_EVERY_S = 1
+_WINDOW_S = 60
+_MOST_RESULT_BYTES = 1 << 16
+
+
+def content_digest(folder: Path) -> str:
+    """Of a version's files, and of the release that decodes their output."""
+    digest = hashlib.sha256(metadata.version("maskwell").encode())
+    for path in sorted(each for each in folder.iterdir() if each.is_file()):
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()
+
+
+def result_key(model_digest: str, parameters: str, item: Any) -> str:
+    content = json.dumps([model_digest, parameters, item], sort_keys=True)
+    return f"maskwell:result:1:{hashlib.sha256(content.encode()).hexdigest()}"
+
+
+class SharedState:
+    def __init__(self, url: str, cache_ttl_s: int, rate_limit: int | None) -> None:
+        # One retry, for a pooled connection that a restart of Redis has left dead.
+        self._redis = Redis.from_url(url, retry=Retry(NoBackoff(), 1), max_connections=10_000)
+        self._cache_ttl_s, self._rate_limit = cache_ttl_s, rate_limit
+        self._recovery: asyncio.Task[None] | None = None
+        self._writes: set[asyncio.Task[Any]] = set()
+        self._up = REDIS_UP.labels("shared")
+        self._up.set(1)
+
+    async def cached(self, keys: Sequence[str]) -> dict[int, Any]:
+        """By position."""
+        found = {}
+        for index, value in enumerate(await self._ask(lambda: self._redis.mget(keys)) or ()):
+            with suppress(ValueError, TypeError):  # absent, or not ours
+                found[index] = json.loads(value)
+        return found
+
+    def keep(self, results: Mapping[str, Any]) -> None:
+        """In the background."""
+
+        async def write() -> None:
+            batch = self._redis.pipeline(transaction=False)
+            for key, result in results.items():
+                if len(value := json.dumps(result)) <= _MOST_RESULT_BYTES:
+                    batch.set(key, value, ex=self._cache_ttl_s)
+            await batch.execute()
+
+        if results and not self._recovery:
+            self._writes.add(task := asyncio.create_task(self._ask(write)))
+            task.add_done_callback(self._writes.discard)
+
+    async def count_request(self, client: str) -> None:
+        if self._rate_limit is None:
+            return
+        window, elapsed = divmod(int(time.time()), _WINDOW_S)
+        key = f"maskwell:requests:1:{client}:{window}"
+        batch = self._redis.pipeline()
+        batch.incr(key)
+        batch.expire(key, 2 * _WINDOW_S)
+        counted = await self._ask(batch.execute)
+        if counted and counted[0] > self._rate_limit:
+            raise RateLimitError(self._rate_limit, _WINDOW_S - elapsed)
+
+    async def close(self) -> None:
+        for task in filter(None, (self._recovery, *self._writes)):
+            task.cancel()
+        await self._redis.aclose()
+
+    async def _ask(self, command: Callable[[], Awaitable[Any]]) -> Any:
+        if self._recovery:
+            return None
+        try:
+            async with asyncio.timeout(_TIMEOUT_S):
+                return await command()
+        except (RedisError, OSError) as error:
+            if not self._recovery:
+                self._up.set(0)
+                log("redis_down", logging.WARNING, error=type(error).__name__)
+                self._recovery = asyncio.create_task(self._recover())
+            return None
+
+    async def _recover(self) -> None:
+        while True:
+            await asyncio.sleep(_PING_EVERY_S)
+            with suppress(RedisError, OSError):
+                async with asyncio.timeout(_TIMEOUT_S):
+                    await self._redis.ping()
+                break
+        self._recovery = None
+        self._up.set(1)
+        log("redis_up")

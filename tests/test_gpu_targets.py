@@ -1,0 +1,147 @@
+"""The GPU graphs against the CPU's fp32. ONNX Runtime's CPU provider runs them where no GPU can."""
+
+import onnx
+import pytest
+from google.protobuf import text_format
+from tritonclient.grpc.model_config_pb2 import ModelConfig
+
+from maskwell.checkpoints.checkpoint import open_checkpoint
+from maskwell.export import exporter
+from maskwell.export.padded_graph import write_padded_graph
+from maskwell.export.samples import builtin_inputs
+from maskwell.export.settings import GateSettings
+from maskwell.export.triton_config import TritonConfig
+from maskwell.runtime import InputError, ModelError, load, runners
+from maskwell.runtime.onnx_runner import check_cuda, open_session
+from maskwell.runtime.probes import relative_error
+from maskwell.runtime.tensorrt_engine import import_tensorrt
+from maskwell.tasks.readers.options import ReadOptions
+from maskwell.training.finetune import finetune
+from maskwell.training.recipe import Recipe
+
+from . import tiny
+from .support import Quiet, export
+
+# Those that TensorRT's ONNX parser supports. Look a new one up in onnx-tensorrt's operators.md.
+TENSORRT_OPERATORS = {
+    *("Add", "Cast", "Concat", "Div", "Erf", "Gather", "Gemm", "Identity", "LSTM", "MatMul", "Mul"),
+    *("LayerNormalization", "Pow", "Range", "ReduceSum", "Relu", "Reshape", "Shape", "Softmax"),
+    *("Sub", "Sum", "Tanh", "Transpose", "Unsqueeze"),
+}
+LENIENT = GateSettings(min_agreement=90)  # random weights make near ties
+
+
+@pytest.fixture
+def cpu_for_cuda(monkeypatch):
+    monkeypatch.setattr(exporter, "check_cuda", lambda: None)
+    monkeypatch.setattr(runners, "open_cuda_session", lambda graph: open_session(graph, 2))
+
+
+def has(target):
+    try:
+        (check_cuda if target == "cuda" else import_tensorrt)()
+    except ModelError:
+        return False
+    return True
+
+
+def assert_close_to_cpu(source, root, target, precision, features=None):
+    export(source, root, "cpu", features, precision="fp32")
+    export(source, root, "gpu", features, precision=precision, target=target, gate=LENIENT)
+    with load("cpu", root) as cpu, load("gpu", root) as gpu:
+        inputs = builtin_inputs(cpu.manifest.settings, "probes")[::7][:40]
+        windows = cpu.pipeline.prepare(inputs, {}).windows
+        assert len(set(map(len, windows))) > 5
+        logits = [each.pipeline.runner.run(windows) for each in (cpu, gpu)]
+        assert [x.shape for x in logits[0]] == [x.shape for x in logits[1]]
+        assert relative_error(*logits) < (1e-4 if precision == "fp32" else 0.01)
+        task = cpu.pipeline.task
+        same, total = task.agreement(
+            *(x.predict(inputs, **task.scoring_parameters) for x in (cpu, gpu))
+        )
+        assert same >= 0.95 * total > 0
+
+    graph = onnx.load(root / "gpu/1/model.onnx")
+    onnx.checker.check_model(graph, full_check=True)
+    assert [each.domain for each in graph.opset_import] == [""]
+    assert {node.op_type for node in graph.graph.node} <= TENSORRT_OPERATORS
+    config = text_format.Parse((root / "gpu/config.pbtxt").read_text(), ModelConfig())
+    assert [(x.name, len(x.dims)) for x in config.input] == [(x.name, 2) for x in graph.graph.input]
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("kind", [*tiny.HEADS, "fill-mask", "last-four", "weighted-sum", "tagger"])
+def test_each_head_matches_the_cpu(
+    cpu_for_cuda, checkpoints, masked_lm, base, tmp_path, kind, precision
+):
+    source, features = checkpoints / kind, None
+    if kind == "fill-mask":
+        source = masked_lm
+    elif kind == "tagger":
+        source, rows = tmp_path / "tagger", tmp_path / "rows.conll"
+        rows.write_text("".join(f"Ann B-PER\nhas O\n{index} B-LOC\n\n" for index in range(20)))
+        recipe = Recipe(frozen="weighted-sum", epochs=1, learning_rate=1e-5)
+        options = {"recipe": recipe, "reading": ReadOptions(), "progress": Quiet(), "threads": 2}
+        finetune("ner", str(base), rows, None, source, **options)
+    elif not source.exists():
+        source, features = base, kind
+    assert_close_to_cpu(source, tmp_path / "root", "cuda", precision, features)
+
+
+@pytest.mark.parametrize("activation", ["relu", "gelu_new"])
+def test_other_activations(cpu_for_cuda, tmp_path, activation):
+    tiny.save_checkpoint(tmp_path / "source", "ner", hidden_act=activation)
+    assert_close_to_cpu(tmp_path / "source", tmp_path / "root", "cuda", "fp32")
+
+
+def test_fp16_leaves_norms_and_softmax_in_fp32(checkpoints, tmp_path):
+    write_padded_graph(open_checkpoint(str(checkpoints / "qa")), tmp_path / "m.onnx", half=True)
+    graph = onnx.shape_inference.infer_shapes(onnx.load(tmp_path / "m.onnx")).graph
+    halves = {
+        x.name for x in graph.value_info if x.type.tensor_type.elem_type == onnx.TensorProto.FLOAT16
+    }
+    assert {node.op_type for node in graph.node if halves & set(node.input)} == {"MatMul", "Cast"}
+
+
+@pytest.mark.filterwarnings("ignore:overflow")
+def test_auto_takes_fp32_when_fp16_overflows(cpu_for_cuda, tmp_path):
+    model = tiny.save_checkpoint(tmp_path / "source")
+    model.bert.encoder.layer[0].intermediate.dense.weight.data[0, 0] = 1e6
+    model.save_pretrained(tmp_path / "source")
+    manifest = export(tmp_path / "source", tmp_path / "root", target="cuda", gate=LENIENT)
+    assert manifest.precision == "fp32"
+    assert "fp16 failed the gate" in manifest.fidelity.verdict
+
+
+@pytest.mark.parametrize("target", ["cuda", "tensorrt"])
+def test_a_target_runs_on_its_gpu_or_fails_loudly(checkpoints, tmp_path, target):
+    if has(target):
+        assert_close_to_cpu(checkpoints / "ner", tmp_path, target, "fp16")
+    else:
+        with pytest.raises(ModelError, match="make gpu"):
+            export(checkpoints / "ner", tmp_path, target=target)
+        assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"precision": "fp16"},
+        {"precision": "int8", "target": "cuda"},
+        {"triton_backend": "tensorrt"},
+    ],
+)
+def test_options_that_do_not_fit_are_refused(checkpoints, tmp_path, options):
+    with pytest.raises(InputError, match="--target"):
+        export(checkpoints / "ner", tmp_path, **options)
+
+
+def test_a_triton_config_is_replaced_only_by_one_that_differs_in_kind():
+    kinds = [TritonConfig(), TritonConfig(generates=True), TritonConfig(chosen="onnxruntime")]
+    kinds += [TritonConfig("cuda"), TritonConfig("tensorrt")]
+    for each in kinds:
+        assert text_format.Parse(each.text(), ModelConfig()).backend == each.backend
+    kept = [[not new.replaces(old.text()) for old in kinds] for new in kinds]
+    assert ["".join("k" if each else "." for each in row) for row in kept] == [
+        *("k.k..", ".k...", "..k..", "k..k.", "k..kk")
+    ]

@@ -1,0 +1,270 @@
+"""Keys, logs, metrics, Redis and dying processes, on a real server with two workers."""
+
+import json
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import grpc
+import httpx
+import psutil
+import pytest
+import redis
+import yaml
+
+from maskwell.runtime import load
+
+from . import stack
+from .stack import call_grpc
+from .support import ROOT, assert_refused, free_port, run, serving, skip_outside_ci, wait_until
+
+DEPLOY = ROOT / "docs/deploy"
+KEY = {"Authorization": "Bearer secret-one"}
+LIMIT = 150
+
+
+@pytest.fixture(scope="module")
+def server(every_task):
+    grpc_port, redis_port = free_port(), free_port()
+    arguments = ["--repository", every_task, "--grpc-port", grpc_port, "--workers=2"]
+    arguments += ["--redis", f"redis://127.0.0.1:{redis_port}"]
+    settings = {"MASKWELL_API_KEY": "secret-one,secret-two", "MASKWELL_RATE_LIMIT": str(LIMIT)}
+    with serving(*arguments, environment=settings) as running:
+        running.grpc_port, running.redis_port = grpc_port, redis_port
+        running.metric = lambda name, **labels: stack.metric(running.url, name, KEY, **labels)
+        yield running
+        assert "secret" not in running.output()
+
+
+@pytest.fixture(scope="module")
+def tagger(every_task):
+    with load("ner", every_task) as predictor:
+        yield predictor
+
+
+def ask(server, name, inputs, headers=KEY, **parameters):
+    body = {"inputs": inputs, "parameters": parameters}
+    return httpx.post(f"{server.url}/models/{name}", json=body, headers=headers, timeout=60)
+
+
+def wait_for_redis(server):
+    wait_until(lambda: server.metric("redis_up") == 1, "Redis to be used", 30)
+
+
+@pytest.mark.parametrize("offered", [None, "Bearer secret-on", "Bearer ", "Basic secret-one"])
+def test_all_but_health_needs_a_key(server, offered):
+    headers = {"authorization": offered.strip()} if offered else {}
+    for method, path in [
+        ("POST", "/ner"),
+        ("POST", "/models/ner"),
+        ("GET", "/models"),
+        ("GET", "/metrics"),
+    ]:
+        reply = httpx.request(method, server.url + path, headers=headers)
+        assert (reply.status_code, reply.json()["error_type"]) == (401, "unauthorized")
+    for method in ("Ner", "GenerateStream", "ListModels"):
+        with pytest.raises(grpc.RpcError, match="UNAUTHENTICATED"):
+            call_grpc(server.grpc_port, method, list(headers.items()))
+    assert stack.is_ready(server.url)
+
+
+def test_a_log_line_has_the_request_id_and_no_text(server):
+    reply = ask(server, "ner", ["A secret text."], KEY | {"X-Request-ID": "mine-1"})
+    assert reply.headers["X-Request-ID"] == "mine-1"
+    odd = ask(server, "a secret", "a", KEY | {"X-Request-ID": 'a secret"'}).headers["X-Request-ID"]
+    metadata = [("authorization", "Bearer secret-two"), ("x-request-id", "mine-2")]
+    call_grpc(server.grpc_port, "Ner", metadata, inputs=["Another secret."])
+    wait_until(lambda: all(name in server.output() for name in ("mine-1", "mine-2", odd)), "logs")
+    lines = [json.loads(line) for line in server.output().splitlines() if line.startswith("{")]
+    logged = {
+        x.get("request_id"): [x.get(k) for k in ("protocol", "model", "outcome")] for x in lines
+    }
+    assert logged["mine-1"] == ["http", "ner", "ok"]
+    assert logged["mine-2"] == ["grpc", "ner", "ok"]
+    assert logged[odd] == ["http", "", "not_found"]
+
+
+def test_metrics_add_up_over_workers_and_have_bounded_labels(server):
+    ask(server, "unknown", "a")
+    series = len(stack.samples(server.url, KEY))
+    for index in range(20):
+        ask(server, f"unknown-{index}", "a")
+        httpx.get(f"{server.url}/path-{index}", headers=KEY)
+    assert len(stack.samples(server.url, KEY)) == series
+
+    def load_once(index):
+        ask(server, "classification", [f"word {index} " * 400, f"Short {index}."])
+        ask(server, "qa", {"question": "Who?", "context": f"No. {index}"}, null_threshold=-1e6)
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(load_once, range(30)))
+    wait_until(
+        lambda: server.metric("requests_total", model="qa", version="1", outcome="ok") == 30,
+        "the counts",
+        10,
+    )
+    assert server.metric("results_total", model="classification") == 60
+    assert server.metric("cut_texts_total") == server.metric("no_answers_total") == 30
+    for stage in ("tokenising", "queued", "decoding"):
+        assert server.metric("stage_seconds_count", model="qa", stage=stage) == 30
+    assert server.metric("batch_tokens_sum", model="classification") > 30 * 512
+    assert server.metric("queue_tokens") == 0
+
+
+def test_the_cache_is_by_model_input_and_parameters(server, tagger):
+    texts = ["Marie Curie moved.", "Paris is far.", "So is Warsaw."]
+    with stack.redis(server.redis_port):
+        wait_for_redis(server)
+        store = redis.Redis("127.0.0.1", server.redis_port)
+
+        def stored(count):
+            wait_until(lambda: len(store.keys("maskwell:result:*")) == count, "the results", 10)
+            return server.metric("cache_lookups_total", result="hit")
+
+        ask(server, "ner", texts[:2])
+        assert stored(2) == 0
+        assert ask(server, "ner", texts[::-1]).json() == tagger.predict(texts[::-1])
+        assert stored(3) == 2
+        options = {"aggregation_strategy": "none"}
+        assert ask(server, "ner", texts[:1], **options).json() == tagger.predict(
+            texts[:1], **options
+        )
+        ask(server, "regression", texts[0])
+        assert stored(5) == 2
+        drawn = {ask(server, "generation", "Go.", do_sample=True).text for _ in range(5)}
+        ask(server, "generation", "Go.", do_sample=True, seed=1)
+        assert stored(6) == 2
+        assert len(drawn) > 1
+        assert all(0 < store.ttl(key) <= 3600 for key in store.scan_iter())
+
+
+def test_the_rate_limit_is_by_key_over_workers_and_protocols(server):
+    with stack.redis(server.redis_port), httpx.Client(headers=KEY) as client:
+        wait_for_redis(server)
+        wait_until(lambda: time.time() % 60 < 50, "a minute with time left")
+        metadata = [("authorization", KEY["Authorization"])]
+        for _ in range(10):
+            call_grpc(server.grpc_port, "Ner", metadata)
+        replies = [
+            client.post(f"{server.url}/models/ner", json={"inputs": []}) for _ in range(LIMIT)
+        ]
+        assert [each.status_code for each in replies] == [200] * (LIMIT - 10) + [429] * 10
+        assert 1 <= int(replies[-1].headers["Retry-After"]) <= 60
+        with pytest.raises(grpc.RpcError, match="RESOURCE_EXHAUSTED"):
+            call_grpc(server.grpc_port, "Ner", metadata)
+        assert ask(server, "ner", [], {"Authorization": "Bearer secret-two"}).is_success
+
+
+@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+def test_predictions_go_on_without_redis(server, tagger, fault):
+    texts = [f"Curie moved {index} times." for index in range(20)]
+    with stack.redis(server.redis_port) as process:
+        wait_for_redis(server)
+        assert ask(server, "ner", texts[:5]).json() == tagger.predict(texts[:5])
+        process.send_signal(fault)
+        assert [ask(server, "ner", text).json() for text in texts] == tagger.predict(texts)
+        assert server.metric("redis_up") == 0
+    with stack.redis(server.redis_port):
+        wait_for_redis(server)
+
+
+def test_the_dashboard_and_the_alerts_use_real_metrics_and_labels(server):
+    ask(server, "ner", "Something.")
+    real = stack.samples(server.url, KEY)
+    rules = yaml.safe_load((DEPLOY / "alerts.yml").read_text())["groups"][0]["rules"]
+    panels = json.loads((DEPLOY / "dashboard.json").read_text())["panels"]
+    for query in [each["expr"] for each in rules + [panel["targets"][0] for panel in panels]]:
+        labels = set(re.findall(r"(\w+)(?:=~|!=|=)\"", query))
+        labels |= set(", ".join(re.findall(r"by \((.*?)\)", query)).split(", ")) - {"", "instance"}
+        for name in re.findall(r"maskwell_\w+", query):
+            assert any(x.name == name and labels <= x.labels.keys() for x in real), query
+
+
+def test_promtool_accepts_the_config_the_alerts_and_the_dashboards_queries(tmp_path):
+    if not shutil.which("promtool"):
+        skip_outside_ci("promtool is not installed")
+    panels = json.loads((DEPLOY / "dashboard.json").read_text().replace("$__rate_interval", "1m"))
+    rules = [{"record": f"p{x['id']}", "expr": x["targets"][0]["expr"]} for x in panels["panels"]]
+    (tmp_path / "rules.yml").write_text(json.dumps({"groups": [{"name": "all", "rules": rules}]}))
+    for arguments in [("config", DEPLOY / "prometheus.yml"), ("rules", tmp_path / "rules.yml")]:
+        done = subprocess.run(["promtool", "check", *arguments], capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_a_killed_worker_is_replaced_and_its_counts_stay(server, tagger):
+    def workers():
+        children = psutil.Process(server.process.pid).children(recursive=True)
+        return [x for x in children if x.is_running() and "--worker-id" in x.cmdline()]
+
+    counted, expected = server.metric("results_total"), tagger.predict(["Curie moved."])
+    victim = workers()[0]
+    victim.kill()
+    answered = []
+
+    def is_replaced():
+        with suppress(httpx.NetworkError, httpx.RemoteProtocolError):
+            answered.append(ask(server, "ner", ["Curie moved."]).json())
+        with suppress(psutil.Error):
+            ports = [[c.laddr.port for c in x.net_connections()] for x in workers() if x != victim]
+            return sum(server.grpc_port in each for each in ports) == 2
+
+    wait_until(is_replaced, "a new worker", 120)
+    assert answered
+    assert all(each == expected for each in answered)
+    assert server.metric("results_total") == counted + len(answered)
+
+
+def test_sigterm_finishes_every_accepted_request(every_task):
+    port, texts = free_port(), ["Go on."] * 20
+    endless = {"min_new_tokens": 250, "max_new_tokens": 250}
+    with load("generation", every_task) as predictor:
+        expected = [each["generated_text"] for each in predictor.predict(texts, **endless)]
+
+    def over_http():
+        return [x["generated_text"] for x in ask(server, "generation", texts, **endless).json()]
+
+    def over_grpc():
+        return [
+            x.generated_text for x in call_grpc(port, "Generate", inputs=texts, **endless).results
+        ]
+
+    with (
+        serving("--repository", every_task, "--grpc-port", port) as server,
+        ThreadPoolExecutor(6) as pool,
+    ):
+        call_grpc(port, "ListModels")
+        calls = [pool.submit(each) for each in [over_http, over_grpc] * 3]
+        wait_until(
+            lambda: stack.metric(server.url, "stage_seconds_count", stage="tokenising") == 6,
+            "all six",
+        )
+        assert not all(each.done() for each in calls)
+        server.process.terminate()
+        assert [each.result() for each in calls] == [expected] * 6
+        assert server.process.wait(60) == 0
+
+
+@pytest.mark.parametrize(
+    ("option", "phrase"),
+    [("--api-key=a b", "api_key"), ("--redis=host:1", "redis://"), ("--triton=host", "HOST:PORT")],
+)
+def test_a_bad_option_is_named(every_task, option, phrase):
+    assert_refused(run("serve", "--repository", every_task, option), phrase)
+
+
+def test_schemathesis_finds_no_server_error(every_task, tmp_path):
+    # One model for each typed route, so that a request which names none reaches it.
+    others = shutil.ignore_patterns("multi-label", "regression")
+    shutil.copytree(every_task, tmp_path / "repository", ignore=others)
+    with serving("--repository", tmp_path / "repository") as server:
+        options = ["--checks=not_a_server_error", "--max-examples=50", "--seed=0", "--no-color"]
+        command = [sys.executable, "-c", "from schemathesis.cli import schemathesis as s; s()"]
+        done = run("run", f"{server.url}/docs.json", *options, command=command, cwd=tmp_path)
+        assert done.returncode == 0, done.stdout
+        for name in ("classification", "qa", "ner", "generation"):
+            assert stack.metric(server.url, "requests_total", model=name, outcome="ok")

@@ -1,9 +1,10 @@
 """A BART export against transformers' generate and CTranslate2, with ROUGE beside speed.
 
 Every route decodes with the checkpoint's own settings. "Same tokens" counts the texts that equal
-the first route's, which is transformers' if it runs.
+the first route's, which is transformers' if it runs. Ratios are of the last, our default layout.
 """
 
+import os
 import tempfile
 import time
 from collections.abc import Callable
@@ -50,7 +51,7 @@ def in_ctranslate2(
 
 
 def build_routes(
-    predictor: Predictor, beams: int, count: int, only: str, folder: Path
+    predictor: Predictor, one_stream: Predictor, beams: int, count: int, only: str, folder: Path
 ) -> dict[str, Route]:
     source, cores = predictor.manifest.origin.source, usable_cores()
     tokenizer = transformers.AutoTokenizer.from_pretrained(source)
@@ -85,7 +86,9 @@ def build_routes(
             }
             name = f"CTranslate2 int8, {streams} x {cores // streams} threads"
             routes[name] = partial(in_ctranslate2, translator, tokenizer, options)
-    return routes | {f"Maskwell {predictor.manifest.precision}": partial(ours, predictor, beams)}
+    for layout, own in [(f"1 x {cores}", one_stream), (f"{cores} x 1", predictor)]:
+        routes[f"Maskwell {own.manifest.precision}, {layout} threads"] = partial(ours, own, beams)
+    return routes
 
 
 def main() -> None:
@@ -97,12 +100,16 @@ def main() -> None:
     arguments = parser.parse_args()
 
     predictor = load(arguments.name, arguments.repository)
+    os.environ["MASKWELL_STREAMS"] = "1"
+    one_stream = load(arguments.name, arguments.repository)
     task = predictor.pipeline.task
     beams = arguments.beams or task.settings.defaults.num_beams
     examples = sample_examples(predictor, arguments.data, arguments.examples)
     texts = [example.input for example in examples]
     with tempfile.TemporaryDirectory() as folder:
-        routes = build_routes(predictor, beams, len(texts), arguments.only, Path(folder))
+        routes = build_routes(
+            predictor, one_stream, beams, len(texts), arguments.only, Path(folder)
+        )
         rates: dict[str, list[float]] = {name: [] for name in routes}
         outputs = {}
         for round_number in range(1, arguments.rounds + 1):

@@ -1,5 +1,9 @@
 """The GPU graphs against the CPU's fp32. ONNX Runtime's CPU provider runs them where no GPU can."""
 
+import sys
+from contextlib import closing
+
+import numpy as np
 import onnx
 import pytest
 from google.protobuf import text_format
@@ -7,20 +11,27 @@ from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from maskwell.checkpoints.checkpoint import open_checkpoint
 from maskwell.export import exporter
+from maskwell.export.graph import write_graph
 from maskwell.export.padded_graph import write_padded_graph
 from maskwell.export.samples import builtin_inputs
 from maskwell.export.settings import GateSettings
 from maskwell.export.triton_config import TritonConfig
 from maskwell.runtime import InputError, ModelError, load, runners
-from maskwell.runtime.onnx_runner import check_cuda, open_session
+from maskwell.runtime.onnx_runner import OnnxRunner, check_cuda, import_onnxruntime, open_session
+from maskwell.runtime.padding import PaddedRunner
+from maskwell.runtime.pipeline import Pipeline
 from maskwell.runtime.probes import relative_error
+from maskwell.runtime.settings import RuntimeSettings
 from maskwell.runtime.tensorrt_engine import import_tensorrt
 from maskwell.tasks.readers.options import ReadOptions
+from maskwell.tasks.registry import build_task
+from maskwell.tasks.tokens import TextEncoder
 from maskwell.training.finetune import finetune
 from maskwell.training.recipe import Recipe
 
 from . import tiny
 from .support import Quiet, export
+from .test_public_models import download
 
 # Those that TensorRT's ONNX parser supports. Look a new one up in onnx-tensorrt's operators.md.
 TENSORRT_OPERATORS = {
@@ -113,14 +124,80 @@ def test_auto_takes_fp32_when_fp16_overflows(cpu_for_cuda, tmp_path):
     assert "fp16 failed the gate" in manifest.fidelity.verdict
 
 
+@pytest.mark.hub
+@pytest.mark.parametrize(
+    ("source", "features"),
+    [
+        ("distilbert-base-uncased-finetuned-sst-2-english", None),
+        ("distilbert-base-uncased-finetuned-sst-2-english", "last"),
+        ("dslim/bert-base-NER", None),
+        ("deepset/roberta-base-squad2", None),
+        ("distilbert/distilbert-base-uncased", None),
+    ],
+)
+def test_real_weights_match_with_a_short_text_padded_beside_a_long_one(tmp_path, source, features):
+    download(source)
+    checkpoint = open_checkpoint(source, features)
+    task = build_task(checkpoint.settings, TextEncoder(checkpoint.tokenizer))
+    usual = builtin_inputs(task.settings, "probes")[0]
+    text = usual["context"] if isinstance(usual, dict) else f"{tiny.CORPUS[0]} "
+    texts = ["OK", text, (text * 9)[:1300]]
+    if task.settings.task == "qa":
+        texts = [usual | {"context": each} for each in texts]
+    elif task.settings.task == "fill-mask":
+        texts = [f"{each} It is [MASK]." for each in texts]
+
+    def outputs(runner):
+        with closing(Pipeline(task, runner, RuntimeSettings())) as pipeline:
+            request = pipeline.prepare(texts, task.scoring_parameters)
+            logits = runner.run(request.windows)
+            return logits, pipeline.decode(request, logits)
+
+    write_graph(checkpoint, tmp_path / "cpu.onnx")
+    expected = outputs(OnnxRunner(tmp_path / "cpu.onnx", 2))
+    for half, tolerance in [(False, 1e-4), (True, 5e-3)]:
+        write_padded_graph(checkpoint, tmp_path / "gpu.onnx", half=half)
+        logits, results = outputs(showing_halves(tmp_path / "gpu.onnx"))
+        assert relative_error(expected[0], logits) < tolerance
+        same, total = task.agreement(expected[1], results)
+        assert same == total > 0
+
+
+def showing_halves(path):
+    """As outputs, fp16 tensors must really be made, which a CPU otherwise avoids."""
+    model = onnx.load(path, load_external_data=False)
+    for node in model.graph.node:
+        if node.op_type == "MatMul" and "MatMul" in node.name:
+            model.graph.output.extend(
+                onnx.ValueInfoProto(name=x) for x in [node.input[0], *node.output]
+            )
+    path.write_bytes(model.SerializeToString())
+    session = open_session(path, 2)
+
+    def execute(inputs):
+        logits, *inner = session.run(None, inputs)
+        assert all(np.isfinite(each).all() for each in inner)
+        return logits
+
+    return PaddedRunner("cpu", execute)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
 @pytest.mark.parametrize("target", ["cuda", "tensorrt"])
-def test_a_target_runs_on_its_gpu_or_fails_loudly(checkpoints, tmp_path, target):
-    if has(target):
-        assert_close_to_cpu(checkpoints / "ner", tmp_path, target, "fp16")
-    else:
-        with pytest.raises(ModelError, match="make gpu"):
-            export(checkpoints / "ner", tmp_path, target=target)
-        assert not list(tmp_path.iterdir())
+def test_on_a_real_gpu(checkpoints, tmp_path, target, precision):
+    if not has(target):
+        pytest.skip(f"{target} is not installed; on a machine with a GPU, run: make gpu")
+    assert_close_to_cpu(checkpoints / "ner", tmp_path, target, precision)
+
+
+@pytest.mark.parametrize("target", ["cuda", "tensorrt"])
+def test_with_no_gpu_a_target_fails_loudly(checkpoints, tmp_path, monkeypatch, target):
+    monkeypatch.setitem(sys.modules, "tensorrt", None)
+    monkeypatch.setattr(import_onnxruntime(), "get_available_providers", lambda: ["CPU"])
+    import_tensorrt.cache_clear()
+    with pytest.raises(ModelError, match="make gpu"):
+        export(checkpoints / "ner", tmp_path, target=target)
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Real checkpoints from the Hub. They are downloaded once, about 1.2 GB in all."""
+"""Real checkpoints from the Hub. They are downloaded once, about 1.5 GB in all."""
 
 import pytest
 import transformers

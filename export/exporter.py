@@ -37,7 +37,8 @@ from .triton_config import Backend, TritonConfig
 # Another processor rounds a few activations the other way, which moves int8 logits about as far
 # as they are from fp32's. A faulty kernel moves them many times further.
 _TOLERANCE_FACTOR = 3
-_MIN_TOLERANCE = {"fp32": 1e-3, "int8": 0.05, "fp16": 0.01}
+_MIN_TOLERANCE = {"fp32": 1e-3, "int8": 0.05}
+_MIN_GPU_TOLERANCE = 0.01  # Triton's own back ends may use TF32
 
 
 class GateError(MaskwellError):
@@ -137,6 +138,7 @@ def _manifest(
     error = relative_error(
         *([np.array(p.logits, np.float32) for p in each.probes] for each in (fp32, chosen))
     )
+    least = _MIN_TOLERANCE[chosen.run.precision] if target == "cpu" else _MIN_GPU_TOLERANCE
     return Manifest(
         precision=chosen.run.precision,
         target=target,
@@ -150,5 +152,5 @@ def _manifest(
         ),
         fidelity=fidelity,
         probes=chosen.probes,
-        probe_tolerance=max(_TOLERANCE_FACTOR * error, _MIN_TOLERANCE[chosen.run.precision]),
+        probe_tolerance=max(_TOLERANCE_FACTOR * error, least),
     )

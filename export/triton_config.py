@@ -63,10 +63,12 @@ class TritonConfig:
             return True
         if (f'"{OPTIONS_INPUT}"' in existing) != self.generates:
             return True
+        if f"KIND_{'GPU' if self.target == 'cpu' else 'CPU'}" in existing:
+            return True
         if '"python"' in existing:
             return False
-        if '"tensorrt"' in existing:
-            return self.target != "tensorrt"
+        if ('"tensorrt"' in existing) != (self.backend == "tensorrt"):
+            return True
         return (f'"{PADDED_INPUTS[-1]}"' in existing) == (self.target == "cpu")
 
 

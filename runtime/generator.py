@@ -13,7 +13,7 @@ from typing import Any
 
 from ..tasks.decoding import Prompt
 from ..tasks.settings import MOST_BEAMS
-from .errors import closed_error, forked_error, queue_full_error
+from .errors import ModelError, closed_error, forked_error, queue_full_error
 from .seq2seq import DecodingBatch, Seq2SeqRunner, Text, slots_needed
 from .settings import RuntimeSettings
 from .watching import Watcher
@@ -34,11 +34,17 @@ class _Job:
 class Generator:
     def __init__(self, runner: Seq2SeqRunner, settings: RuntimeSettings) -> None:
         self.watcher = Watcher()
-        self._runner, self._settings = runner, settings
+        self._settings = settings
         slot_bytes = 2 * 4 * prod(runner.settings.cache)
         self._shared_slots = settings.max_cache_mb * 10**6 // settings.stream_count // slot_bytes
         # A text that is alone in its batch always fits.
-        self._slot_count = max(self._shared_slots, (1 + MOST_BEAMS) * runner.settings.max_length)
+        slot_count = max(self._shared_slots, (1 + MOST_BEAMS) * runner.settings.max_length)
+        try:
+            batches = [DecodingBatch(runner, slot_count) for _ in range(settings.stream_count)]
+        except (OSError, OverflowError):
+            raise ModelError(
+                "there is no room for the cache; lower MASKWELL_MAX_CACHE_MB"
+            ) from None
         self._queue: deque[_Job] = deque()  # they take turns, a text at a time
         self._queued_tokens = 0
         self._changed = threading.Condition()
@@ -46,8 +52,8 @@ class Generator:
         self._closed = False
         self._process_id = os.getpid()
         self._streams = [
-            threading.Thread(target=self._serve, args=[index], name="maskwell-stream", daemon=True)
-            for index in range(settings.stream_count)
+            threading.Thread(target=self._serve, args=each, name="maskwell-stream", daemon=True)
+            for each in enumerate(batches)
         ]
         for stream in self._streams:
             stream.start()
@@ -100,8 +106,7 @@ class Generator:
                 job.waiting.clear()
             self._changed.notify_all()
 
-    def _serve(self, index: int) -> None:
-        batch = DecodingBatch(self._runner, self._slot_count)
+    def _serve(self, index: int, batch: DecodingBatch) -> None:
         jobs: dict[Text, _Job] = {}
         while True:
             with self._changed:

@@ -4,7 +4,6 @@ import json
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +21,33 @@ from .predictor import load
 _CANCEL_CHECK_S = 0.05
 
 
+class _Sender:
+    """Triton frees a request's sender at its last response, and other threads still hold this."""
+
+    def __init__(self, request: Any) -> None:
+        self._sender, self._lock = request.get_response_sender(), threading.Lock()
+
+    def send(self, response: Any) -> None:
+        with self._lock:
+            if self._sender:
+                self._sender.send(response)
+
+    def end(self, response: Any) -> None:
+        with self._lock:
+            self._sender.send(response, triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+            self._sender = None
+
+    def is_cancelled(self) -> bool:
+        with self._lock:
+            return bool(self._sender and self._sender.is_cancelled())
+
+
 class TritonPythonModel:
     def initialize(self, arguments: dict[str, str]) -> None:
         model = Path(arguments["model_repository"])
         self._predictor = load(model.name, model.parent, version=int(arguments["model_version"]))
         self._pipeline = self._predictor.pipeline
-        self._running: dict[Future[Any], Any] = {}  # each generation's sender
+        self._running: dict[Future[Any], _Sender] = {}
         self._closed = threading.Event()
         if self._predictor.task == "generation":
             threading.Thread(target=self._watch_cancellations, daemon=True).start()
@@ -36,11 +56,11 @@ class TritonPythonModel:
         if not isinstance(task := self._pipeline.task, Generation):
             return list(map(self._encode, requests))
         for request in requests:
-            sender = request.get_response_sender()
+            sender = _Sender(request)
             try:
                 self._generate(task, request, sender)
             except Exception as error:
-                _end(sender, _failure(error))
+                sender.end(_failure(error))
         return None
 
     def finalize(self) -> None:
@@ -54,43 +74,37 @@ class TritonPythonModel:
         except Exception as error:
             return _failure(error)
 
-    def _generate(self, task: Generation, request: Any, sender: Any) -> None:
+    def _generate(self, task: Generation, request: Any, sender: _Sender) -> None:
         """With no options, it gives the logits that the stored probes hold."""
         windows, options = _windows(request), json.loads(_input(request, OPTIONS_INPUT).tobytes())
         if options is None:
             logits = np.concatenate(self._pipeline.runner.run(windows))
-            _end(sender, _response({OUTPUT_NAME: logits}))
+            sender.end(_response({OUTPUT_NAME: logits}))
             return
 
         def listener(token: int) -> None:
-            # A response after the last one is a fault, and cancelling sends the last one.
-            with sending:
-                if not ended.is_set():
-                    sender.send(_response({GENERATION_OUTPUTS[0]: np.array([token])}))
+            sender.send(_response({GENERATION_OUTPUTS[0]: np.array([token])}))
 
-        sending, ended = threading.Lock(), threading.Event()
         parameters = task.parameters_type.parse(options["parameters"])
         inputs: list[Encoded] = [task.encoded(window, parameters) for window in windows]
         work = Request(inputs, parameters, listener if options["stream"] else None)
         future = self._pipeline.submit(work, wait=False)
         self._running[future] = sender
-        future.add_done_callback(partial(self._finish, sending, ended))
+        future.add_done_callback(self._finish)
 
-    def _finish(self, sending: threading.Lock, ended: threading.Event, future: Future[Any]) -> None:
+    def _finish(self, future: Future[Any]) -> None:
         try:
             texts = future.result()
             arrays = np.concatenate(texts), np.array(list(map(len, texts)))
             response = _response(dict(zip(GENERATION_OUTPUTS[1:], arrays, strict=True)))
         except Exception as error:
             response = _failure(error)
-        with sending:
-            ended.set()
-            _end(self._running.pop(future), response)
+        self._running.pop(future).end(response)
 
     def _watch_cancellations(self) -> None:
         while not self._closed.wait(_CANCEL_CHECK_S):
             for future, sender in list(self._running.items()):
-                if not future.done() and sender.is_cancelled():
+                if sender.is_cancelled():
                     future.cancel()
 
 
@@ -107,10 +121,6 @@ def _response(arrays: dict[str, NDArray[Any]]) -> Any:
 
 def _failure(error: Exception) -> Any:
     return triton.InferenceResponse([], triton.TritonError(f"{type(error).__name__}: {error}"))
-
-
-def _end(sender: Any, response: Any) -> None:
-    sender.send(response, triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
 
 
 def _windows(request: Any) -> list[Window]:

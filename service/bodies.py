@@ -4,12 +4,13 @@ import json
 from typing import Any
 
 from starlette.datastructures import Headers, MutableHeaders
+from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..tasks.errors import LimitError, quote_all
 from ..tasks.validation import Parameters, kind_of
 from .calls import current_call
-from .errors import MalformedRequestError, error_response
+from .errors import CLIENT_LEFT, MalformedRequestError, error_response
 from .schemas import TYPED_REQUESTS
 
 _INFERENCE_SHAPE = 'send {"inputs": ..., "parameters": {...}}'
@@ -35,7 +36,8 @@ class CheckBodies:
             body = await self._read(scope, receive)
             if body is None:
                 current_call().outcome = "cancelled"
-                return None
+                # With no reply, BentoML would wait for its timeout, and a shutdown for that.
+                return await Response(status_code=CLIENT_LEFT)(scope, receive, send)
             if schema := TYPED_REQUESTS.get(scope["path"]):
                 body = _checked_typed_body(body, schema)
                 MutableHeaders(scope=scope)["content-type"] = "application/json"

@@ -12,6 +12,8 @@ from ..runtime.errors import ModelError, OverloadedError, UnknownModelError
 from ..tasks.errors import InputError, LimitError, MaskwellError
 from .calls import current_call, log
 
+CLIENT_LEFT = 499  # nobody reads it
+
 
 class MalformedRequestError(InputError):
     """A body that is not the JSON that the route takes."""

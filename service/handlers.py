@@ -21,7 +21,7 @@ from .calls import current_call
 from .errors import DeadlineError
 from .metrics import ModelMetrics
 from .settings import ServerSettings
-from .shared_state import SharedState, content_digest, result_key
+from .shared_state import SharedState, content_digest, result_keys, storable
 from .streaming import Tokens
 
 T = TypeVar("T")
@@ -145,7 +145,7 @@ class Handlers:
         listener: Callable[[int], None] | None,
     ) -> list[Any]:
         pipeline, metrics = model.pipeline, self._metrics[model.name]
-        chars = sum(map(_weigh, inputs))
+        chars = sum(map(_weigh, [*inputs, dict(parameters)]))
         if self._waiting_chars > _MAX_WAITING_CHARS and chars > _INLINE_CHARS:
             raise OverloadedError("too many large requests are waiting; retry shortly")
 
@@ -175,12 +175,14 @@ class Handlers:
         if missing := [index for index in range(len(inputs)) if index not in results]:
             request = Request([request.inputs[at] for at in missing], request.parameters, listener)
             logits = await asyncio.wrap_future(pipeline.submit(request, wait=False))
-            new = await on(
-                self._decoding, partial(pipeline.decode, request, logits), metrics.decoding
-            )
-            results |= zip(missing, new, strict=True)
-            if self._shared and keys:
-                self._shared.keep({keys[at]: results[at] for at in missing})
+
+            def finish() -> dict[str, str]:
+                results.update(zip(missing, pipeline.decode(request, logits), strict=True))
+                return storable({keys[at]: results[at] for at in missing if keys})
+
+            entries = await on(self._decoding, finish, metrics.decoding)
+            if self._shared:
+                self._shared.keep(entries)
         return [results[index] for index in range(len(inputs))]
 
     def _cache_keys(
@@ -188,8 +190,7 @@ class Handlers:
     ) -> list[str]:
         if model.name not in self._digests or not model.pipeline.task.is_repeatable(parameters):
             return []
-        asked = parameters.model_dump_json()
-        return [result_key(self._digests[model.name], asked, item) for item in inputs]
+        return result_keys(self._digests[model.name], parameters.model_dump_json(), inputs)
 
     async def stream(self, model: Predictor, item: Any, parameters: Mapping[str, Any]) -> Tokens:
         """Closing it takes its work out of the batch."""

@@ -15,7 +15,7 @@ from ..tasks.errors import quote
 from ..tasks.generation import Generation
 from .bodies import parse_inference_body
 from .calls import current_call
-from .errors import error_response, failure, json_response
+from .errors import CLIENT_LEFT, error_response, failure, json_response
 from .handlers import ROUTE_TASKS, Handlers, describe
 from .metrics import exposition
 from .openapi import document
@@ -24,7 +24,6 @@ from .streaming import EventStream
 
 T = TypeVar("T")
 _ROUTES = ["GET /models", "POST /models/NAME", *(f"POST {path}" for path in TYPED_REQUESTS)]
-_CLIENT_LEFT = 499  # nobody reads it, but logs do
 
 
 def build_routes(handlers: Callable[[], Handlers], openapi: Callable[[], Any]) -> Starlette:
@@ -94,7 +93,7 @@ def _headers(model: Predictor) -> dict[str, str]:
 def reply_to_error(error: Exception) -> Response:
     if isinstance(error, ClientDisconnect):
         current_call().outcome = "cancelled"
-        return Response(status_code=_CLIENT_LEFT)
+        return Response(status_code=CLIENT_LEFT)
     return error_response(error)
 
 

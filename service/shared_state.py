@@ -19,6 +19,7 @@ from redis.asyncio import Redis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
+from ..tasks.errors import InputError
 from .calls import log
 from .errors import RateLimitError
 from .metrics import REDIS_UP
@@ -38,15 +39,27 @@ def content_digest(folder: Path) -> str:
     return digest.hexdigest()
 
 
-def result_key(model_digest: str, parameters: str, item: Any) -> str:
-    content = json.dumps([model_digest, parameters, item], sort_keys=True)
-    return f"maskwell:result:1:{hashlib.sha256(content.encode()).hexdigest()}"
+def result_keys(model_digest: str, parameters: str, inputs: Sequence[Any]) -> list[str]:
+    shared, keys = hashlib.sha256(json.dumps([model_digest, parameters]).encode()), []
+    for item in inputs:
+        digest = shared.copy()
+        digest.update(json.dumps(item, sort_keys=True).encode())
+        keys.append(f"maskwell:result:1:{digest.hexdigest()}")
+    return keys
+
+
+def storable(results: Mapping[str, Any]) -> dict[str, str]:
+    texts = ((key, json.dumps(result)) for key, result in results.items())
+    return {key: text for key, text in texts if len(text) <= _MOST_RESULT_BYTES}
 
 
 class SharedState:
     def __init__(self, url: str, cache_ttl_s: int, rate_limit: int | None) -> None:
         # One retry, for a pooled connection that a restart of Redis has left dead.
-        self._redis = Redis.from_url(url, retry=Retry(NoBackoff(), 1), max_connections=10_000)
+        try:
+            self._redis = Redis.from_url(url, retry=Retry(NoBackoff(), 1), max_connections=10_000)
+        except ValueError:  # its message can quote the password
+            raise InputError("the Redis URL cannot be read; percent-encode its password") from None
         self._cache_ttl_s, self._rate_limit = cache_ttl_s, rate_limit
         self._recovery: asyncio.Task[None] | None = None
         self._writes: set[asyncio.Task[Any]] = set()
@@ -61,14 +74,13 @@ class SharedState:
                 found[index] = json.loads(value)
         return found
 
-    def keep(self, results: Mapping[str, Any]) -> None:
+    def keep(self, results: Mapping[str, str]) -> None:
         """In the background."""
 
         async def write() -> None:
             batch = self._redis.pipeline(transaction=False)
-            for key, result in results.items():
-                if len(value := json.dumps(result)) <= _MOST_RESULT_BYTES:
-                    batch.set(key, value, ex=self._cache_ttl_s)
+            for key, text in results.items():
+                batch.set(key, text, ex=self._cache_ttl_s)
             await batch.execute()
 
         if results and not self._recovery:
@@ -102,12 +114,14 @@ class SharedState:
             if not self._recovery:
                 self._up.set(0)
                 log("redis_down", logging.WARNING, error=type(error).__name__)
-                self._recovery = asyncio.create_task(self._recover())
+                self._recovery = asyncio.create_task(self._recover(isinstance(error, TimeoutError)))
             return None
 
-    async def _recover(self) -> None:
+    async def _recover(self, at_once: bool) -> None:
+        """A timeout may have been our own event loop's, so it is checked at once."""
         while True:
-            await asyncio.sleep(_PING_EVERY_S)
+            await asyncio.sleep(0 if at_once else _PING_EVERY_S)
+            at_once = False
             with suppress(RedisError, OSError):
                 async with asyncio.timeout(_TIMEOUT_S):
                     await self._redis.ping()

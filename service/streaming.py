@@ -9,6 +9,7 @@ from starlette.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from ..tasks.generation import Generation
+from .calls import current_call
 from .errors import classify_error
 
 #: Token ids as they are chosen, and then the whole result.
@@ -25,13 +26,19 @@ class EventStream(StreamingResponse):
         rest: Tokens,
         headers: Mapping[str, str],
     ) -> None:
-        self._rest = rest
+        self._rest, self._has_ended = rest, False
         headers = {**headers, "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
         super().__init__(_events(task, first, rest), 200, headers, "text/event-stream")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with aclosing(self._rest):  # at once, if the client leaves
             await super().__call__(scope, receive, send)
+        if not self._has_ended:
+            current_call().outcome = "cancelled"
+
+    async def stream_response(self, send: Send) -> None:
+        await super().stream_response(send)
+        self._has_ended = True
 
 
 async def pieces(

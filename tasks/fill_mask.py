@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 from pydantic import Field
@@ -18,9 +18,15 @@ from .windows import check_budget
 _LEAST_MASK_TOKENS = 64
 
 
+_CHARS_PER_TOKEN = 256  # every candidate repeats the text, and this many characters cost a token
+_Word = Annotated[str, Field(max_length=100)]
+
+
 class FillMaskParameters(Parameters):
     top_k: int = Field(default=5, ge=1, le=100, description="Tokens to return for each mask.")
-    targets: list[str] | str | None = Field(default=None, description="Score only these words.")
+    targets: Annotated[list[_Word], Field(max_length=100)] | _Word | None = Field(
+        default=None, description="Score only these words."
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +55,7 @@ class FillMask(Task[FillMaskSettings, FillMaskParameters, EncodedMasks]):
         ids, offsets, template = encoding.ids, encoding.offsets, self.encoder.single
         places = np.flatnonzero(np.equal(ids, self.settings.mask_id)).tolist()
         cost = max(len(places), 1) * max(len(ids), _LEAST_MASK_TOKENS)
+        cost = max(cost, len(places) * parameters.top_k * len(text) // _CHARS_PER_TOKEN)
         check_budget(cost, max_tokens)
         if not places:
             raise InputError(f"the text has no mask; write {mask} where a token should go")

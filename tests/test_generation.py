@@ -87,6 +87,9 @@ def test_a_cache_too_small_for_the_batch_only_makes_texts_wait(bart, monkeypatch
     monkeypatch.setenv("MASKWELL_MAX_CACHE_MB", "1")
     with load("fp32", bart[1]) as predictor:
         assert tokens(predictor, TEXTS, max_new_tokens=200) == expected
+    monkeypatch.setenv("MASKWELL_MAX_CACHE_MB", str(10**12))
+    with pytest.raises(ModelError, match="lower MASKWELL_MAX_CACHE_MB"):
+        load("fp32", bart[1])
 
 
 def test_sampling_follows_its_seed_and_narrows_to_greedy(bart):

@@ -21,7 +21,7 @@ from maskwell.training.pretraining.pretrain import pretrain
 from maskwell.training.pretraining.recipe import PretrainingRecipe
 from maskwell.training.recipe import Recipe
 
-from . import tiny
+from . import stack, tiny
 from .support import Interrupting, Quiet, export, run, serving, torchrun
 
 WORDS = [
@@ -149,6 +149,7 @@ def test_others_are_served_during_a_long_generation_and_leaving_frees_its_slot(s
         with pytest.raises(httpx.ReadTimeout):  # four beams need the whole batch
             httpx.post(f"{server}/generate", json=short | {"num_beams": 4}, timeout=0.5)
     assert httpx.post(f"{server}/generate", json=short | {"num_beams": 4}, timeout=15).is_success
+    assert stack.metric(server, "requests_total", model="slow", outcome="cancelled") == 2
 
 
 def test_beams_and_lists_cannot_stream(server):

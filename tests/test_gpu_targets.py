@@ -220,5 +220,5 @@ def test_a_triton_config_is_replaced_only_by_one_that_differs_in_kind():
         assert text_format.Parse(each.text(), ModelConfig()).backend == each.backend
     kept = [[not new.replaces(old.text()) for old in kinds] for new in kinds]
     assert ["".join("k" if each else "." for each in row) for row in kept] == [
-        *("k.k..", ".k...", "..k..", "k..k.", "k..kk")
+        *("k.k..", ".k...", "..k..", "...k.", "....k")
     ]

@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -114,6 +115,11 @@ def test_metrics_add_up_over_workers_and_have_bounded_labels(server):
         assert server.metric("stage_seconds_count", model="qa", stage=stage) == 30
     assert server.metric("batch_tokens_sum", model="classification") > 30 * 512
     assert server.metric("queue_tokens") == 0
+
+
+def test_a_reply_or_work_that_would_be_huge_is_refused(server):
+    assert ask(server, "fill-mask", "[MASK] " * 50 + " " * 100_000, top_k=100).status_code == 413
+    assert ask(server, "fill-mask", "[MASK]", targets=["a"] * 101).status_code == 422
 
 
 def test_the_cache_is_by_model_input_and_parameters(server, tagger):
@@ -238,6 +244,8 @@ def test_sigterm_finishes_every_accepted_request(every_task):
         ThreadPoolExecutor(6) as pool,
     ):
         call_grpc(port, "ListModels")
+        with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port)) as aborted:
+            aborted.sendall(b"POST /ner HTTP/1.1\r\nHost: a\r\nContent-Length: 9\r\n\r\n{")
         calls = [pool.submit(each) for each in [over_http, over_grpc] * 3]
         wait_until(
             lambda: stack.metric(server.url, "stage_seconds_count", stage="tokenising") == 6,
@@ -251,10 +259,15 @@ def test_sigterm_finishes_every_accepted_request(every_task):
 
 @pytest.mark.parametrize(
     ("option", "phrase"),
-    [("--api-key=a b", "api_key"), ("--redis=host:1", "redis://"), ("--triton=host", "HOST:PORT")],
+    [
+        ("--api-key=a b", "api_key"),
+        ("--redis=host:1", "redis://"),
+        ("--triton=host", "HOST:PORT"),
+        ("--redis=redis://:se/cret@127.0.0.1:1", "percent-encode"),
+    ],
 )
 def test_a_bad_option_is_named(every_task, option, phrase):
-    assert_refused(run("serve", "--repository", every_task, option), phrase)
+    assert_refused(run("serve", "--repository", every_task, "--port", free_port(), option), phrase)
 
 
 def test_schemathesis_finds_no_server_error(every_task, tmp_path):

@@ -29,6 +29,7 @@ def files(tmp_path_factory):
     [
         ("a.csv", ',sent1,sent2,ending0,ending1,label\n0,It rains.,She,runs,"sings, twice",1\n'),
         ("a.csv", "Passage;Question;A;B;C;Answer\nIt rains.;She;runs;sings, twice;;b\n"),
+        ("a.csv", 'ending1,ending0,label,sent1,sent2\n"sings, twice",runs,1,It rains.,She\n'),
         ("a.txt", json.dumps(RACE | {"answers": ["B"], "id": "high1.txt"})),
         ("a.jsonl", json.dumps(ITEM | {"answer": "Sings, twice"})),
         ("a.jsonl", json.dumps(ITEM | {"choices": {"text": ITEM["choices"]}, "answerKey": 2})),

@@ -142,7 +142,10 @@ def test_a_newer_format_asks_for_an_upgrade(root):
         load("ner", root)
 
 
-@pytest.mark.parametrize("task", ["classification", "ner", "qa"])
+@pytest.mark.parametrize(
+    "task",
+    ["classification", "ner", "qa", "multiple-choice", "fill-mask", "features", "generation"],
+)
 def test_manifests_of_format_1_open_whole(tmp_path, task):
     """These files are frozen. If this fails, write a migration."""
     shutil.copy(ROOT / f"tests/data/manifest-1-{task}.json", tmp_path / "manifest.json")

@@ -146,7 +146,10 @@ def _context_and_choices(
             tuple(name for name in others if pattern.fullmatch(_simplify(name)))
             for pattern in (_CHOICE_LIST, _ONE_CHOICE)
         )
-        choices = lists[:1] or singles
+        # An answer's position follows the columns' numbers or letters, wherever they stand.
+        choices = lists[:1] or tuple(
+            sorted(singles, key=lambda x: (len(_simplify(x)), _simplify(x)))
+        )
     else:
         choices = others
     if not choices:

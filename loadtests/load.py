@@ -41,9 +41,9 @@ def build_cases(repository: Path, is_soak: bool) -> list[dict[str, Any]]:
             if model.task not in mix:
                 continue
             call, count = mix.pop(model.task)
-            items = chance.choices(
-                builtin_inputs(model.manifest.settings, "probes"), k=count * (5 if is_soak else 1)
-            )
+            probes = builtin_inputs(model.manifest.settings, "probes")
+            probes = [each for each in probes if call == "Qa" or isinstance(each, str)]
+            items = chance.choices(probes, k=count * (5 if is_soak else 1))
             if is_soak:
                 items = [_resized(item, chance) for item in items]
             for item, result in zip(items, model.predict(items), strict=True):

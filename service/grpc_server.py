@@ -103,14 +103,14 @@ class GrpcServer:
 
     async def _predict(self, route: str, reply: Any, request: Any, context: Any) -> Any:
         async with self._call(context):
-            model, inputs, parameters = await self._read(route, request, context)
+            model, inputs, parameters = self._read(route, request)
             results = await self._handlers.predict(model, inputs, parameters)
             kind = reply.DESCRIPTOR.fields[0].message_type
             return reply(results=[shaped(result, kind) for result in results])
 
     async def _stream(self, event: Any, request: Any, context: Any) -> None:
         async with self._call(context):
-            model, inputs, parameters = await self._read("generate", request, context)
+            model, inputs, parameters = self._read("generate", request)
             if len(inputs) != 1:
                 raise InputError("a stream is of one input; send one, or call Generate")
             kind = event.DESCRIPTOR.fields_by_name["result"].message_type
@@ -125,14 +125,9 @@ class GrpcServer:
                 **shaped(list(map(describe, self._handlers.models.values())), reply.DESCRIPTOR)
             )
 
-    async def _read(
-        self, route: str, request: Any, context: Any
-    ) -> tuple[Predictor, list[Any], dict[str, Any]]:
+    def _read(self, route: str, request: Any) -> tuple[Predictor, list[Any], dict[str, Any]]:
         model = self._handlers.find_for_route(route, request.model or None)
         self._handlers.check_count(len(request.inputs))  # before a million empty ones are converted
-        await context.send_initial_metadata(
-            [("x-model-name", model.name), ("x-model-version", str(model.version))]
-        )
         parameters = plain(request)
         del parameters["model"]
         return model, parameters.pop("inputs"), parameters
@@ -143,10 +138,12 @@ class GrpcServer:
         is_logged = self._handlers.settings.access_log
         with recording("grpc", headers.get("x-request-id"), is_logged) as call:
             trailers = [("x-request-id", call.request_id)]
-            context.set_trailing_metadata(trailers)
             try:
                 await self._handlers.admit(headers.get("authorization"), counted=counted)
                 yield
+                # In trailers, as headers of our own would cost a trip through the event loop.
+                model = [("x-model-name", call.model), ("x-model-version", call.version)]
+                context.set_trailing_metadata((*trailers, *model))
             except Exception as error:
                 status, error_type, message, extra = classify_error(error)
                 trailers += [

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import bentoml
+from bentoml._internal.server.http import traffic
 
 from ..tasks.errors import MaskwellError
 from .access import Entrance
@@ -24,6 +25,10 @@ from .schemas import (
     QaRequest,
 )
 from .settings import STARTUP_ERROR_VARIABLE, ServerSettings
+
+# BentoML's timeout cannot be turned off and never cancels its timer, so each request would hold
+# about a kilobyte until the timeout had passed. The handlers have their own deadline.
+vars(traffic)["TimeoutMiddleware"] = lambda app, timeout: app
 
 _settings = ServerSettings.read()
 # The checkout is the package, so a Bento's source must be installed before it can be imported.
@@ -55,7 +60,7 @@ def _report_to_launcher(error: Exception) -> None:
     name="maskwell",
     image=_image,
     workers=_settings.workers,
-    traffic={"timeout": _settings.timeout_s + 5},  # ours comes first, with our error body
+    traffic={"timeout": _settings.timeout_s + 5},  # for hosts that read it from the Bento
     logging={"access": {"enabled": False}},
     metrics={"enabled": False},  # BentoML's are labelled by raw path, so they grow without bound
     tracing={"excluded_urls": ".*"},  # its largest cost per request, even with no exporter
@@ -128,4 +133,6 @@ class Maskwell:
 
 
 Maskwell.add_asgi_middleware(Entrance, handlers=_handlers)
-Maskwell.add_asgi_middleware(CheckBodies, max_bytes=_settings.max_body_bytes)
+Maskwell.add_asgi_middleware(
+    CheckBodies, max_bytes=_settings.max_body_bytes, timeout_s=_settings.timeout_s
+)

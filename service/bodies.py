@@ -1,5 +1,6 @@
 """Request bodies: their size limit, their JSON, and their outer shape."""
 
+import asyncio
 import json
 from typing import Any
 
@@ -10,7 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from ..tasks.errors import LimitError, quote_all
 from ..tasks.validation import Parameters, kind_of
 from .calls import current_call
-from .errors import CLIENT_LEFT, MalformedRequestError, error_response
+from .errors import CLIENT_LEFT, DeadlineError, MalformedRequestError, error_response
 from .schemas import TYPED_REQUESTS
 
 _INFERENCE_SHAPE = 'send {"inputs": ..., "parameters": {...}}'
@@ -25,23 +26,26 @@ class CheckBodies:
     that quotes the user's text, so such a body must not reach it.
     """
 
-    def __init__(self, app: ASGIApp, max_bytes: int) -> None:
+    def __init__(self, app: ASGIApp, max_bytes: int, timeout_s: float) -> None:
         self._app = app
-        self._max_bytes = max_bytes
+        self._max_bytes, self._timeout_s = max_bytes, timeout_s
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["method"] != "POST":
             return await self._app(scope, receive, send)
         try:
-            body = await self._read(scope, receive)
+            async with asyncio.timeout(self._timeout_s):
+                body = await self._read(scope, receive)
             if body is None:
                 current_call().outcome = "cancelled"
-                # With no reply, BentoML would wait for its timeout, and a shutdown for that.
                 return await Response(status_code=CLIENT_LEFT)(scope, receive, send)
             if schema := TYPED_REQUESTS.get(scope["path"]):
                 body = _checked_typed_body(body, schema)
                 MutableHeaders(scope=scope)["content-type"] = "application/json"
-        except Exception as error:  # BentoML would leave the client waiting until its timeout
+        except TimeoutError:
+            late = DeadlineError(f"the body did not arrive within {self._timeout_s:g} s; resend it")
+            return await error_response(late)(scope, receive, send)
+        except Exception as error:
             return await error_response(error)(scope, receive, send)
 
         unread: list[Message] = [{"type": "http.request", "body": body}]

@@ -7,6 +7,8 @@ import httpx
 import pytest
 
 from maskwell.runtime import load
+from maskwell.service.app import Maskwell
+from maskwell.service.bodies import CheckBodies
 from maskwell.service.handlers import Handlers
 from maskwell.service.routes import build_routes
 from maskwell.service.settings import ServerSettings
@@ -85,3 +87,26 @@ def test_the_work_of_a_client_that_leaves_is_dropped(held):
     released.set()
     predictor.predict(["a a"])
     assert batches == [[3], [4]]
+
+
+def test_a_body_that_never_arrives_gets_504():
+    async def stalled():
+        yield b"{"
+        await asyncio.Event().wait()
+
+    async def send():
+        transport = httpx.ASGITransport(CheckBodies(None, max_bytes=100, timeout_s=0.01))
+        async with httpx.AsyncClient(transport=transport) as client:
+            return await client.post("http://127.0.0.1/ner", content=stalled())
+
+    assert asyncio.run(send()).status_code == 504
+
+
+def test_bentomls_timer_for_each_request_is_left_out():
+    layer, names = Maskwell.to_asgi().build_middleware_stack(), []
+    while (
+        hasattr(layer := layer.app, "app") and len(names) < 20 and type(layer).__name__ != "Router"
+    ):
+        names.append(type(layer).__name__)
+    assert "CheckBodies" in names
+    assert "TimeoutMiddleware" not in names

@@ -103,10 +103,6 @@ def test_a_body_that_never_arrives_gets_504():
 
 
 def test_bentomls_timer_for_each_request_is_left_out():
-    layer, names = Maskwell.to_asgi().build_middleware_stack(), []
-    while (
-        hasattr(layer := layer.app, "app") and len(names) < 20 and type(layer).__name__ != "Router"
-    ):
-        names.append(type(layer).__name__)
+    names = [each.cls.__name__ for each in Maskwell.to_asgi().user_middleware]
     assert "CheckBodies" in names
     assert "TimeoutMiddleware" not in names

@@ -1,8 +1,11 @@
 """A prediction request from start to finish, whichever route or protocol it came by."""
 
 import asyncio
+import os
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -40,6 +43,7 @@ ROUTE_TASKS = {
 _INLINE_CHARS = 4096
 _CHARS_PER_TEXT = 128  # the fixed cost of a text, in the same unit
 _MAX_WAITING_CHARS = 32 * 1024 * 1024
+_MODEL_NICENESS = 10
 
 
 class Handlers:
@@ -74,7 +78,10 @@ class Handlers:
         else:
             threads = RuntimeSettings.read().thread_count // settings.workers
             open_model = partial(load, threads=max(threads, 1))
-        return cls({name: open_model(name, settings.repository) for name in names}, settings)
+        # A model's threads inherit the priority of the thread that starts them.
+        with ThreadPoolExecutor(1, initializer=None if settings.triton else _give_way) as loader:
+            models = loader.map(lambda name: open_model(name, settings.repository), names)
+            return cls(dict(zip(names, models, strict=True)), settings)
 
     @property
     def is_ready(self) -> bool:
@@ -221,6 +228,13 @@ class Handlers:
             thread.shutdown(cancel_futures=True)
         for model in self.models.values():
             model.close()
+
+
+def _give_way() -> None:
+    """So that the event loop can still refuse requests and answer probes when every core is busy."""
+    if sys.platform == "linux":  # elsewhere, it would apply to the whole process
+        with suppress(OSError):
+            os.nice(_MODEL_NICENESS)
 
 
 def describe(model: Predictor) -> dict[str, Any]:

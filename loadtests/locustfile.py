@@ -17,6 +17,7 @@ from locust import FastHttpUser, User, events, task
 
 from maskwell.service.grpc_messages import SERVICE, message_class, shaped
 
+gevent.get_hub().threadpool.maxsize = 500  # each gRPC call in flight takes one; there are 10
 grpc_gevent.init_gevent()
 
 

@@ -231,7 +231,7 @@ class Handlers:
 
 
 def _give_way() -> None:
-    """So that the event loop can still refuse requests and answer probes when every core is busy."""
+    """So that the event loop still refuses requests and answers probes when every core is busy."""
     if sys.platform == "linux":  # elsewhere, it would apply to the whole process
         with suppress(OSError):
             os.nice(_MODEL_NICENESS)

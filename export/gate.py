@@ -50,8 +50,7 @@ def run_graph(
         task = task.tuned(data.examples, labelled)
         scores = task.score(data.examples, labelled)
 
-    sample = data.compared[:: max(len(data.compared) // _BATCH_SAMPLE, 1)][:_BATCH_SAMPLE]
-    windows = task.first_windows([data.inputs[index] for index in sample])
+    windows = task.first_windows(data.sample(_BATCH_SAMPLE))
     compared = [results[index] for index in data.compared]
     return Run(precision, task, compared, scores, *batch_check(runner, windows))
 

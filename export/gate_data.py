@@ -24,6 +24,11 @@ class GateData:
     compared: list[int]  # the positions in `inputs` on which agreement is counted
     compared_on: str
 
+    def sample(self, count: int) -> list[Any]:
+        """Compared inputs, evenly spaced."""
+        chosen = self.compared[:: max(len(self.compared) // count, 1)][:count]
+        return [self.inputs[index] for index in chosen]
+
 
 def choose_gate_data(
     settings: TaskSettings,

@@ -53,8 +53,7 @@ def run_generation(
             texts = list(progress.track(stream, f"Running {precision}", len(data.examples)))
         scores = task.score(data.examples, texts)
 
-    chosen = data.compared[:: max(len(data.compared) // _COMPARED_INPUTS, 1)][:_COMPARED_INPUTS]
-    inputs = [data.inputs[index] for index in chosen]
+    inputs = data.sample(_COMPARED_INPUTS)
     scripts = reference.decisions if reference else [None] * len(inputs)
     decisions = _lead(runner, task, inputs, scripts, progress, f"Comparing {precision}")
     alone, difference = batch_check(runner, task.first_windows(inputs[:_BATCH_INPUTS]))

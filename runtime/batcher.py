@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ..tasks.tokens import Floats, Window
-from .errors import NotFiniteError, closed_error, forked_error, queue_full_error
+from .errors import NotFiniteError, closed_error, fail, forked_error, queue_full_error
 from .runner import Runner
 from .scheduling import Schedule
 from .watching import Watcher
@@ -69,7 +69,7 @@ class Batcher:
         with self._lock:
             while self._schedule and self._schedule.tokens > allowed_ahead:
                 if not wait:
-                    raise queue_full_error()
+                    raise queue_full_error(self._schedule.tokens)
                 self._has_room.wait()
             if self._closed:
                 raise closed_error()
@@ -86,7 +86,7 @@ class Batcher:
         with self._lock:
             self._closed = True
             for job in self._schedule.jobs():
-                _fail(job, closed_error())
+                fail(job.future, closed_error())
             self._has_work.notify_all()
         # The collector can close us from a stream, which may hold the lock that the others need.
         if threading.current_thread() not in self._streams:
@@ -138,7 +138,7 @@ class Batcher:
             jobs = dict.fromkeys(job for job, _, _ in batch)
             for job in jobs:
                 if len(jobs) == 1:
-                    _fail(job, error)
+                    fail(job.future, error)
                 else:
                     self._run([entry for entry in batch if entry[0] is job])
             return
@@ -152,8 +152,3 @@ class Batcher:
         for job, result in finished:
             with suppress(InvalidStateError):  # the caller has left
                 job.future.set_result(result)
-
-
-def _fail(job: _Job, error: Exception) -> None:
-    with suppress(InvalidStateError):
-        job.future.set_exception(error)

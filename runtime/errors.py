@@ -1,5 +1,9 @@
 """What can go wrong between a valid input and its result."""
 
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from typing import Any
+
 from ..tasks.errors import MaskwellError
 
 
@@ -20,8 +24,13 @@ class OverloadedError(MaskwellError):
     """The queue is full. The same request can succeed later."""
 
 
-def queue_full_error() -> OverloadedError:
-    return OverloadedError("the queue is full; retry shortly")
+def fail(future: Future[Any], error: Exception) -> None:
+    with suppress(InvalidStateError):  # the caller has left
+        future.set_exception(error)
+
+
+def queue_full_error(waiting: int) -> OverloadedError:
+    return OverloadedError(f"the queue is full ({waiting:,} tokens are waiting); retry shortly")
 
 
 def closed_error() -> ModelError:

@@ -13,7 +13,7 @@ from typing import Any
 
 from ..tasks.decoding import Prompt
 from ..tasks.settings import MOST_BEAMS
-from .errors import ModelError, closed_error, forked_error, queue_full_error
+from .errors import ModelError, closed_error, fail, forked_error, queue_full_error
 from .seq2seq import DecodingBatch, Seq2SeqRunner, Text, slots_needed
 from .settings import RuntimeSettings
 from .watching import Watcher
@@ -72,7 +72,7 @@ class Generator:
         with self._changed:
             while self._queue and self._queued_tokens + tokens > self._settings.max_queue_tokens:
                 if not wait:
-                    raise queue_full_error()
+                    raise queue_full_error(self._queued_tokens)
                 self._changed.wait()
             if self._closed:
                 raise closed_error()
@@ -88,7 +88,7 @@ class Generator:
         with self._changed:
             self._closed = True
             for job in list(self._queue):
-                _fail(job, closed_error())
+                fail(job.future, closed_error())
             self._changed.notify_all()
         if threading.current_thread() not in self._streams:
             for stream in self._streams:
@@ -132,7 +132,7 @@ class Generator:
             for text in ended:
                 self._finish(jobs.pop(text), text)
         for job in jobs.values():
-            _fail(job, closed_error())
+            fail(job.future, closed_error())
 
     def _admit(self, index: int, batch: DecodingBatch, jobs: dict[Text, _Job]) -> list[Text]:
         """The least busy stream takes the next text, so that a few requests use every core."""
@@ -169,12 +169,7 @@ class Generator:
         with self._changed:
             job.running -= 1
             if text.error:
-                _fail(job, text.error)
+                fail(job.future, text.error)
             elif not job.running and not job.waiting:
                 with suppress(InvalidStateError):  # the caller has left
                     job.future.set_result([prompt.search.output for prompt in job.prompts])
-
-
-def _fail(job: _Job, error: Exception) -> None:
-    with suppress(InvalidStateError):
-        job.future.set_exception(error)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from .batcher import Batcher
-from .errors import ModelError, queue_full_error
+from .errors import ModelError, OverloadedError
 from .layout import GENERATION_OUTPUTS
 from .manifest import read_manifest
 from .pipeline import Pipeline, Request
@@ -84,7 +84,7 @@ class _Calls:
             future.set_result([])
             return future
         if not self._places.acquire(blocking=wait):
-            raise queue_full_error()
+            raise OverloadedError("the queue is full; retry shortly")
         future.add_done_callback(lambda _: self._places.release())
         threading.Thread(target=self._call, args=[request, future], daemon=True).start()
         return future

@@ -101,7 +101,7 @@ def test_a_lone_request_runs_at_once_and_later_ones_share_a_batch(busy):
 def test_a_full_queue_refuses_and_a_cancelled_request_frees_its_place(busy):
     batcher, runner = busy
     abandoned = batcher.submit([window(1, 45)], wait=False)
-    with pytest.raises(OverloadedError, match="queue is full"):
+    with pytest.raises(OverloadedError, match="45 tokens"):
         batcher.submit([window(2)], wait=False)
     abandoned.cancel()
     oversized = batcher.submit([window(3, 80)], wait=False)

@@ -1,0 +1,61 @@
+// Requests to the server, and the key that goes with them.
+
+const STORED_KEY = "maskwell-key";
+let key = "";
+
+try {
+  key = sessionStorage.getItem(STORED_KEY) ?? "";
+} catch {
+  // A browser that blocks storage keeps the key until the page is closed.
+}
+
+export const currentKey = () => key;
+
+export function setKey(value) {
+  key = value;
+  try {
+    sessionStorage.setItem(STORED_KEY, value);
+  } catch {
+    // As above.
+  }
+}
+
+export class ApiError extends Error {
+  constructor(message, status) {
+    super(message);
+    this.status = status;
+  }
+}
+
+export const modelPath = (name, version) =>
+  `models/${encodeURIComponent(name)}${version ? `:${encodeURIComponent(version)}` : ""}`;
+
+export const jobPath = (id) => `fine-tunes/${encodeURIComponent(id)}`;
+
+/** The response, if it is a success. `json` is a body to encode, and `body` one to send as it is. */
+export async function send(path, { json, ...options } = {}) {
+  const headers = key ? { Authorization: `Bearer ${key}` } : {};
+  if (json !== undefined) {
+    headers["Content-Type"] = "application/json";
+    options.body = JSON.stringify(json);
+  }
+  const response = await fetch(path, { ...options, headers, cache: "no-store" }).catch((error) => {
+    throw options.signal?.aborted ? error : new ApiError("the server cannot be reached");
+  });
+  if (response.ok) return response;
+  const reply = await response.json().catch(() => null); // a proxy's errors are not JSON
+  throw new ApiError(reply?.error ?? `the server answered ${response.status}`, response.status);
+}
+
+export const fetchJson = async (path, options) => (await send(path, options)).json();
+
+export const fetchText = async (path, options) => (await send(path, options)).text();
+
+/** The server's advice on a 401 is about headers, which is no help on this page. */
+export function explain(error, neededKey = "a key") {
+  if (error.status !== 401) return error.message;
+  const cause = key ? `That key was refused: this needs ${neededKey}.` : `This needs ${neededKey}.`;
+  return `${cause} Enter it at the top of the page.`;
+}
+
+export const explainForAdmin = (error) => explain(error, "the admin key");

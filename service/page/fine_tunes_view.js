@@ -1,0 +1,72 @@
+// The list of fine-tunes, beside either the form for a new one or the one that is chosen.
+
+import { explainForAdmin, fetchJson, jobPath } from "./api.js";
+import { byId, element, redraw, setText } from "./dom.js";
+import { dotted, moment } from "./format.js";
+import { closeJob, isActive, onJobChange, showJob } from "./job_panel.js";
+import { Poller } from "./poller.js";
+import { offerChoices } from "./upload_form.js";
+import { badge } from "./widgets.js";
+
+const ACTIVE_POLL_MS = 1000;
+const IDLE_POLL_MS = 5000;
+
+const poller = new Poller(refresh, showProblem);
+let chosenId = "";
+let shouldFocusPanel = false;
+
+export function show(id) {
+  if (id !== chosenId) {
+    closeJob();
+    // On a narrow screen the panel is below the list, and the pressed button may have gone with it.
+    shouldFocusPanel = byId("workshop").contains(document.activeElement);
+  }
+  chosenId = id;
+  byId("upload").hidden = Boolean(id);
+  poller.restart();
+}
+
+export const hide = () => poller.stop();
+
+async function refresh(signal) {
+  const listing = await fetchJson("fine-tunes", { signal });
+  const jobs = listing.fine_tunes;
+  const isListed = jobs.some((job) => job.id === chosenId);
+  const entries = jobs.map(({ id, deploy, task, status, created_at: created }) => {
+    return { id, deploy, task, status, created, isChosen: id === chosenId };
+  });
+  byId("workshop").hidden = false;
+  redraw(byId("job-list"), entries, jobList);
+  offerChoices(listing);
+  if (isListed) await showJob(await fetchJson(jobPath(chosenId), { signal }), signal);
+  else closeJob();
+  const absence = chosenId && !isListed ? `There is no fine-tune ${chosenId}.` : "";
+  setText(byId("fine-tunes-problem"), absence);
+  if (shouldFocusPanel)
+    byId(chosenId ? "job" : "upload")
+      .querySelector("h2")
+      .focus();
+  shouldFocusPanel = false;
+  return jobs.some(isActive) ? ACTIVE_POLL_MS : IDLE_POLL_MS;
+}
+
+function showProblem(error) {
+  setText(byId("fine-tunes-problem"), explainForAdmin(error));
+  if (error.status === 401) byId("workshop").hidden = true;
+}
+
+function jobList(entries) {
+  if (!entries.length) return element("li", { class: "hint" }, "There are no fine-tunes yet.");
+  return entries.map(({ id, deploy, task, status, created, isChosen }) => {
+    const link = element(
+      "a",
+      { href: `#fine-tunes/${id}`, "data-key": id, "aria-current": isChosen && "true" },
+      element("b", {}, deploy),
+      badge(status),
+      element("small", {}, dotted(task, moment(created))),
+    );
+    return element("li", {}, link);
+  });
+}
+
+onJobChange(() => byId("fine-tunes-view").hidden || poller.restart());

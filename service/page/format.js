@@ -1,0 +1,25 @@
+// Numbers and times as people read them.
+
+export const percent = (share) => `${(100 * share).toFixed(1)}%`;
+
+export const significant = (value, digits = 4) => String(Number(value.toPrecision(digits)));
+
+export const score = (value) => (Number.isInteger(value) ? String(value) : value.toFixed(2));
+
+export const scoreList = (scores) =>
+  Object.entries(scores)
+    .map(([name, value]) => `${name} ${score(value)}`)
+    .join(", ");
+
+export const moment = (iso) =>
+  new Date(iso).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "short" });
+
+export function byteSize(bytes) {
+  const power = Math.min(Math.floor(Math.log2(Math.max(bytes, 1)) / 10), 3);
+  return `${significant(bytes / 1024 ** power)} ${["bytes", "KiB", "MiB", "GiB"][power]}`;
+}
+
+export const dotted = (...parts) => parts.filter(Boolean).join(" · ");
+
+export const modelFacts = (model) =>
+  dotted(model.task, `version ${model.version}`, model.precision, `${model.max_length} tokens`);

@@ -1,0 +1,20 @@
+// A text with some of its spans marked.
+
+import { element } from "./dom.js";
+
+/** `spans` are in order and apart. Each has `start` and `end`, and may have `label` and `hue`. */
+export function highlight(text, spans) {
+  // The server counts code points, but a string's own indices count an emoji as two.
+  const characters = Array.from(text);
+  const slice = (start, end) => characters.slice(start, end).join("");
+  const parts = [];
+  let position = 0;
+  for (const { start, end, label, hue } of spans) {
+    // The label is drawn from an attribute, so that copying the passage gives the text as sent.
+    const mark = element("mark", { "data-label": label }, slice(start, end));
+    if (hue !== undefined) mark.style.setProperty("--hue", hue);
+    parts.push(slice(position, start), mark);
+    position = end;
+  }
+  return element("p", { class: "passage", dir: "auto" }, parts, slice(position));
+}

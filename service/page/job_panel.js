@@ -1,0 +1,141 @@
+// One fine-tune. Its buttons, log and report stay in place, so polling never disturbs them.
+
+import { explainForAdmin, fetchJson, fetchText, jobPath } from "./api.js";
+import { byId, element, redraw, setText } from "./dom.js";
+import { dotted, moment, score } from "./format.js";
+import { lossCurve } from "./loss_curve.js";
+import { badge, facts, notice, table } from "./widgets.js";
+
+let shown = null;
+let refresh = () => {};
+let isActing = false;
+
+export const isActive = (job) => job.status === "queued" || job.status === "running";
+
+/** `listener` is to fetch the job again and show it. */
+export function onJobChange(listener) {
+  refresh = listener;
+}
+
+export function closeJob() {
+  shown = null;
+  byId("job").hidden = true;
+  byId("log-details").open = byId("report-details").open = false;
+  for (const id of ["log", "report", "job-action-error"]) byId(id).replaceChildren();
+}
+
+export async function showJob(job, signal) {
+  shown = job;
+  byId("job").hidden = false;
+  setText(byId("job-title"), job.deploy);
+  redraw(byId("job-status"), job.status, badge);
+  showActions(job);
+  showProgress(job);
+  redraw(byId("job-outcome"), [job.error, job.promotion], outcome);
+  redraw(byId("job-facts"), factsOf(job), facts);
+  redraw(byId("job-curve"), [job.losses, job.steps], () => lossCurve(job.losses, job.steps));
+  redraw(byId("job-scores"), [job.dev_scores, job.scores], scoreTable);
+  byId("report-details").hidden = !job.has_report;
+  if (byId("log-details").open) await showLog(job, signal);
+  if (byId("report-details").open && !byId("report").firstChild) await showReport(job, signal);
+}
+
+function showActions(job) {
+  const isPromoted = Boolean(job.promotion?.promoted);
+  const offered = {
+    "try-job": isPromoted,
+    "promote-job": job.status === "succeeded" && !isPromoted,
+    "cancel-job": isActive(job),
+    "delete-job": !isActive(job),
+  };
+  for (const [id, isOffered] of Object.entries(offered)) {
+    if (!isOffered && document.activeElement === byId(id)) byId("job-title").focus();
+    byId(id).hidden = !isOffered;
+  }
+  byId("try-job").href = `#try/${job.deploy}`;
+}
+
+function showProgress(job) {
+  const [text, bar] = byId("job-progress").children;
+  const { stage, done, total } = job.progress;
+  byId("job-progress").hidden = !isActive(job);
+  const count = total && `${done.toLocaleString()} of ${total.toLocaleString()}`;
+  setText(text, dotted(stage || "Waiting for a worker", count));
+  if (total) bar.value = done / total;
+  else bar.removeAttribute("value");
+}
+
+function outcome([error, promotion]) {
+  if (error) return notice(error, "bad");
+  if (!promotion) return null;
+  return promotion.promoted
+    ? notice(`Promoted as version ${promotion.version}: ${promotion.reason}`, "good")
+    : notice(`Not promoted: ${promotion.reason}`, "warning");
+}
+
+function factsOf(job) {
+  const settings = Object.entries(job.settings).filter(([, value]) => value !== null);
+  return {
+    Id: job.id,
+    Task: `${job.task}, from ${job.model}`,
+    Files: dotted(job.files.train, job.files.dev && `${job.files.dev} (dev)`),
+    Settings: settings.map(([name, value]) => `${name} ${value}`).join(", "),
+    Notes: job.notes.join("\n"),
+    Created: moment(job.created_at),
+    Finished: job.finished_at && moment(job.finished_at),
+  };
+}
+
+function scoreTable([epochs, exported]) {
+  const stages = epochs.map((scores, index) => [`Epoch ${index + 1}`, scores]);
+  if (Object.keys(exported).length) stages.push(["Export", exported]);
+  const names = [...new Set(stages.flatMap(([, scores]) => Object.keys(scores)))];
+  const cell = (value) => (typeof value === "number" ? score(value) : "–");
+  const rows = stages.map(([stage, scores]) => [stage, ...names.map((name) => cell(scores[name]))]);
+  return rows.length > 0 && table("Scores on dev", ["After", ...names], rows);
+}
+
+async function showLog(job, signal) {
+  const text = await fetchText(`${jobPath(job.id)}/log`, { signal });
+  const log = byId("log");
+  const isFollowing = log.scrollTop + log.clientHeight >= log.scrollHeight - 4;
+  setText(log, text || "Nothing has been logged yet.");
+  if (isFollowing) log.scrollTop = log.scrollHeight;
+}
+
+/** A frame's own request could not carry the key. The sandbox lets nothing in the report run. */
+async function showReport(job, signal) {
+  const srcdoc = await fetchText(`${jobPath(job.id)}/report`, { signal });
+  const title = "Fine-tuning report";
+  byId("report").replaceChildren(element("iframe", { sandbox: true, title, srcdoc }));
+}
+
+async function act(change) {
+  if (isActing) return;
+  isActing = true;
+  setText(byId("job-action-error"), "");
+  try {
+    await change(jobPath(shown.id));
+  } catch (error) {
+    setText(byId("job-action-error"), explainForAdmin(error));
+  }
+  isActing = false;
+}
+
+async function post(path) {
+  await fetchJson(path, { method: "POST" });
+  await refresh();
+}
+
+async function remove(path) {
+  if (!confirm(`Delete this fine-tune of ${shown.deploy}, with its files and log?`)) return;
+  await fetchText(path, { method: "DELETE" });
+  location.hash = "fine-tunes";
+}
+
+byId("cancel-job").addEventListener("click", () => act((path) => post(`${path}/cancel`)));
+byId("promote-job").addEventListener("click", () => act((path) => post(`${path}/promote`)));
+byId("delete-job").addEventListener("click", () => act(remove));
+for (const details of [byId("log-details"), byId("report-details")]) {
+  details.addEventListener("toggle", () => details.open && refresh());
+}

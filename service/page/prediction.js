@@ -1,0 +1,77 @@
+// Sending a request to a model, and showing what comes back.
+
+import { explain, send } from "./api.js";
+import { byId, element, replaceContent, setText } from "./dom.js";
+import { dotted } from "./format.js";
+import { showResult } from "./results.js";
+import { readGeneration } from "./stream.js";
+
+const MOST_JSON_CHARS = 20_000; // a text's vectors can run to megabytes
+
+const result = byId("result");
+let running = null;
+
+export function stopPredicting() {
+  running?.abort();
+}
+
+export function clearResult() {
+  stopPredicting();
+  setRunning(null);
+  replaceContent(result, element("p", { class: "empty" }, "Run the model to see its answer here."));
+  setText(byId("answered-by"), "");
+  setText(byId("request-error"), "");
+  byId("reply-details").hidden = true;
+}
+
+export async function predict(model, { path, body }) {
+  stopPredicting();
+  const own = new AbortController();
+  const started = performance.now();
+  setRunning(own, body.stream);
+  setText(byId("request-error"), "");
+  setText(byId("answered-by"), "Running…");
+  let source = "";
+  let hasStreamed = false;
+  try {
+    const response = await send(path, { method: "POST", json: body, signal: own.signal });
+    source = `${model.name}, version ${response.headers.get("X-Model-Version")}`;
+    hasStreamed = Boolean(body.stream);
+    const reply = await (body.stream ? showPieces(response) : response.json());
+    const elapsed = `${Math.round(performance.now() - started).toLocaleString()} ms`;
+    replaceContent(result, showResult(model, body.inputs, reply));
+    showJson(reply);
+    setText(byId("answered-by"), dotted(source, elapsed));
+  } catch (error) {
+    if (running !== own) return; // a newer request, or another model, has the panel now
+    if (!hasStreamed) result.replaceChildren();
+    byId("reply-details").hidden = true;
+    setText(byId("answered-by"), dotted(source, own.signal.aborted && "Stopped"));
+    setText(byId("request-error"), own.signal.aborted ? "" : explain(error));
+  } finally {
+    if (running === own) setRunning(null);
+  }
+}
+
+function setRunning(controller, isStream = false) {
+  running = controller;
+  if (!running && document.activeElement === byId("stop")) byId("run").focus();
+  byId("stop").hidden = !running;
+  result.ariaBusy = String(Boolean(running)); // or a screen reader would announce every token
+  result.classList.toggle("streaming", isStream);
+}
+
+function showPieces(response) {
+  const text = element("p", { class: "passage" });
+  result.replaceChildren(text);
+  return readGeneration(response, (piece) => text.append(piece));
+}
+
+function showJson(reply) {
+  const json = JSON.stringify(reply, null, 2);
+  const ending = json.length > MOST_JSON_CHARS ? "\n… (curl gives the rest)" : "";
+  setText(byId("reply"), json.slice(0, MOST_JSON_CHARS) + ending);
+  byId("reply-details").hidden = false;
+}
+
+byId("stop").addEventListener("click", stopPredicting);

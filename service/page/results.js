@@ -1,0 +1,100 @@
+// Each task's reply, as elements.
+
+import { element } from "./dom.js";
+import { percent, significant } from "./format.js";
+import { heatMap } from "./heat_map.js";
+import { highlight } from "./highlight.js";
+import { facts, hint, notice } from "./widgets.js";
+
+const HUES = [150, 220, 35, 285, 185, 5, 85, 325];
+const PREVIEW_NUMBERS = 6;
+
+/** Rows of a label, a bar and its share. */
+function scoreBars(rows) {
+  const item = ({ label, score, hue }) => {
+    const bar = element("span", { class: "meter", "aria-hidden": "true" }, element("span", {}));
+    bar.firstChild.style.width = percent(score);
+    if (hue !== undefined) bar.style.setProperty("--hue", hue);
+    const name = element("span", { class: "label" }, label);
+    return element("li", {}, name, bar, element("span", { class: "value" }, percent(score)));
+  };
+  return element("ul", { class: "scores" }, rows.map(item));
+}
+
+const labels = ([ranked]) => scoreBars(ranked);
+
+// A regression's output has no range, so a bar's length would mean nothing.
+const quantities = ([outputs]) =>
+  outputs.map(({ label, score }) =>
+    element("p", { class: "quantity" }, element("b", {}, significant(score)), " ", label),
+  );
+
+const choices = (ranked) =>
+  scoreBars(ranked.map(({ choice, score }) => ({ label: choice, score })));
+
+function entities(found, text, model) {
+  // By the model's own order, so that a type keeps its colour from one text to the next.
+  const tagged = model.labels.filter((tag) => tag !== "O");
+  const types = [...new Set(tagged.map((tag) => tag.replace(/^[BIESLU]-/, "")))];
+  const hueOf = (type) => HUES.at(types.indexOf(type) % HUES.length);
+  const spans = found.map((each) => ({
+    ...each,
+    label: each.entity_group,
+    hue: hueOf(each.entity_group),
+  }));
+  const rows = spans.map((each) => ({
+    ...each,
+    label: [each.word, " ", element("small", {}, each.entity_group)],
+  }));
+  return [highlight(text, spans), found.length ? scoreBars(rows) : hint("No entities were found.")];
+}
+
+function answer(found, { context }) {
+  const margin = found.null_margin.toFixed(2);
+  return [
+    scoreBars([{ label: found.no_answer ? "No answer" : found.answer, score: found.score }]),
+    highlight(context, found.no_answer ? [] : [found]),
+    hint(`The null margin is ${margin}. A threshold below that gives no answer.`),
+  ];
+}
+
+function filledMasks(reply) {
+  const masks = Array.isArray(reply[0]) ? reply : [reply];
+  return masks.map((ranked, index) => [
+    masks.length > 1 && element("h3", {}, `Mask ${index + 1}`),
+    scoreBars(ranked.map(({ token_str: label, score }) => ({ label, score }))),
+  ]);
+}
+
+function vectors(reply) {
+  const rows = Array.isArray(reply[0]) ? reply : [reply];
+  const start = rows[0].slice(0, PREVIEW_NUMBERS).map((value) => value.toFixed(3));
+  const shape = `${rows.length} × ${rows[0].length}`;
+  return [heatMap(rows), facts({ Shape: shape, "Starts with": `${start.join(", ")}, …` })];
+}
+
+function generated(reply) {
+  const [{ generated_text: text, finish_reason: reason }] = [reply].flat(); // a stream's is bare
+  return [
+    text ? element("p", { class: "passage", dir: "auto" }, text) : hint("The model wrote nothing."),
+    reason === "length" && hint("The output reached its limit of new tokens."),
+  ];
+}
+
+const VIEWS = {
+  classification: labels,
+  "multi-label": labels,
+  regression: quantities,
+  "multiple-choice": choices,
+  ner: entities,
+  qa: answer,
+  "fill-mask": filledMasks,
+  features: vectors,
+  generation: generated,
+};
+
+export function showResult(model, inputs, reply) {
+  const isTruncated = [reply].flat(2).some((each) => each.truncated);
+  const warning = `The input was truncated: this model reads ${model.max_length} tokens at most.`;
+  return [isTruncated && notice(warning, "warning"), VIEWS[model.task](reply, inputs, model)];
+}

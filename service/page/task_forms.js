@@ -1,0 +1,173 @@
+// Each task's form: its `controls`, `read(model)` for the request that they make, and an optional
+// `update(model)` for controls that follow the others. The model is passed anew each time, since a
+// new version can go live while the user types.
+
+import { element, redraw, setText } from "./dom.js";
+
+const SLIDER_REACH = 25; // in logits, on each side of the saved threshold
+const PASSAGE =
+  "Marie Curie was born in Warsaw in 1867 and moved to Paris to study at the Sorbonne. " +
+  "With Pierre Curie she discovered polonium, which she named after Poland. In 1903 the " +
+  "Royal Swedish Academy of Sciences gave them the prize in physics, with Henri Becquerel.";
+
+const field = (label, control, help) =>
+  element(
+    "label",
+    { class: "field" },
+    element("span", {}, label),
+    control,
+    help && element("small", {}, help),
+  );
+const option = (label, control) => element("label", { class: "option" }, control, label);
+const row = (...fields) => element("div", { class: "grid narrow" }, fields);
+const textArea = (name, rows, sample = "") =>
+  element("textarea", { name, rows, dir: "auto" }, sample);
+const checkbox = (name, checked) => element("input", { name, type: "checkbox", checked });
+const count = (name, max) =>
+  element("input", { name, type: "number", min: 1, max, placeholder: "default" });
+const countOf = (input) => (input.value && !input.disabled ? input.valueAsNumber : undefined);
+
+function classification() {
+  const text = textArea("text", 4, "A quiet, funny film that earns every minute of its ending.");
+  const pair = textArea("text_pair", 2);
+  const windows = checkbox("windows", false);
+  return {
+    controls: [
+      field("Text", text),
+      field("Second text (optional)", pair, "For a model that compares two texts."),
+      option("Read all of a long text, in windows", windows),
+    ],
+    read: () => ({
+      inputs: pair.value ? { text: text.value, text_pair: pair.value } : text.value,
+      parameters: { long_text: windows.checked ? "windows" : undefined },
+    }),
+  };
+}
+
+function entities() {
+  const text = textArea("text", 9, PASSAGE);
+  return { controls: [field("Text", text)], read: () => ({ inputs: text.value }) };
+}
+
+function questionAnswering() {
+  const question = element("input", { name: "question", value: "Where did Marie Curie study?" });
+  const context = textArea("context", 7, PASSAGE);
+  // An offset, so that its middle is exactly the saved threshold, which is rarely a round number.
+  const offset = element("input", {
+    name: "null_threshold",
+    type: "range",
+    min: -SLIDER_REACH,
+    max: SLIDER_REACH,
+    step: 0.5,
+    onchange: () => offset.form.requestSubmit(),
+  });
+  offset.value = 0;
+  const shown = element("b", {});
+  const threshold = (model) =>
+    offset.valueAsNumber
+      ? Number((model.null_threshold + offset.valueAsNumber).toFixed(2))
+      : undefined;
+  return {
+    controls: [
+      field("Question", question),
+      field("Context", context),
+      field(["No-answer threshold: ", shown], offset, "Higher gives more answers."),
+    ],
+    read: (model) => ({
+      inputs: { question: question.value, context: context.value },
+      parameters: { null_threshold: threshold(model) },
+    }),
+    update(model) {
+      offset.ariaValueText = threshold(model) ?? `${model.null_threshold.toFixed(2)}, as saved`;
+      setText(shown, offset.ariaValueText);
+    },
+  };
+}
+
+function multipleChoice() {
+  const context = textArea("context", 3, "She filled the kettle and put it on the stove.");
+  const question = element("input", { name: "question" });
+  const choices = textArea("choices", 4, "She waits for it to boil.\nShe mows the lawn with it.");
+  return {
+    controls: [
+      field("Context", context),
+      field("Question (optional)", question, "Each choice fills its _, or else follows it."),
+      field("Choices, one on each line", choices),
+    ],
+    read: () => ({
+      inputs: {
+        context: context.value,
+        question: question.value || undefined,
+        choices: choices.value.split("\n").filter((line) => line.trim()),
+      },
+    }),
+  };
+}
+
+function fillMask({ mask_token: mask }) {
+  const text = textArea("text", 4, `Paris is the ${mask} of France.`);
+  return {
+    controls: [field("Text", text, `Write ${mask} wherever a token should go.`)],
+    read: () => ({ inputs: text.value }),
+  };
+}
+
+function features() {
+  const text = textArea("text", 4, "The Nile ends in Egypt.");
+  const pooling = element(
+    "select",
+    { name: "pooling" },
+    new Option("As exported", ""),
+    new Option("None: a vector for each token", "none"),
+    new Option("The mean of the tokens", "mean"),
+    new Option("The first token", "cls"),
+  );
+  return {
+    controls: [field("Text", text), field("Pooling", pooling)],
+    read: () => ({ inputs: text.value, parameters: { pooling: pooling.value || undefined } }),
+  };
+}
+
+function generation() {
+  const text = textArea("text", 7, PASSAGE);
+  const stream = checkbox("stream", true);
+  const length = count("max_new_tokens");
+  const beams = count("num_beams", 8);
+  const direction = element("select", { name: "direction" });
+  const directionField = field("Direction", direction);
+  return {
+    controls: [
+      field("Text", text),
+      row(directionField, field("Most new tokens", length), field("Beams", beams)),
+      option("Stream the text. Turn this off for beam search", stream),
+    ],
+    read(model) {
+      const [src_lang, tgt_lang] = model.directions?.[direction.selectedIndex] ?? [];
+      const limits = { max_new_tokens: countOf(length), num_beams: countOf(beams) };
+      return {
+        inputs: text.value,
+        parameters: { src_lang, tgt_lang, ...limits },
+        stream: stream.checked || undefined,
+      };
+    },
+    update({ directions = [] }) {
+      beams.disabled = stream.checked;
+      directionField.hidden = !directions.length;
+      redraw(direction, directions, () => directions.map((each) => new Option(each.join(" to "))));
+    },
+  };
+}
+
+const FORMS = {
+  classification,
+  "multi-label": classification,
+  regression: classification,
+  ner: entities,
+  qa: questionAnswering,
+  "multiple-choice": multipleChoice,
+  "fill-mask": fillMask,
+  features,
+  generation,
+};
+
+export const taskForm = (model) => FORMS[model.task](model);

@@ -1,0 +1,121 @@
+// Choosing a model and composing a request to it.
+
+import { currentKey, explain, fetchJson, modelPath } from "./api.js";
+import { curlCommand } from "./curl.js";
+import { byId, redraw, replaceContent, setText } from "./dom.js";
+import { dotted, modelFacts } from "./format.js";
+import { Poller } from "./poller.js";
+import { clearResult, predict, stopPredicting } from "./prediction.js";
+import { taskForm } from "./task_forms.js";
+
+const POLL_MS = 5000;
+const AWAITED_POLL_MS = 1000; // a model that was just promoted may still be loading
+const NO_MODELS =
+  "There are no models yet. Make one under Fine-tunes, or run: maskwell export SOURCE --name NAME";
+
+const form = byId("request");
+const poller = new Poller(refresh, (error) => setText(byId("try-problem"), explain(error)));
+let wanted = { name: "", version: "" };
+let current = null; // the model on show, and its task's form
+
+export function show(subject) {
+  const [name, version = ""] = subject.split(":");
+  wanted = { name, version };
+  byId("version").value = wanted.version;
+  poller.restart();
+}
+
+export function hide() {
+  poller.stop();
+  stopPredicting();
+}
+
+async function refresh(signal) {
+  const { models, broken = [] } = await fetchJson("models", { signal });
+  const fallback = models.find(isOnShow) ?? models[0];
+  const name = wanted.name || fallback?.name;
+  const live = models.find((each) => each.name === name);
+  // Names and tasks alone, because new options would close the list while the user is in it.
+  redraw(
+    byId("model"),
+    models.map((each) => [each.name, each.task]),
+    (listed) =>
+      listed.map(
+        ([value, task]) => new Option(value === task ? value : `${value} (${task})`, value),
+      ),
+  );
+  byId("playground").hidden = !models.length;
+  if (!live) {
+    const problem = broken.find((each) => each.name === name)?.problem;
+    const absence = problem ?? `There is no model ${name} on this server.`;
+    setText(byId("try-problem"), name ? absence : NO_MODELS);
+    if (fallback) present(fallback);
+    return name && !problem ? AWAITED_POLL_MS : POLL_MS;
+  }
+  const { version } = wanted;
+  if (!current) present(live); // so that there is a form even if that version is missing
+  present(version ? await fetchJson(modelPath(name, version), { signal }) : live);
+  setText(byId("try-problem"), "");
+  return POLL_MS;
+}
+
+const isOnShow = (model) => model.name === current?.model.name && model.task === current.model.task;
+
+function present(model) {
+  let fields = current?.fields;
+  if (!isOnShow(model)) {
+    fields = taskForm(model);
+    replaceContent(byId("task-fields"), fields.controls);
+    clearResult();
+  }
+  current = { model, fields };
+  if (byId("model").value !== model.name) byId("model").value = model.name;
+  setText(byId("model-facts"), dotted(modelFacts(model), model.problem));
+  showRequest();
+}
+
+/** The version is read from its field, so a request never waits for the address to catch up. */
+function request() {
+  const { model, fields } = current;
+  const { inputs, parameters = {}, stream } = fields.read(model);
+  const given = Object.entries(parameters).filter(([, value]) => value !== undefined);
+  const body = { inputs, parameters: given.length ? Object.fromEntries(given) : undefined, stream };
+  return { path: modelPath(model.name, byId("version").value), body };
+}
+
+function showRequest() {
+  current.fields.update?.(current.model);
+  const { path, body } = request();
+  setText(byId("curl"), curlCommand(new URL(path, document.baseURI), body, Boolean(currentKey())));
+}
+
+async function copyCommand() {
+  try {
+    await navigator.clipboard.writeText(byId("curl").textContent);
+    setText(byId("copied"), "Copied");
+  } catch {
+    // Browsers offer the clipboard only over HTTPS and on localhost.
+    getSelection().selectAllChildren(byId("curl"));
+    setText(byId("copied"), "Selected; press Ctrl+C");
+  }
+}
+
+byId("model").addEventListener("change", () => (location.hash = `try/${byId("model").value}`));
+byId("version").addEventListener("change", ({ target }) => {
+  if (!target.validity.valid) return;
+  location.hash = `try/${current.model.name}${target.value && `:${target.value}`}`;
+});
+byId("copy").addEventListener("click", copyCommand);
+form.addEventListener("input", () => {
+  setText(byId("copied"), "");
+  showRequest();
+});
+form.addEventListener("keydown", (event) => {
+  if (event.key !== "Enter" || !(event.ctrlKey || event.metaKey)) return;
+  event.preventDefault();
+  form.requestSubmit();
+});
+form.addEventListener("submit", (event) => {
+  event.preventDefault();
+  predict(current.model, request());
+});

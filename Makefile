@@ -6,7 +6,7 @@ MODELS ?= sentiment=distilbert-base-uncased-finetuned-sst-2-english \
 	qa=deepset/roberta-base-squad2 \
 	ner=dslim/bert-base-NER
 
-.PHONY: help setup serve test lint format bench load triton gpu proto pins
+.PHONY: help setup serve platform test lint format bench load triton gpu proto pins
 
 help:  ## List the targets
 	@sed -n 's/^\([a-z]*\):.*## /\1\t/p' Makefile
@@ -15,6 +15,9 @@ setup: .venv/.installed  ## Build .venv with the pinned versions
 
 serve: setup  ## Export three public models and serve them; ARGS="--port 8000" adds options
 	$(BIN)/maskwell serve $(MODELS) $(ARGS)
+
+platform: setup  ## Start Redis, a fine-tuning worker and the server; ARGS go to the server
+	PATH="$(abspath $(BIN)):$$PATH" docs/deploy/platform.sh $(ARGS)
 
 test: setup  ## Run the tests
 	$(BIN)/pytest $(ARGS)

@@ -15,6 +15,7 @@ include:
   - "model_repository/"
 exclude:
   - "__pycache__/"
+  - ".jobs/"  # uploaded files and checkpoints
 envs:
   - name: BENTOML_DO_NOT_TRACK
     value: "True"

@@ -1,7 +1,7 @@
 """What the user sees: progress and notes on stderr, results on stdout."""
 
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
 from rich import progress
@@ -68,6 +68,14 @@ class ConsoleProgress:
                 self.note(f"{title}: {done:,}{of_total} {self._status}".rstrip())
                 next_line = time.monotonic() + _LOG_INTERVAL_S
             yield item
+
+
+def show_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    """Never wrapped or cut, so that a line can be searched."""
+    cells = [[_printable(str(cell)) for cell in row] for row in (headings, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        say("  ".join(map(str.ljust, row, widths)).rstrip())
 
 
 def show_scores(scores: Mapping[str, float]) -> None:

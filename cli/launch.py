@@ -4,6 +4,7 @@ import ipaddress
 import json
 import os
 import shlex
+import shutil
 import signal
 import socket
 import subprocess
@@ -62,7 +63,8 @@ def run_server(settings: ServerSettings) -> int:
 
     # BentoML wipes parts of its home at start, so each server gets its own.
     with tempfile.TemporaryDirectory(prefix="maskwell-serve-") as home:
-        startup_error = Path(home, "startup-error")
+        startup_error = Path(home, "starting", "error")
+        startup_error.parent.mkdir()
         environment = {
             **settings.as_environment(),
             "BENTOML_HOME": home,
@@ -76,7 +78,8 @@ def run_server(settings: ServerSettings) -> int:
                 # BentoML would restart a worker that cannot load its models for ever.
                 if startup_error.exists():
                     raise MaskwellError(startup_error.read_text("utf-8"))
-                if models := _served_models(local, settings):
+                if (models := _served_models(local, settings)) is not None:
+                    shutil.rmtree(startup_error.parent, ignore_errors=True)
                     _announce(f"[{local}]" if ":" in local else local, settings, models)
                     break
                 time.sleep(_POLL_INTERVAL_S)
@@ -106,14 +109,14 @@ def _exit_status(process: "subprocess.Popen[bytes]") -> int:
     return 128 - status if status < 0 else status  # as a shell reports a signal
 
 
-def _served_models(host: str, settings: ServerSettings) -> list[dict[str, Any]]:
+def _served_models(host: str, settings: ServerSettings) -> list[dict[str, Any]] | None:
     headers = {"Authorization": f"Bearer {settings.api_keys[0]}"} if settings.api_keys else {}
     try:
         with closing(HTTPConnection(host, settings.port, timeout=1)) as connection:
             connection.request("GET", "/models", headers=headers)
             return list(json.load(connection.getresponse())["models"])
     except (OSError, HTTPException, ValueError, KeyError):
-        return []
+        return None
 
 
 def _announce(host: str, settings: ServerSettings, models: Sequence[Mapping[str, Any]]) -> None:
@@ -123,6 +126,9 @@ def _announce(host: str, settings: ServerSettings, models: Sequence[Mapping[str,
         say(f"Listening at {url}{also}. It is ready whenever Triton has these models")
     else:
         say(f"Ready at {url}{also}")
+    if not models:
+        say(f"{settings.repository} holds no models yet. Any that you export are served at once:")
+        say(f"  {shlex.join(['curl', f'{url}/models'])}")
     for model in models:
         example = _EXAMPLES.get(model["task"], _TEXT_EXAMPLE)
         if mask := model.get("mask_token"):

@@ -13,13 +13,16 @@ from .console import ConsoleProgress, say
 from .evaluate import evaluate
 from .export import export
 from .finetune import finetune
+from .models import models
 from .predict import predict
 from .pretrain import pretrain
 from .serve import serve
+from .worker import worker
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (pretrain, finetune, export, serve, predict, evaluate):
+for command in (pretrain, finetune, export, serve, worker, predict, evaluate):
     app.command()(command)
+app.add_typer(models, name="models")
 
 
 def _show_version(wanted: bool) -> None:

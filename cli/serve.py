@@ -33,9 +33,15 @@ def serve(
     api_key: Annotated[
         str | None, typer.Option(help="Require a bearer key. MASKWELL_API_KEY hides it from ps.")
     ] = None,
+    admin_key: Annotated[
+        str | None, typer.Option(help="Opens the routes of versions and jobs. MASKWELL_ADMIN_KEY.")
+    ] = None,
+    fine_tuning: Annotated[
+        bool, typer.Option("--fine-tuning", help="Take jobs, for `maskwell worker` to run.")
+    ] = False,
     repository: options.RepositoryPath = options.DEFAULT_REPOSITORY,
 ) -> None:
-    """Serve the latest version of every model in the repository."""
+    """Serve the live version of every model, and follow the repository as it changes."""
     from ..runtime.repository import Repository, check_name
     from ..service.settings import ServerSettings
     from .launch import check_address, run_server
@@ -49,10 +55,16 @@ def serve(
         triton=triton,
         redis=redis,
         api_key=api_key,
+        admin_key=admin_key,
+        fine_tuning=fine_tuning or None,
     )
     settings = settings.model_copy(update={"host": check_address(settings.host, settings.port)})
     if settings.grpc_port:
         check_address(settings.host, settings.grpc_port, "--grpc-port")
+    if settings.fine_tuning:
+        from .worker import reach_queue
+
+        reach_queue(str(settings.redis), repository)
     wanted: dict[str, str] = {}
     for argument in models or []:
         name, _, source = argument.partition("=")
@@ -65,27 +77,22 @@ def serve(
     for name, source in wanted.items():
         if _lacks(store, name, source):
             _export_apart(source, name, repository)
-    if not store.names():
-        raise InputError(
-            f"{repository} holds no models; check --repository, or name one to export, as in: "
-            "maskwell serve ner=dslim/bert-base-NER"
-        )
     raise typer.Exit(run_server(settings))
 
 
 def _lacks(repository: "Repository", name: str, source: str) -> bool:
     from ..checkpoints.source import canonical_name
-    from ..runtime.manifest import read_manifest
+    from ..runtime.versions import describe_versions
 
-    sources = [
-        read_manifest(repository.find(name, version)).origin.source
-        for version in repository.versions(name)
-    ]
+    versions = describe_versions(repository, name) if repository.versions(name) else []
+    sources = {each["origin"]["source"] for each in versions if "origin" in each}
     # A folder that has been deleted since is still recorded under its full path.
     names = {canonical_name(source), str(Path(source).expanduser().resolve())}
     if names.isdisjoint(sources):
         return True
-    ConsoleProgress().note(f"{name} is already exported; its latest version is of {sources[-1]}")
+    live = next(each for each in versions if each["state"] == "live")
+    of_source = f"; its live version is of {live['origin']['source']}" if "origin" in live else ""
+    ConsoleProgress().note(f"{name} is already exported{of_source}")
     return False
 
 

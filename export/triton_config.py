@@ -11,6 +11,7 @@ from ..runtime.layout import (
     PADDED_INPUTS,
 )
 from ..runtime.manifest import Target
+from ..runtime.triton_config import outdates
 from ..tasks.errors import InputError
 
 Backend = Literal["python", "onnxruntime", "tensorrt"]
@@ -59,17 +60,8 @@ class TritonConfig:
 
     def replaces(self, existing: str) -> bool:
         """A model's config may have been edited, so it stays for as long as it still fits."""
-        if self.chosen and f'"{self.chosen}"' not in existing:
-            return True
-        if (f'"{OPTIONS_INPUT}"' in existing) != self.generates:
-            return True
-        if f"KIND_{'GPU' if self.target == 'cpu' else 'CPU'}" in existing:
-            return True
-        if '"python"' in existing:
-            return False
-        if ('"tensorrt"' in existing) != (self.backend == "tensorrt"):
-            return True
-        return (f'"{PADDED_INPUTS[-1]}"' in existing) == (self.target == "cpu")
+        is_other_backend = self.chosen is not None and f'"{self.chosen}"' not in existing
+        return is_other_backend or outdates(self.text(), existing)
 
 
 def _tensor(side: str, name: str, kind: str, axes: int) -> str:

@@ -15,6 +15,10 @@ class ModelError(MaskwellError):
     """A stored model that cannot be written, loaded or trusted on this machine."""
 
 
+class ConflictError(MaskwellError):
+    """A change that the present state of a model or a job does not allow."""
+
+
 class NotFiniteError(ModelError):
     def __init__(self) -> None:
         super().__init__("the model's output is not finite; check the checkpoint's weights")

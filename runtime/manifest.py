@@ -77,6 +77,12 @@ class Manifest(_Record):
     probes: list[Probe]
     probe_tolerance: float  # largest accepted `relative_error` on the probes
 
+    @property
+    def scores(self) -> dict[str, float]:
+        """On the labelled data that the export was given, if any."""
+        trials = self.fidelity.trials
+        return next((each.scores for each in trials if each.precision == self.precision), {})
+
 
 def write_manifest(manifest: Manifest, folder: Path) -> None:
     (folder / MANIFEST_FILE).write_text(manifest.model_dump_json(indent=1) + "\n", "utf-8")

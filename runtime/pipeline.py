@@ -47,6 +47,11 @@ class Pipeline:
         """Why it cannot serve now."""
         return None
 
+    @property
+    def is_refused(self) -> bool:
+        """Whether the problem lies with this version, so that another might serve."""
+        return False
+
     def watch(self, watcher: Watcher) -> None:
         self._batcher.watcher = watcher
 

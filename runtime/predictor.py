@@ -61,7 +61,7 @@ def load(
     version: int | None = None,
     threads: int | None = None,
 ) -> Predictor:
-    """Load a model's highest version, or the given one, and check it against its stored probes."""
+    """Load a model's live version, or the given one, and check it against its stored probes."""
     settings = RuntimeSettings.read(threads=threads)
     folder = Repository(Path(repository)).find(name, version)
     manifest = read_manifest(folder)

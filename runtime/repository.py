@@ -3,10 +3,13 @@
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
-from ..tasks.errors import InputError, quote
-from .errors import UnknownModelError
-from .layout import MANIFEST_FILE
+from pydantic import BaseModel, ValidationError
+
+from ..tasks.errors import InputError, explain, quote
+from .errors import ModelError, UnknownModelError
+from .layout import HISTORY_FILE, MANIFEST_FILE
 
 DEFAULT_REPOSITORY = Path("model_repository")
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
@@ -20,6 +23,22 @@ def check_name(name: str) -> str:
             "starting with a letter or a digit"
         )
     return name
+
+
+def split_version(text: str) -> tuple[str, int | None]:
+    """NAME or NAME:VERSION."""
+    name, colon, version = text.partition(":")
+    if colon and not (_VERSION.fullmatch(version) and len(version) < 19):
+        raise UnknownModelError(f"{quote(text)} names no version; write NAME:NUMBER, as in ner:2")
+    return name, int(version) if colon else None
+
+
+class History(BaseModel):
+    """versions.json. This is a stored format."""
+
+    format_version: Literal[1] = 1
+    rolled_back: list[int] = []
+    highest: int = 0  # so that a removed version's number is never given out again
 
 
 @dataclass(frozen=True)
@@ -37,8 +56,25 @@ class Repository:
     def versions(self, name: str) -> list[int]:
         return sorted(int(f.name) for f in _subfolders(self.root / check_name(name), _VERSION))
 
+    def history(self, name: str) -> History:
+        path = self.root / check_name(name) / HISTORY_FILE
+        try:
+            return History.model_validate_json(path.read_bytes())
+        except FileNotFoundError:
+            return History()
+        except ValidationError as error:
+            raise ModelError(
+                f"{path} cannot be read ({explain(error)}); upgrade Maskwell if a later release "
+                "wrote it, or delete it, which makes the highest version live"
+            ) from None
+
+    def standing(self, name: str) -> list[int]:
+        """The live version, and then those to fall back on."""
+        newest_first, rolled_back = self.versions(name)[::-1], self.history(name).rolled_back
+        return [each for each in newest_first if each not in rolled_back] or newest_first
+
     def find(self, name: str, version: int | None = None) -> Path:
-        """The folder of a version, by default the highest."""
+        """The folder of a version, by default the live one."""
         versions = self.versions(name)
         if not versions:
             raise UnknownModelError(
@@ -48,7 +84,7 @@ class Repository:
             )
         if version is not None and version not in versions:
             raise UnknownModelError(f"{name} has no version {version}; choose from {versions}")
-        return self.root / name / str(version or versions[-1])
+        return self.root / name / str(version or self.standing(name)[0])
 
 
 def _subfolders(parent: Path, pattern: re.Pattern[str]) -> list[Path]:

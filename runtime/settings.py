@@ -2,7 +2,7 @@
 
 from typing import Any, Self
 
-from pydantic import PositiveInt, ValidationError
+from pydantic import PositiveFloat, PositiveInt, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from ..tasks.errors import InputError, explain
@@ -32,6 +32,7 @@ class RuntimeSettings(EnvironmentSettings):
     max_queue_tokens: PositiveInt = 262_144
     max_batch_rows: PositiveInt = 64  # beams that a generation step decodes together
     max_cache_mb: PositiveInt = 2048  # for a generation model's keys and values
+    triton_idle_s: PositiveFloat = 20  # after this, a version that no replica calls is unloaded
 
     @property
     def thread_count(self) -> int:

@@ -1,9 +1,7 @@
-"""A model version that runs in Triton: calls to it, and a watch on whether it is there."""
+"""Calls to a model version that runs in Triton."""
 
-import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import grpc
@@ -12,18 +10,20 @@ from numpy.typing import NDArray
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.utils import np_to_triton_dtype, triton_to_np_dtype
 
-from ..tasks.errors import MaskwellError
 from ..tasks.tokens import Floats, Window
 from .errors import ModelError, OverloadedError
 from .layout import OPTIONS_INPUT, OUTPUT_NAME, PADDED_INPUTS
 from .onnx_runner import pack, split_logits
 from .padding import PaddedRunner
-from .runner import Runner
 
 Tensors = Mapping[str, NDArray[Any]]
 
-_WATCH_EVERY_S = 0.5
-_SILENT_S = 5  # after this, Triton counts as down, and calls in flight are failed
+_SILENCES = grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED
+SILENT_S = 5  # after this, Triton counts as down, and calls in flight are failed
+
+
+class UnreachableError(ModelError):
+    """Triton did not answer, which says nothing about the version."""
 
 
 class Connection:
@@ -37,23 +37,24 @@ class Connection:
         self._channel = grpc.insecure_channel(
             url.removeprefix("grpc://"), [*unlimited, ("grpc.use_local_subchannel_pool", 1)]
         )
-        self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
+        self.stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
         self._url, self._model, self._version = url, model, str(version)
         self._inputs: set[str] = set()
 
-    def check(self) -> None:
+    def is_loaded(self) -> bool:
         which = {"name": self._model, "version": self._version}
         with self.explaining():
-            if not self._stub.ModelReady(service_pb2.ModelReadyRequest(**which), _SILENT_S).ready:
-                raise ModelError(
-                    f"Triton at {self._url} has not loaded {self._model} version {self._version}; "
-                    "give it the same repository, and read its log"
-                )
+            try:
+                if not self.stub.ModelReady(service_pb2.ModelReadyRequest(**which), SILENT_S).ready:
+                    return False
+            except grpc.RpcError as error:
+                if error.code() in _SILENCES:
+                    raise
+                return False  # a version that it has never been asked for
             if not self._inputs:
-                found = self._stub.ModelMetadata(
-                    service_pb2.ModelMetadataRequest(**which), _SILENT_S
-                )
+                found = self.stub.ModelMetadata(service_pb2.ModelMetadataRequest(**which), SILENT_S)
                 self._inputs = {each.name for each in found.inputs}
+        return True
 
     def run(self, windows: Sequence[Window]) -> list[Floats]:
         if self._inputs == set(PADDED_INPUTS):
@@ -68,7 +69,7 @@ class Connection:
         inputs: dict[str, NDArray[Any]] = {**pack(windows)}
         inputs[OPTIONS_INPUT] = np.frombuffer(options.encode(), np.uint8)
         with self.explaining():
-            return self._stub.ModelStreamInfer(iter([self._request(inputs)]))
+            return self.stub.ModelStreamInfer(iter([self._request(inputs)]))
 
     def replies(self, call: Any) -> Iterator[Tensors]:
         with self.explaining():
@@ -91,11 +92,13 @@ class Connection:
             yield
         except (grpc.RpcError, ValueError) as error:  # the latter on a closed channel
             cause = error.details() if isinstance(error, grpc.Call) else error
-            raise ModelError(f"Triton at {self._url} failed ({cause}); retry shortly") from None
+            is_silent = not isinstance(error, grpc.Call) or error.code() in _SILENCES
+            kind = UnreachableError if is_silent else ModelError
+            raise kind(f"Triton at {self._url} failed ({cause}); retry shortly") from None
 
     def _logits(self, inputs: Tensors) -> Floats:
         with self.explaining():
-            return _tensors(self._stub.ModelInfer(self._request(inputs)))[OUTPUT_NAME]
+            return _tensors(self.stub.ModelInfer(self._request(inputs)))[OUTPUT_NAME]
 
     def _request(self, inputs: Tensors) -> Any:
         request = service_pb2.ModelInferRequest(model_name=self._model, model_version=self._version)
@@ -112,56 +115,3 @@ def _tensors(response: Any) -> Tensors:
         each.name: np.frombuffer(raw, triton_to_np_dtype(each.datatype)).reshape(each.shape).copy()
         for each, raw in zip(response.outputs, response.raw_output_contents, strict=True)
     }
-
-
-class TritonRunner:
-    """It serves only while Triton answers, and only after `verify` has passed on the connection."""
-
-    name = "triton"
-
-    def __init__(
-        self, url: str, model: str, version: int, verify: Callable[[Runner], None]
-    ) -> None:
-        self._connect = partial(Connection, url, model, version)
-        self._verify = verify
-        self._connection: Connection | None = None
-        self.problem: str | None = f"Triton at {url} has not been reached yet; retry shortly"
-        self._closed = threading.Event()
-        threading.Thread(target=self._watch, name="maskwell-triton", daemon=True).start()
-
-    @property
-    def connection(self) -> Connection:
-        if not (connection := self._connection):
-            raise ModelError(self.problem)
-        return connection
-
-    def run(self, windows: Sequence[Window]) -> list[Floats]:
-        return self.connection.run(windows)
-
-    def close(self) -> None:
-        self._closed.set()
-        if connection := self._connection:
-            connection.close()
-
-    def _watch(self) -> None:
-        while not self._closed.is_set():
-            connection = self._connect()
-            try:
-                connection.check()
-                # A Triton that freezes now would hold this thread, so the check has a limit too.
-                limit = threading.Timer(12 * _SILENT_S, connection.close)
-                limit.daemon = True
-                limit.start()
-                try:
-                    self._verify(connection)
-                finally:
-                    limit.cancel()
-                self._connection, self.problem = connection, None
-                while not self._closed.wait(_WATCH_EVERY_S):
-                    connection.check()
-            except Exception as error:
-                is_ours = isinstance(error, MaskwellError)
-                self.problem = str(error) if is_ours else f"Triton has another model ({error!r})"
-            self._connection = None
-            connection.close()
-            self._closed.wait(_WATCH_EVERY_S)

@@ -20,7 +20,7 @@ from .predictor import Predictor, read_task
 from .probes import check_probes
 from .repository import Repository
 from .settings import RuntimeSettings
-from .triton_client import TritonRunner
+from .triton_runner import TritonRunner
 from .watching import Watcher
 
 # Triton runs one call to a model at a time, on all its cores. The second hides the round trip.
@@ -29,17 +29,17 @@ _BATCHES_PER_CALL = 8
 _MOST_GENERATIONS = 256  # each holds a thread here
 
 
-def load_on_triton(name: str, repository: Path, url: str) -> Predictor:
-    """Only the version's manifest and tokenizer are read here. Triton need not be up yet."""
-    folder = Repository(repository).find(name)
-    manifest, version = read_manifest(folder), int(folder.name)
+def load_on_triton(name: str, repository: Path, *, version: int, url: str) -> Predictor:
+    """Only the manifest and the tokenizer are read here. If Triton fails, it has a `problem`."""
+    folder = Repository(repository).find(name, version)
+    manifest, settings = read_manifest(folder), RuntimeSettings.read()
     task = read_task(folder, manifest)
     verify = partial(
         check_probes, manifest, task.encoder, title=f"Triton's {name} version {version}"
     )
     kind = _RemoteGeneration if manifest.settings.task == "generation" else _RemoteEncoder
-    pipeline = kind(task, TritonRunner(url, name, version, verify), RuntimeSettings.read())
-    return Predictor(name, version, manifest, pipeline)
+    runner = TritonRunner(url, folder, verify, task.encoder.single.fill([0]), settings)
+    return Predictor(name, version, manifest, kind(task, runner, settings))
 
 
 class _RemoteEncoder(Pipeline):
@@ -48,6 +48,10 @@ class _RemoteEncoder(Pipeline):
     @property
     def problem(self) -> str | None:
         return self.runner.problem
+
+    @property
+    def is_refused(self) -> bool:
+        return self.runner.is_refused
 
     def _start(self, settings: RuntimeSettings) -> Any:
         return Batcher(

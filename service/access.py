@@ -9,7 +9,8 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from .calls import recording
-from .errors import UnauthorizedError, error_response
+from .errors import RoutesOffError, UnauthorizedError, error_response
+from .page_routes import page_file
 
 if TYPE_CHECKING:
     from .handlers import Handlers
@@ -18,20 +19,35 @@ _HEALTH_PATHS = ("/livez", "/healthz", "/readyz")
 
 
 class Keys:
-    def __init__(self, keys: Sequence[str]) -> None:
-        self._digests = list(map(_digest, keys))
+    def __init__(self, api_keys: Sequence[str], admin_keys: Sequence[str]) -> None:
+        self._api, self._admin = list(map(_digest, api_keys)), list(map(_digest, admin_keys))
 
     def client_of(self, authorization: str | None) -> str:
         """A name for the key's holder, which does not give the key away."""
-        if not self._digests:
-            return "anyone"
-        scheme, _, key = (authorization or "").partition(" ")
-        offered = _digest(key.strip())
-        # Digests have one length, and every one is compared, so the time tells nothing.
-        matches = [hmac.compare_digest(offered, each) for each in self._digests]
-        if scheme.lower() != "bearer" or not any(matches):
+        if digest := _match(authorization, self._api + self._admin):
+            return digest[:8].hex()
+        if self._api:
             raise UnauthorizedError("the key is missing or wrong; send 'Authorization: Bearer KEY'")
-        return offered[:8].hex()
+        return "anyone"
+
+    def check_admin(self, authorization: str | None) -> None:
+        if not self._admin:
+            raise RoutesOffError(
+                "the routes of versions and jobs are off; start the server with --admin-key, and "
+                "for jobs with --fine-tuning"
+            )
+        if not _match(authorization, self._admin):
+            raise UnauthorizedError("this needs the admin key; send 'Authorization: Bearer KEY'")
+
+
+def _match(authorization: str | None, digests: Sequence[bytes]) -> bytes | None:
+    if not authorization or not digests:
+        return None
+    scheme, _, key = authorization.partition(" ")
+    offered = _digest(key.strip())
+    # Digests have one length, and every one is compared, so the time tells nothing.
+    matches = [hmac.compare_digest(offered, each) for each in digests]
+    return offered if scheme.lower() == "bearer" and any(matches) else None
 
 
 def _digest(key: str) -> bytes:
@@ -48,6 +64,8 @@ class Entrance:
         ):
             return await self._app(scope, receive, send)
         headers, handlers = Headers(scope=scope), self._handlers()
+        if page := page_file(scope, headers):
+            return await page(scope, receive, send)
         is_logged = handlers.settings.access_log and scope["path"] != "/metrics"
         with recording("http", headers.get("x-request-id"), is_logged) as call:
 

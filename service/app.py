@@ -11,9 +11,11 @@ from ..tasks.errors import MaskwellError
 from .access import Entrance
 from .bodies import CheckBodies
 from .calls import log_to_stderr
+from .catalog import Catalog
+from .errors import error_response
 from .grpc_server import GrpcServer
 from .handlers import Handlers
-from .routes import build_routes, reply, reply_to_error, reply_with_stream, unless_disconnected
+from .routes import build_routes, reply, reply_with_stream, unless_disconnected
 from .schemas import (
     Answer,
     ClassifyRequest,
@@ -47,11 +49,16 @@ def _handlers() -> Handlers:
     return handlers
 
 
-def _report_to_launcher(error: Exception) -> None:
-    """Under `maskwell serve`, end quietly: the launcher shows the message and stops BentoML."""
-    if path := os.environ.get(STARTUP_ERROR_VARIABLE):
-        draft = Path(f"{path}.draft")
-        draft.write_text(str(error), "utf-8")
+def _refuse_to_start(problem: str) -> None:
+    """Under `maskwell serve`, end quietly: the launcher shows the message and stops BentoML.
+
+    A worker that replaces a killed one goes on, and serves what it can.
+    """
+    if not (path := os.environ.get(STARTUP_ERROR_VARIABLE)):
+        raise MaskwellError(problem)
+    if Path(path).parent.exists():
+        draft = Path(f"{path}.{os.getpid()}")
+        draft.write_text(problem, "utf-8")
         draft.replace(path)
         os._exit(2)
 
@@ -73,13 +80,21 @@ class Maskwell:
         log_to_stderr()
         self._grpc: GrpcServer | None = None
         try:
-            self.handlers = Handlers.load(_settings)
-        except (MaskwellError, OSError) as error:
-            _report_to_launcher(error)
+            self.handlers = Handlers(Catalog(_settings), _settings)
+        except MaskwellError as error:
+            _refuse_to_start(str(error))
             raise
 
     @bentoml.on_startup
-    async def start_grpc(self) -> None:
+    async def start(self) -> None:
+        catalog = self.handlers.catalog
+        try:
+            await catalog.start()
+        except OSError as error:
+            _refuse_to_start(str(error))
+            raise
+        if problems := [x["problem"] for x in catalog.broken if x["name"] not in catalog.live]:
+            _refuse_to_start(problems[0])
         if _settings.grpc_port:
             self._grpc = GrpcServer(self.handlers)
             await self._grpc.start(_settings.host, _settings.grpc_port)
@@ -121,7 +136,7 @@ class Maskwell:
     ) -> Any:
         # A finished Response, because BentoML would rewrite the status and body of an exception.
         try:
-            predictor = self.handlers.find_for_route(route, model)
+            predictor = await self.handlers.find_for_route(route, model)
             request = Maskwell.context.request
             if stream:
                 return await reply_with_stream(request, self.handlers, predictor, item, parameters)
@@ -129,7 +144,7 @@ class Maskwell:
             [result] = await unless_disconnected(request, work)
             return reply(predictor, result)
         except Exception as error:
-            return reply_to_error(error)
+            return error_response(error)
 
 
 Maskwell.add_asgi_middleware(Entrance, handlers=_handlers)

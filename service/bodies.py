@@ -31,7 +31,8 @@ class CheckBodies:
         self._max_bytes, self._timeout_s = max_bytes, timeout_s
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or scope["method"] != "POST":
+        # An upload has its own limit, and is not held in memory.
+        if scope["type"] != "http" or scope["method"] != "POST" or scope["path"] == "/fine-tunes":
             return await self._app(scope, receive, send)
         try:
             async with asyncio.timeout(self._timeout_s):
@@ -76,7 +77,7 @@ class CheckBodies:
 
 def parse_inference_body(body: bytes) -> tuple[Any, dict[str, Any], bool]:
     """The inputs, the parameters, and whether to stream."""
-    content = _parse_object(body, _INFERENCE_SHAPE)
+    content = parse_object(body, _INFERENCE_SHAPE)
     if not isinstance(is_stream := content.pop("stream", False), bool | None):
         raise MalformedRequestError(f"'stream' is {kind_of(is_stream)}; write true or false")
     beside = {name: content.pop(name) for name in _BESIDE_INPUTS if name in content}
@@ -91,11 +92,11 @@ def parse_inference_body(body: bytes) -> tuple[Any, dict[str, Any], bool]:
 
 
 def _checked_typed_body(body: bytes, schema: type[Parameters]) -> bytes:
-    content = _parse_object(body, f"send an object with {', '.join(schema.model_fields)}")
+    content = parse_object(body, f"send an object with {', '.join(schema.model_fields)}")
     return schema.parse(content).model_dump_json().encode()
 
 
-def _parse_object(body: bytes, remedy: str) -> dict[str, Any]:
+def parse_object(body: bytes, remedy: str) -> dict[str, Any]:
     try:
         content = json.loads(body)
     except RecursionError:

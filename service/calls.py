@@ -5,10 +5,10 @@ import logging
 import re
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
@@ -28,6 +28,7 @@ class Call:
     version: str = ""
     inputs: int = 0
     outcome: str = "ok"  # or an error_type, or "cancelled"
+    at_end: list[Callable[[], None]] = field(default_factory=list)  # after the reply's last byte
 
 
 _current: ContextVar[Call] = ContextVar("call")
@@ -49,12 +50,15 @@ def recording(protocol: str, given_id: str | None, is_logged: bool) -> Iterator[
             call.outcome = "internal_error" if isinstance(error, Exception) else "cancelled"
         raise
     finally:
+        while call.at_end:
+            call.at_end.pop()()
         seconds = time.monotonic() - started
         REQUESTS.labels(call.model, call.version, protocol, call.outcome).inc()
         if call.outcome == "ok" and call.inputs:
             REQUEST_SECONDS.labels(call.model, call.version, protocol).observe(seconds)
         if is_logged:
-            log("request", protocol=protocol, **vars(call), ms=round(1000 * seconds, 1))
+            fields = {name: value for name, value in vars(call).items() if name != "at_end"}
+            log("request", protocol=protocol, **fields, ms=round(1000 * seconds, 1))
 
 
 def log(event: str, level: int = logging.INFO, **fields: Any) -> None:

@@ -6,9 +6,10 @@ import traceback
 from collections.abc import Mapping
 from typing import Any
 
+from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 
-from ..runtime.errors import ModelError, OverloadedError, UnknownModelError
+from ..runtime.errors import ConflictError, ModelError, OverloadedError, UnknownModelError
 from ..tasks.errors import InputError, LimitError, MaskwellError
 from .calls import current_call, log
 
@@ -27,6 +28,10 @@ class UnauthorizedError(MaskwellError):
     """No key, or one that the server does not have."""
 
 
+class RoutesOffError(MaskwellError):
+    """A route that the server was not started with."""
+
+
 class RateLimitError(MaskwellError):
     def __init__(self, limit: int, retry_after_s: int) -> None:
         super().__init__(
@@ -40,6 +45,8 @@ _STATUSES: dict[type[Exception], tuple[int, str]] = {  # subclasses come before 
     LimitError: (413, "too_large"),
     InputError: (422, "invalid_input"),
     UnknownModelError: (404, "not_found"),
+    RoutesOffError: (404, "not_found"),
+    ConflictError: (409, "conflict"),
     UnauthorizedError: (401, "unauthorized"),
     RateLimitError: (429, "rate_limited"),
     OverloadedError: (429, "overloaded"),
@@ -63,6 +70,9 @@ def failure(
 
 
 def error_response(error: Exception) -> Response:
+    if isinstance(error, ClientDisconnect):
+        current_call().outcome = "cancelled"
+        return Response(status_code=CLIENT_LEFT)
     return failure(*classify_error(error))
 
 

@@ -11,13 +11,13 @@ from google.protobuf import descriptor_pb2
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from ..runtime import Predictor
 from ..tasks.errors import InputError
 from ..tasks.generation import Generation
 from .calls import recording
 from .errors import classify_error
 from .grpc_messages import POOL, SERVICE, message_class, plain, shaped
-from .handlers import Handlers, describe
+from .handlers import Handlers
+from .served import Served
 from .streaming import pieces
 
 _ROUTES = {
@@ -103,14 +103,14 @@ class GrpcServer:
 
     async def _predict(self, route: str, reply: Any, request: Any, context: Any) -> Any:
         async with self._call(context):
-            model, inputs, parameters = self._read(route, request)
+            model, inputs, parameters = await self._read(route, request)
             results = await self._handlers.predict(model, inputs, parameters)
             kind = reply.DESCRIPTOR.fields[0].message_type
             return reply(results=[shaped(result, kind) for result in results])
 
     async def _stream(self, event: Any, request: Any, context: Any) -> None:
         async with self._call(context):
-            model, inputs, parameters = self._read("generate", request)
+            model, inputs, parameters = await self._read("generate", request)
             if len(inputs) != 1:
                 raise InputError("a stream is of one input; send one, or call Generate")
             kind = event.DESCRIPTOR.fields_by_name["result"].message_type
@@ -121,12 +121,11 @@ class GrpcServer:
 
     async def _list(self, reply: Any, _: Any, context: Any) -> Any:
         async with self._call(context, counted=False):
-            return reply(
-                **shaped(list(map(describe, self._handlers.models.values())), reply.DESCRIPTOR)
-            )
+            models = [each.describe() for each in self._handlers.catalog.live.values()]
+            return reply(**shaped(models, reply.DESCRIPTOR))
 
-    def _read(self, route: str, request: Any) -> tuple[Predictor, list[Any], dict[str, Any]]:
-        model = self._handlers.find_for_route(route, request.model or None)
+    async def _read(self, route: str, request: Any) -> tuple[Served, list[Any], dict[str, Any]]:
+        model = await self._handlers.find_for_route(route, request.model or None)
         self._handlers.check_count(len(request.inputs))  # before a million empty ones are converted
         parameters = plain(request)
         del parameters["model"]

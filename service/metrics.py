@@ -28,6 +28,9 @@ REQUEST_SECONDS = Histogram(
 REDIS_UP = Gauge(
     "maskwell_redis_up", "0 while Redis is bypassed.", ["store"], multiprocess_mode="livemin"
 )
+BROKEN_VERSIONS = Gauge(
+    "maskwell_broken_versions", "Should be live, but did not load.", multiprocess_mode="livemax"
+)
 _STAGE_SECONDS = Histogram(
     "maskwell_stage_seconds", "Time by stage.", [*_MODEL, "stage"], buckets=_SECONDS
 )

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ..runtime import Predictor
 from .handlers import ROUTE_TASKS
+from .served import Served
 
 
 def _object(**properties: Any) -> dict[str, Any]:
@@ -30,13 +30,13 @@ _REPLIES = {
 }
 
 
-def document(of_bentoml: dict[str, Any], models: Mapping[str, Predictor]) -> dict[str, Any]:
+def document(of_bentoml: dict[str, Any], models: Mapping[str, Served]) -> dict[str, Any]:
     paths = {f"/models/{name}": {"post": _operation(model)} for name, model in models.items()}
     paths["/models"] = {"get": {"summary": "The served models.", "responses": _REPLIES}}
     return of_bentoml | {"paths": of_bentoml["paths"] | paths}
 
 
-def _operation(model: Predictor) -> dict[str, Any]:
+def _operation(model: Served) -> dict[str, Any]:
     one = _INPUTS.get(model.task, _TEXT)
     parameters = model.pipeline.task.parameters_type.model_json_schema()["properties"]
     body = _object(

@@ -10,16 +10,18 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from ..runtime import Predictor
 from ..tasks.errors import quote
 from ..tasks.generation import Generation
+from .admin_routes import VERSION_ROUTES, admin_route
 from .bodies import parse_inference_body
 from .calls import current_call
-from .errors import CLIENT_LEFT, error_response, failure, json_response
-from .handlers import ROUTE_TASKS, Handlers, describe
+from .errors import error_response, failure, json_response
+from .handlers import ROUTE_TASKS, Handlers
+from .jobs.routes import JOB_ROUTES
 from .metrics import exposition
 from .openapi import document
 from .schemas import TYPED_REQUESTS
+from .served import Served
 from .streaming import EventStream
 
 T = TypeVar("T")
@@ -28,17 +30,18 @@ _ROUTES = ["GET /models", "POST /models/NAME", *(f"POST {path}" for path in TYPE
 
 def build_routes(handlers: Callable[[], Handlers], openapi: Callable[[], Any]) -> Starlette:
     async def index(_: Request) -> Response:
-        # BentoML's own page here would load a script from Google.
         return json_response({"name": "Maskwell", "routes": _ROUTES, "openapi": "/docs.json"})
 
     async def list_models(_: Request) -> Response:
-        return json_response({"models": [describe(each) for each in handlers().models.values()]})
+        catalog = handlers().catalog
+        models = [each.describe() for each in catalog.live.values()]
+        return json_response({"models": models, "broken": catalog.broken})
 
     async def one_model(request: Request) -> Response:
         try:
-            model = handlers().find(request.path_params["name"])
+            model = await handlers().find(request.path_params["name"])
             if request.method != "POST":
-                return reply(model, describe(model))
+                return reply(model, model.describe())
             inputs, parameters, is_stream = parse_inference_body(await request.body())
             if is_stream:
                 return await reply_with_stream(request, handlers(), model, inputs, parameters)
@@ -49,10 +52,10 @@ def build_routes(handlers: Callable[[], Handlers], openapi: Callable[[], Any]) -
             wrapped = is_list or model.task in (*ROUTE_TASKS["classify"], "generation")
             return reply(model, results if wrapped else results[0])
         except Exception as error:
-            return reply_to_error(error)
+            return error_response(error)
 
     async def describe_api(_: Request) -> Response:
-        return json_response(document(openapi(), handlers().models))
+        return json_response(document(openapi(), handlers().catalog.live))
 
     def show_metrics(_: Request) -> Response:
         return Response(exposition(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
@@ -68,33 +71,27 @@ def build_routes(handlers: Callable[[], Handlers], openapi: Callable[[], Any]) -
             Route("/docs.json", describe_api),
             Route("/metrics", show_metrics),
             Route("/models", list_models),
+            *(admin_route(*each, handlers) for each in VERSION_ROUTES + JOB_ROUTES),
             Route("/models/{name:path}", one_model, methods=["GET", "POST"]),
             Route("/{path:path}", wrong_route, methods=["GET", "POST", "PUT", "PATCH", "DELETE"]),
         ]
     )
 
 
-def reply(model: Predictor, content: Any) -> Response:
+def reply(model: Served, content: Any) -> Response:
     return json_response(content, headers=_headers(model))
 
 
 async def reply_with_stream(
-    request: Request, handlers: Handlers, model: Predictor, item: Any, parameters: Mapping[str, Any]
+    request: Request, handlers: Handlers, model: Served, item: Any, parameters: Mapping[str, Any]
 ) -> Response:
     tokens = handlers.stream(model, item, parameters)
     first = await unless_disconnected(request, anext(tokens))
     return EventStream(cast(Generation, model.pipeline.task), first, tokens, _headers(model))
 
 
-def _headers(model: Predictor) -> dict[str, str]:
+def _headers(model: Served) -> dict[str, str]:
     return {"X-Model-Name": model.name, "X-Model-Version": str(model.version)}
-
-
-def reply_to_error(error: Exception) -> Response:
-    if isinstance(error, ClientDisconnect):
-        current_call().outcome = "cancelled"
-        return Response(status_code=CLIENT_LEFT)
-    return error_response(error)
 
 
 async def unless_disconnected(request: Request, work: Awaitable[T]) -> T:

@@ -9,8 +9,13 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 from ..runtime.repository import DEFAULT_REPOSITORY
 from ..runtime.settings import EnvironmentSettings
 
-# Set by `maskwell serve`: a file in which the worker says why it could not start.
+# Set by `maskwell serve`: a file in which the worker says why it could not start. Once the server
+# is up, the file's folder is removed.
 STARTUP_ERROR_VARIABLE = "MASKWELL_STARTUP_ERROR_FILE"
+HOW_TO_START_REDIS = (
+    "run `redis-server --bind 127.0.0.1` and add --redis redis://127.0.0.1:6379, or in a clone "
+    "run `make platform`, which starts Redis, a worker and the server"
+)
 
 
 class ServerSettings(EnvironmentSettings):
@@ -24,16 +29,31 @@ class ServerSettings(EnvironmentSettings):
     workers: PositiveInt = 1  # one process can feed every core, and holds each model once
     grpc_port: int | None = Field(default=None, ge=1, le=65535)
     api_key: str | None = Field(default=None, repr=False)  # several, with commas between
+    admin_key: str | None = Field(default=None, repr=False)  # likewise
     access_log: bool = True
     triton: str | None = None  # HOST:PORT of its gRPC
     redis: str | None = Field(default=None, repr=False)
     cache_ttl_s: NonNegativeInt = 3600  # 0 caches nothing
     rate_limit: PositiveInt | None = None  # requests a minute, for each key
+    watch_every_s: PositiveFloat = 1  # between looks at the repository
+    max_pinned: PositiveInt = 4  # versions that are loaded beside the live ones
+    pin_idle_s: PositiveFloat = 300
+    fine_tuning: bool = False
+    base_models: str | None = None  # the Hub ids that jobs may start from, with commas between
+    max_upload_bytes: PositiveInt = 100 * 1024 * 1024
+    max_waiting_jobs: PositiveInt = 16
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
-        if self.api_key is not None and not all(re.fullmatch("[!-~]+", x) for x in self.api_keys):
-            raise ValueError("api_key must be printable ASCII with no spaces, and not empty")
+        for name, keys in [("api_key", self.api_keys), ("admin_key", self.admin_keys)]:
+            if not all(re.fullmatch("[!-~]+", key) for key in keys):
+                raise ValueError(f"{name} must be printable ASCII with no spaces, and not empty")
+        if set(self.api_keys) & set(self.admin_keys):
+            raise ValueError("admin_key must differ from every api_key")
+        if self.fine_tuning and not self.redis:
+            raise ValueError(f"fine_tuning needs Redis: {HOW_TO_START_REDIS}")
+        if self.fine_tuning and not self.admin_keys:
+            raise ValueError("fine_tuning needs --admin-key, as in: $(openssl rand -hex 24)")
         if self.redis and not self.redis.startswith(("redis://", "rediss://", "unix://")):
             raise ValueError("redis must be a URL, as in redis://127.0.0.1:6379")
         if self.triton and not re.fullmatch(r"(grpc://)?[^/\s]+:\d+", self.triton):
@@ -46,8 +66,20 @@ class ServerSettings(EnvironmentSettings):
 
     @property
     def api_keys(self) -> list[str]:
-        return [] if self.api_key is None else [key.strip() for key in self.api_key.split(",")]
+        return _split(self.api_key)
+
+    @property
+    def admin_keys(self) -> list[str]:
+        return _split(self.admin_key)
+
+    @property
+    def allowed_bases(self) -> list[str]:
+        return _split(self.base_models)
 
     def as_environment(self) -> dict[str, str]:
         """The variables from which a worker process reads the same settings."""
         return {f"MASKWELL_{name.upper()}": str(value) for name, value in self if value is not None}
+
+
+def _split(text: str | None) -> list[str]:
+    return [] if text is None else [each.strip() for each in text.split(",")]

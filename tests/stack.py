@@ -18,7 +18,7 @@ import httpx
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from .support import ROOT, skip_outside_ci, wait_until
+from .support import COMMAND, ROOT, free_port, serving, skip_outside_ci, wait_until
 
 
 @contextmanager
@@ -52,6 +52,46 @@ def redis(port):
         skip_outside_ci("redis-server is not installed")
     command = ["redis-server", "--bind", "127.0.0.1", "--port", str(port), "--save", ""]
     return listening(command, port)
+
+
+@contextmanager
+def worker(repository, redis_port, environment):
+    arguments = ["worker", "--repository", repository, "--redis", f"redis://127.0.0.1:{redis_port}"]
+    arguments.append("--save-every=0.2")
+    with tempfile.NamedTemporaryFile() as log:
+        process = subprocess.Popen(
+            [*COMMAND, *arguments], stdout=log, stderr=log, env=os.environ | environment
+        )
+        process.output = Path(log.name).read_text
+        try:
+            yield process
+        finally:
+            kill(process)
+
+
+def offline_hub(folder, **checkpoints):
+    """The environment in which `tiny/NAME` is a Hub id for each of these folders."""
+    for name, checkpoint in checkpoints.items():
+        cached, commit = Path(folder, f"models--tiny--{name}"), "0" * 40
+        shutil.copytree(checkpoint, cached / "snapshots" / commit)
+        (cached / "refs").mkdir()
+        (cached / "refs/main").write_text(commit)
+    return {"HF_HUB_CACHE": str(folder), "HF_HUB_OFFLINE": "1", "MASKWELL_THREADS": "1"}
+
+
+@contextmanager
+def fine_tuning(repository, base):
+    """Redis, a server and a worker."""
+    port, key = free_port(), "admin-secret"
+    arguments = ["--repository", repository, "--fine-tuning", "--admin-key", key]
+    with (
+        tempfile.TemporaryDirectory() as hub,
+        redis(port),
+        worker(repository, port, offline_hub(hub, base=base)),
+        serving(*arguments, "--redis", f"redis://127.0.0.1:{port}") as site,
+    ):
+        site.admin_key, site.base_model = key, "tiny/base"
+        yield site
 
 
 @contextmanager
@@ -106,3 +146,8 @@ def metric(url, name, headers=None, **labels):
 
 def is_ready(url):
     return httpx.get(f"{url}/readyz").status_code == 200
+
+
+def http_workers(server):
+    children = psutil.Process(server.process.pid).children(recursive=True)
+    return [each for each in children if each.is_running() and "--worker-id" in each.cmdline()]

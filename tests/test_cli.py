@@ -136,7 +136,6 @@ def test_serve_explains_why_it_cannot_start(maskwell, repository, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert_refused(maskwell("serve", "--port", taken.getsockname()[1]), "another --port")
     options = ["--repository", "broken", "--port", free_port()]
-    assert_refused(maskwell("serve", *options), "holds no models")
     shutil.copytree(repository / "ner", tmp_path / "broken/ner")
     os.truncate(tmp_path / "broken/ner/1/model.onnx", 50)
     assert_refused(maskwell("serve", *options), "ner version 1 cannot be loaded")

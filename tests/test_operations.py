@@ -204,8 +204,7 @@ def test_promtool_accepts_the_config_the_alerts_and_the_dashboards_queries(tmp_p
 
 def test_a_killed_worker_is_replaced_and_its_counts_stay(server, tagger):
     def workers():
-        children = psutil.Process(server.process.pid).children(recursive=True)
-        return [x for x in children if x.is_running() and "--worker-id" in x.cmdline()]
+        return stack.http_workers(server)
 
     counted, expected = server.metric("results_total"), tagger.predict(["Curie moved."])
     victim = workers()[0]

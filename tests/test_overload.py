@@ -9,8 +9,10 @@ import pytest
 from maskwell.runtime import load
 from maskwell.service.app import Maskwell
 from maskwell.service.bodies import CheckBodies
+from maskwell.service.catalog import Catalog
 from maskwell.service.handlers import Handlers
 from maskwell.service.routes import build_routes
+from maskwell.service.served import Served
 from maskwell.service.settings import ServerSettings
 
 from .support import wait_until
@@ -39,7 +41,9 @@ def held(repository, monkeypatch):
 
 
 def app_for(predictor, **settings):
-    handlers = Handlers({"ner": predictor}, ServerSettings(**settings))
+    settings = ServerSettings(**settings)
+    handlers = Handlers(Catalog(settings), settings)
+    handlers.catalog.live["ner"] = Served(predictor, frozenset())
     return build_routes(lambda: handlers, dict)
 
 

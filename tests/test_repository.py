@@ -71,7 +71,7 @@ def test_a_killed_export_changes_nothing_and_is_swept_up(checkpoints, root, tmp_
 
     killed_at("maskwell.export.exporter.write_manifest")
     assert snapshot(root) == before
-    killed_at("maskwell.export.publishing._rename_unless_taken")  # the last possible moment
+    killed_at("maskwell.runtime.versions._rename_unless_taken")  # the last possible moment
     assert {k: v for k, v in snapshot(root).items() if ".maskwell-export" not in str(k)} == before
     assert Repository(root).names() == ["ner"]
 

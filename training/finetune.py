@@ -24,7 +24,7 @@ from .generation.data import load_pairs
 from .generation.model import Seq2Seq
 from .generation.objective import GenerationObjective
 from .generation.start import Seq2SeqBase, as_seq2seq, load_seq2seq, save_seq2seq
-from .loop import Selection, best_epoch, train
+from .loop import OnStep, Selection, best_epoch, train
 from .objective import TaskObjective
 from .pretrained import (
     Base,
@@ -68,6 +68,7 @@ def finetune(
     reading: ReadOptions,
     progress: Progress,
     threads: int,
+    on_step: OnStep = lambda *_: None,
 ) -> Outcome | None:
     """Train and save. Under torchrun, only the main process returns an outcome."""
     recipe = recipe.for_task(task)
@@ -88,7 +89,7 @@ def finetune(
             f"{first.epochs} epochs of {first.steps_per_epoch:,} steps, at a learning rate of "
             f"{rates}, {describe_hardware(accelerator)}"
         )
-        job = _Job(base, data, recipe, accelerator, output, progress)
+        job = _Job(base, data, recipe, accelerator, output, progress, on_step)
         summaries: list[dict[str, Any]] = []
         if len(trials) == 1:
             state = job.run(trials[0], output)
@@ -127,7 +128,9 @@ class _Job:
         accelerator: Accelerator,
         output: Path,
         progress: Progress,
+        on_step: OnStep,
     ) -> None:
+        self._on_step = on_step
         self._base, self._data, self._recipe = base, data, recipe
         self._accelerator, self._output, self._progress = accelerator, output, progress
         self._objective: TaskObjective | GenerationObjective
@@ -160,6 +163,7 @@ class _Job:
             curves=self._output / CURVES_FOLDER / trial.name,
             identity=trial.identity,
             progress=self._progress,
+            on_step=self._on_step,
         )
 
     def finish(self, state: RunState, runs: list[dict[str, Any]]) -> Outcome:

@@ -3,7 +3,7 @@
 import signal
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +19,8 @@ from .optimizer import new_optimizer, set_rate
 from .recipe import LoopSettings
 from .run_state import RunState, load_state, save_state
 from .step import DivergedError, Objective, sum_over, take_step
+
+OnStep = Callable[[RunState, int], None]  # also given the number of steps in all
 
 
 class Schedule(Protocol):
@@ -56,6 +58,7 @@ def train(
     curves: Path,
     identity: dict[str, Any],
     progress: Progress,
+    on_step: OnStep = lambda *_: None,
 ) -> RunState:
     """Train, or resume from `folder`.
 
@@ -103,6 +106,7 @@ def train(
             if title := schedule.milestone(state.step):
                 progress.note(f"{title}: {_score(model, objective, state, selection)}")
                 log(state.step, "dev", state.dev_scores[-1])
+            on_step(state, schedule.steps)
 
             # Every process must take the same branch, or the others would wait for ever.
             wishes = [asked_to_stop.is_set(), time.monotonic() - last_save >= recipe.save_every_s]

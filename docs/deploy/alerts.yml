@@ -25,6 +25,10 @@ groups:
         expr: maskwell_redis_up == 0
         for: 2m
         annotations: {summary: Nothing is cached or rate limited.}
+      - alert: MaskwellBrokenVersion
+        expr: maskwell_broken_versions > 0
+        for: 2m
+        annotations: {summary: A version that should be live did not load; GET /models says why.}
       - alert: MaskwellCutsTexts
         expr: >-
           sum by (model) (rate(maskwell_cut_texts_total[30m]))

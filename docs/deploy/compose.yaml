@@ -14,7 +14,7 @@ services:
     ports: ["127.0.0.1:3000:3000", "127.0.0.1:50051:50051"]
   triton:
     build: {context: ../.., dockerfile: docs/deploy/triton.Dockerfile}
-    command: tritonserver --model-repository=/models --exit-on-error=false --strict-readiness=false
+    command: tritonserver --model-repository=/models --model-control-mode=explicit --strict-readiness=false
     restart: unless-stopped
     shm_size: 1gb
     volumes: ["../../model_repository:/models:ro"]

@@ -22,6 +22,12 @@ fi
 # Otherwise the back end silently takes the system's libpython.
 LD_LIBRARY_PATH=$(python3 -c 'import sysconfig; print(sysconfig.get_config_var("LIBDIR"))')${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
 export LD_LIBRARY_PATH
+# Named one by one, because Triton would take the hidden folder of jobs for a model.
+models=()
+for config in "$repository"/*/config.pbtxt; do
+  [ ! -f "$config" ] || models+=("--load-model=$(basename "$(dirname "$config")")")
+done
 exec "$home/$server/bin/tritonserver" --model-repository="$repository" \
   --backend-directory="$home/$server/backends" --exit-on-error=false --strict-readiness=false \
+  --model-control-mode=explicit "${models[@]}" \
   --allow-http=false --allow-metrics=false --grpc-address=127.0.0.1 --grpc-port="$port" "${@:3}"

@@ -1,0 +1,1 @@
+"""What `maskwell worker` does."""

@@ -1,0 +1,103 @@
+"""Whether a job's export goes live: it must be no worse than the live version, on the job's dev."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from typing import cast
+
+from ...runtime import Predictor, load
+from ...runtime.evaluation import score_examples
+from ...runtime.repository import Repository
+from ...service.jobs.promotion import is_published, promote
+from ...service.jobs.record import JobRecord, Promotion
+from ...service.jobs.store import Job
+from ...tasks.base import Example, Scores
+from ...tasks.classification import Classification
+from ...tasks.errors import DataError, MaskwellError
+from ...tasks.label_metrics import multi_label_scores
+from ...tasks.readers.targets import target_converter
+from .reporting import JobReporter
+
+
+class _OvertakenError(Exception):
+    """Another version went live during the comparison."""
+
+
+def conclude(job: Job, dev: Sequence[Example], reporter: JobReporter) -> None:
+    while True:
+        record = job.read()
+        live = _live_version(job.repository, record.deploy)
+        if is_published(job, record):
+            scores, verdict = record.scores, Promotion(promoted=True, reason="it passed the checks")
+        else:
+            reporter.begin("Comparing")
+            scores, verdict = _judge(job, record, live, dev, reporter)
+            with job.editing() as record:  # in case we are killed just after publishing
+                record.scores = scores
+        with suppress(_OvertakenError), job.editing() as record:
+            if record.is_finished:  # cancelled
+                return
+            record.promotion = verdict
+            if verdict.promoted:
+                promote(job, record, verdict.reason, partial(_check_live, job, record.deploy, live))
+            reporter.note(f"{'Promoted' if verdict.promoted else 'Not promoted'}: {verdict.reason}")
+            reporter.begin("Done")
+            record.finish("succeeded")
+            return
+
+
+def _judge(
+    job: Job, record: JobRecord, live: int | None, dev: Sequence[Example], reporter: JobReporter
+) -> tuple[Scores, Promotion]:
+    with load(record.deploy, job.export) as candidate:
+        name, scores = candidate.pipeline.task.main_score, candidate.manifest.scores
+        if live is None:
+            return scores, Promotion(promoted=True, reason=f"{record.deploy} had no live version")
+        title = f"version {live} of {record.deploy}"
+        try:
+            with load(record.deploy, job.repository.root, version=live) as current:
+                if current.task != record.task:
+                    reason = f"{title} is for {current.task}, and this model for {record.task}"
+                    return scores, Promotion(promoted=False, reason=reason)
+                # The gate may have scored only a sample, so both are scored here, alike.
+                scores = score_examples(candidate.pipeline, dev, reporter)
+                to_beat = _score_live(current, dev, reporter)[name]
+        except MaskwellError as error:
+            reason = f"{title} could not be scored for comparison: {job.plain(error)}"
+            return scores, Promotion(promoted=False, reason=reason)
+    reason = (
+        f"its {name} on the {len(dev):,} dev examples is {scores[name]:.2f}, against "
+        f"{to_beat:.2f} for {title}"
+    )
+    return scores, Promotion(promoted=scores[name] >= to_beat, reason=reason)
+
+
+def _score_live(model: Predictor, dev: Sequence[Example], reporter: JobReporter) -> Scores:
+    """It may spell the labels differently, and a label that it lacks counts as a miss."""
+    if model.task not in ("classification", "multi-label"):
+        return score_examples(model.pipeline, dev, reporter)
+    task, is_single = cast(Classification, model.pipeline.task), model.task == "classification"
+    used = sorted({x for each in dev for x in ([each.target] if is_single else each.target)})
+    as_single = task.settings.model_copy(update={"task": "classification"})
+    convert, renamed = target_converter(as_single, used, reporter.note), {}
+    for label in used:
+        with suppress(DataError):
+            renamed[label] = convert(label)
+    if not renamed:
+        raise DataError("it has none of the job's labels")
+    if is_single:
+        examples = [each._replace(target=renamed.get(each.target, each.target)) for each in dev]
+        return score_examples(model.pipeline, examples, reporter)
+    targets = [{renamed.get(label, label) for label in each.target} for each in dev]
+    results = model.predict([each.input for each in dev], **task.scoring_parameters)
+    labels = sorted({*task.settings.labels, *(renamed.get(label, label) for label in used)})
+    return multi_label_scores(targets, list(map(task.choice, results)), labels)
+
+
+def _live_version(repository: Repository, name: str) -> int | None:
+    return next(iter(repository.standing(name)), None)
+
+
+def _check_live(job: Job, name: str, compared: int | None) -> None:
+    if _live_version(job.repository, name) != compared:
+        raise _OvertakenError

@@ -1,0 +1,48 @@
+"""maskwell worker"""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ..tasks.errors import InputError
+from . import options
+from .training import require_train_extra
+
+if TYPE_CHECKING:
+    from rq import Queue
+
+
+def worker(
+    redis: Annotated[
+        str | None, typer.Option(metavar="URL", envvar="MASKWELL_REDIS", help="The server's.")
+    ] = None,
+    save_every: Annotated[
+        float, typer.Option(min=0, metavar="SECONDS", help="The most training that a kill loses.")
+    ] = 120,
+    repository: options.RepositoryPath = options.DEFAULT_REPOSITORY,
+) -> None:
+    """Run the jobs of a server that has --fine-tuning, one at a time."""
+    from ..service.jobs.store import JobStore
+    from .jobs.taking import take_jobs
+
+    require_train_extra()
+    take_jobs(reach_queue(redis, repository), JobStore(repository), save_every)
+
+
+def reach_queue(url: str | None, repository: Path) -> "Queue":
+    """Once started, a server and a worker outlast Redis. At the start, its absence is a mistake."""
+    from redis import RedisError
+
+    from ..service.jobs.queue import open_queue
+    from ..service.jobs.store import JobStore
+    from ..service.settings import HOW_TO_START_REDIS
+
+    if not url or not url.startswith(("redis://", "rediss://", "unix://")):
+        raise InputError(f"jobs need the URL of a Redis; {HOW_TO_START_REDIS}")
+    queue = open_queue(url, JobStore(repository))
+    try:
+        queue.connection.ping()
+    except RedisError as error:
+        raise InputError(f"Redis does not answer ({error}); {HOW_TO_START_REDIS}") from None
+    return queue

@@ -1,0 +1,1 @@
+"""Fine-tuning jobs, as the server and the workers both see them."""

@@ -1,0 +1,50 @@
+"""Making a job's export the live version of its `deploy` name, at most once."""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+from ...runtime.errors import ConflictError, ModelError
+from ...runtime.manifest import read_manifest
+from ...runtime.versions import add_version
+from .record import JobRecord, Promotion
+from .store import Job
+
+
+def is_published(job: Job, record: JobRecord) -> bool:
+    """Publishing is one rename out of the job's folder, so no kill can make it happen twice."""
+    return job.export.is_dir() and not (job.export / record.deploy / "1").exists()
+
+
+def promote(
+    job: Job, record: JobRecord, reason: str, check: Callable[[], None] = lambda: None
+) -> None:
+    """Call it while editing the record."""
+    if is_published(job, record):  # by a process that was killed before it could say so
+        version = _published_version(job, record.deploy)
+    else:
+        staged = job.export / record.deploy
+        version = add_version(staged, job.repository, record.deploy, check=check)
+    record.promotion = Promotion(promoted=True, reason=reason, version=version)
+
+
+def promote_by_hand(job: Job) -> None:
+    with job.editing() as record:
+        if record.status != "succeeded" or not record.promotion:
+            raise ConflictError(
+                f"{job.id} is {record.status}; only a job that succeeded has a model"
+            )
+        if record.promotion.promoted:
+            raise ConflictError(
+                f"{job.id} is version {record.promotion.version} of {record.deploy} already; "
+                "roll back to that version to make it live again"
+            )
+        promote(job, record, f"promoted by hand, although {record.promotion.reason}")
+
+
+def _published_version(job: Job, name: str) -> int | None:
+    for version in job.repository.versions(name):
+        with suppress(ModelError):
+            source = read_manifest(job.repository.find(name, version)).origin.source
+            if source.endswith(f"/{job.id}/{job.checkpoint.name}"):
+                return version
+    return None

@@ -1,0 +1,89 @@
+"""job.json and progress.json. These are stored formats: a later release must open them whole."""
+
+from datetime import UTC, datetime
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat
+
+from ...tasks.readers.options import Format, ReadOptions
+
+FORMAT_VERSION = 1
+Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
+TrainedTask = Literal[
+    "classification", "multi-label", "regression", "multiple-choice", "ner", "qa", "generation"
+]
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="milliseconds")
+
+
+class JobSettings(BaseModel):
+    """The optional fields of the form. They mean what `maskwell finetune`'s options do."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    epochs: int | None = Field(default=None, ge=1, le=1000)
+    learning_rate: PositiveFloat | None = None
+    batch_size: int | None = Field(default=None, ge=1, le=65536)
+    seed: int | None = Field(default=None, ge=0, lt=2**32)
+    languages: str | None = Field(default=None, pattern=r"^[\w-]+,[\w-]+$")
+    format: Format | None = None
+    encoding: str | None = None
+    header: bool = True
+    text_column: str | None = None
+    pair_column: str | None = None
+    label_column: str | None = None
+
+    def reading(self) -> ReadOptions:
+        return ReadOptions(**self.model_dump(include=set(ReadOptions.__annotations__)))
+
+    def recipe_keys(self) -> dict[str, Any]:
+        keys = self.model_dump(exclude=set(ReadOptions.__annotations__), exclude_none=True)
+        return keys | ({"languages": self.languages.split(",")} if self.languages else {})
+
+
+class Upload(BaseModel):
+    name: str  # as the client gave it; never used as a path
+    stored_as: str
+
+
+class Promotion(BaseModel):
+    promoted: bool
+    reason: str
+    version: int | None = None
+
+
+class JobRecord(BaseModel):
+    format_version: int = FORMAT_VERSION
+    id: str
+    status: Status = "queued"
+    task: TrainedTask
+    model: str  # a Hub id, or an earlier job's id
+    deploy: str
+    settings: JobSettings
+    files: dict[Literal["train", "dev"], Upload]
+    notes: list[str] = []  # what the readers said about the files
+    created_at: str = Field(default_factory=now)
+    finished_at: str | None = None
+    crashes: int = 0  # of its own process; a worker that is stopped or killed does not count
+    error: str | None = None
+    scores: dict[str, float] = {}  # of the export, on dev
+    promotion: Promotion | None = None
+
+    @property
+    def is_finished(self) -> bool:
+        return self.status not in ("queued", "running")
+
+    def finish(self, status: Status, error: str | None = None) -> None:
+        self.status, self.error, self.finished_at = status, error, now()
+
+
+class JobProgress(BaseModel):
+    format_version: int = FORMAT_VERSION
+    stage: str = ""
+    done: int = 0
+    total: int | None = None
+    steps: int | None = None  # of the whole training
+    losses: list[tuple[int, float]] = []  # a step, and the mean loss since the point before
+    dev_scores: list[dict[str, float]] = []  # after each epoch

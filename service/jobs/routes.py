@@ -1,0 +1,133 @@
+"""The routes under /fine-tunes."""
+
+import asyncio
+import logging
+import os
+from contextlib import suppress
+from typing import Any
+
+from redis import RedisError
+from starlette.requests import Request
+from starlette.responses import Response
+
+from ...runtime.errors import UnknownModelError
+from ...tasks.errors import MaskwellError
+from ..admin_routes import Action
+from ..calls import log
+from ..errors import DeadlineError, RoutesOffError, json_response
+from ..handlers import Handlers
+from .promotion import promote_by_hand
+from .store import Job, JobStore
+from .submission import submit
+
+_MOST_LOG_BYTES = 1 << 20
+_PLAIN = {"X-Content-Type-Options": "nosniff"}
+_SANDBOXED = {"Content-Security-Policy": "sandbox; default-src 'none'; style-src 'unsafe-inline'"}
+
+
+def _store(handlers: Handlers) -> JobStore:
+    if not handlers.settings.fine_tuning:
+        raise RoutesOffError("jobs are off; start the server with --fine-tuning")
+    return JobStore(handlers.settings.repository)
+
+
+def _job(request: Request, handlers: Handlers) -> Job:
+    return _store(handlers).find(request.path_params["id"])
+
+
+async def _create(request: Request, handlers: Handlers) -> Response:
+    store, settings = _store(handlers), handlers.settings
+    try:
+        async with asyncio.timeout(settings.timeout_s):
+            job = await submit(request, store, settings)
+    except TimeoutError:
+        raise DeadlineError(
+            f"the upload was not received and read within {settings.timeout_s:g} s; send less"
+        ) from None
+    log("job_accepted", job=job.id)
+    accepted = job.describe()
+    await asyncio.to_thread(_wake_a_worker, str(settings.redis), store, job.id)
+    return json_response(accepted, 202, {"Location": f"/fine-tunes/{job.id}"})
+
+
+def _wake_a_worker(url: str, store: JobStore, job_id: str) -> None:
+    from .queue import enqueue, open_queue  # a server without jobs need not import RQ
+
+    queue = open_queue(url, store)
+    try:
+        with queue.connection:
+            enqueue(queue, job_id)
+    except RedisError as error:  # the workers find it on disk when Redis is back
+        log("redis_down", logging.WARNING, error=type(error).__name__)
+
+
+async def _list(_: Request, handlers: Handlers) -> dict[str, Any]:
+    store, settings = _store(handlers), handlers.settings
+
+    def describe_all() -> list[dict[str, Any]]:
+        described = []
+        for record in reversed(store.records()):
+            with suppress(MaskwellError):  # deleted meanwhile
+                described.append(store.find(record.id).describe())
+                del described[-1]["losses"]
+        return described
+
+    return {
+        "fine_tunes": await asyncio.to_thread(describe_all),
+        "base_models": settings.allowed_bases,
+        "max_upload_bytes": settings.max_upload_bytes,
+    }
+
+
+async def _show(request: Request, handlers: Handlers) -> dict[str, Any]:
+    return await asyncio.to_thread(_job(request, handlers).describe)
+
+
+async def _cancel(request: Request, handlers: Handlers) -> dict[str, Any]:
+    await asyncio.to_thread(_job(request, handlers).cancel)
+    return await _show(request, handlers)
+
+
+async def _promote(request: Request, handlers: Handlers) -> dict[str, Any]:
+    await asyncio.to_thread(promote_by_hand, job := _job(request, handlers))
+    log("job_promoted", job=job.id)
+    await handlers.catalog.refresh()
+    return await _show(request, handlers)
+
+
+async def _delete(request: Request, handlers: Handlers) -> dict[str, Any]:
+    await asyncio.to_thread(_store(handlers).delete, job := _job(request, handlers))
+    return {"removed": job.id}
+
+
+async def _show_log(request: Request, handlers: Handlers) -> Response:
+    job = _job(request, handlers)
+
+    def tail() -> str:
+        with suppress(FileNotFoundError), job.log.open("rb") as file:
+            file.seek(max(file.seek(0, os.SEEK_END) - _MOST_LOG_BYTES, 0))
+            return job.plain(file.read().decode(errors="replace"))
+        return ""
+
+    return Response(await asyncio.to_thread(tail), 200, _PLAIN, "text/plain")
+
+
+async def _show_report(request: Request, handlers: Handlers) -> Response:
+    job = _job(request, handlers)
+    try:
+        page = await asyncio.to_thread(job.report.read_bytes)
+    except FileNotFoundError:
+        raise UnknownModelError(f"{job.id} has no report; it comes when training ends") from None
+    return Response(page, 200, _PLAIN | _SANDBOXED, "text/html")
+
+
+JOB_ROUTES: list[tuple[str, str, Action]] = [
+    ("POST", "/fine-tunes", _create),
+    ("GET", "/fine-tunes", _list),
+    ("GET", "/fine-tunes/{id}", _show),
+    ("DELETE", "/fine-tunes/{id}", _delete),
+    ("POST", "/fine-tunes/{id}/cancel", _cancel),
+    ("POST", "/fine-tunes/{id}/promote", _promote),
+    ("GET", "/fine-tunes/{id}/log", _show_log),
+    ("GET", "/fine-tunes/{id}/report", _show_report),
+]

@@ -1,0 +1,143 @@
+"""From a multipart form to an accepted job."""
+
+import asyncio
+import re
+import shutil
+from collections.abc import Sequence
+from pathlib import PurePosixPath
+from typing import Any
+
+from pydantic import ValidationError
+from starlette.datastructures import FormData, UploadFile
+from starlette.exceptions import HTTPException
+from starlette.formparsers import MultiPartException
+from starlette.requests import Request
+from starlette.types import Message
+
+from ...runtime.errors import ModelError
+from ...runtime.repository import check_name
+from ...runtime.versions import check_is_ours
+from ...tasks.errors import InputError, LimitError, explain, quote, quote_all
+from ..errors import MalformedRequestError
+from ..settings import ServerSettings
+from .checking import check_files
+from .record import JobRecord, JobSettings, Upload
+from .store import JOB_ID, Job, JobStore, UnknownJobError, new_job_id
+
+_REQUIRED, _FILES = ("task", "model", "deploy", "train"), ("train", "dev")
+_FIELDS = (*_REQUIRED, "dev", *JobSettings.model_fields)
+_HUB_ID = re.compile(r"([A-Za-z0-9][\w.-]{0,95}/)?[A-Za-z0-9][\w.-]{0,95}", re.ASCII)
+_SUFFIX = re.compile(r"(\.[a-z0-9]{1,8})?(\.gz)?$")
+_MOST_FIELD_BYTES = 4096
+_MOST_NAME_CHARS = 200
+_EXAMPLE = "as in: curl -F task=classification -F model=HUB_ID -F deploy=NAME -F train=@FILE"
+
+
+async def submit(request: Request, store: JobStore, settings: ServerSettings) -> Job:
+    await asyncio.to_thread(store.check_room, settings.max_waiting_jobs)
+    form = await _read_form(request, settings.max_upload_bytes)
+    try:
+        fields = _given_fields(form)
+        uploads = {part: fields.pop(part) for part in _FILES if part in fields}
+        record = _record(fields, uploads)
+        _check_base(record.model, store, settings.allowed_bases)
+        with store.drafting() as draft:
+            try:
+                check_is_ours(draft.repository, record.deploy)
+            except ModelError as error:
+                raise InputError(error) from None
+            await asyncio.to_thread(_save, draft, record, uploads)
+            record.notes = await check_files(draft)
+            return await asyncio.to_thread(store.accept, draft, record, settings.max_waiting_jobs)
+    finally:
+        await form.close()
+
+
+async def _read_form(request: Request, most_bytes: int) -> FormData:
+    """Files are spooled to disk as they arrive."""
+    too_large = LimitError(f"the upload is over the limit of {most_bytes:,} bytes; gzip the file")
+    if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
+        raise MalformedRequestError(f"the body is not a multipart form; send one, {_EXAMPLE}")
+    if int(request.headers.get("content-length", 0)) > most_bytes:
+        raise too_large
+    received = 0
+
+    async def receive() -> Message:
+        nonlocal received
+        message = await request.receive()
+        if (received := received + len(message.get("body", b""))) > most_bytes:
+            raise too_large
+        return message
+
+    try:
+        return await Request(request.scope, receive).form(
+            max_files=len(_FILES), max_fields=len(_FIELDS), max_part_size=_MOST_FIELD_BYTES
+        )
+    except LimitError:
+        raise
+    except (HTTPException, MultiPartException, ValueError) as error:
+        cause = getattr(error, "detail", error)
+        raise MalformedRequestError(f"the form is faulty ({cause}); send it {_EXAMPLE}") from None
+
+
+def _given_fields(form: FormData) -> dict[str, Any]:
+    """A browser also sends the fields that were left empty."""
+    fields: dict[str, Any] = {}
+    for name, value in form.multi_items():
+        if name not in _FIELDS:
+            raise InputError(f"unknown field {quote(name)}; choose from {', '.join(_FIELDS)}")
+        is_file = isinstance(value, UploadFile)
+        if not ((value.filename or value.size) if isinstance(value, UploadFile) else value):
+            continue
+        if name in fields:
+            raise InputError(f"{name} is given twice; give it once")
+        if is_file != (name in _FILES):
+            raise InputError(f"{name} must be {'text' if is_file else 'a file'}, {_EXAMPLE}")
+        fields[name] = value
+    if missing := [name for name in _REQUIRED if name not in fields]:
+        raise InputError(f"{quote_all(missing)} is missing; send it, {_EXAMPLE}")
+    return fields
+
+
+def _record(fields: dict[str, Any], uploads: dict[Any, UploadFile]) -> JobRecord:
+    files = {}
+    for part, upload in uploads.items():
+        name = PurePosixPath(upload.filename or "").name[-_MOST_NAME_CHARS:]
+        suffix = next(_SUFFIX.finditer(name.lower()))[0]  # the readers go by it
+        files[part] = Upload(name=name.encode(errors="replace").decode(), stored_as=part + suffix)
+    task, model, deploy = (fields.pop(name) for name in ("task", "model", "deploy"))
+    try:
+        settings = JobSettings(**fields)
+        record = JobRecord(
+            id=new_job_id(), task=task, model=model, deploy=deploy, settings=settings, files=files
+        )
+    except ValidationError as error:
+        raise InputError(f"bad field {explain(error)}") from None
+    check_name(record.deploy)
+    if settings.languages and record.task != "generation":
+        raise InputError("languages is for the task generation; leave it out")
+    return record
+
+
+def _check_base(model: str, store: JobStore, allowed: Sequence[str]) -> None:
+    if JOB_ID.fullmatch(model):
+        try:
+            status = store.find(model).read().status
+        except UnknownJobError as error:
+            raise InputError(error) from None
+        if status != "succeeded":
+            raise InputError(f"{model} is {status}; start from a job that has succeeded")
+    elif not _HUB_ID.fullmatch(model) or ".." in model:
+        raise InputError(
+            f"{quote(model)} is neither a Hub id nor a job's id, and a path is never taken; "
+            "name a model such as google-bert/bert-base-uncased"
+        )
+    elif allowed and model not in allowed:
+        raise InputError(f"this server does not train {model}; choose from {quote_all(allowed)}")
+
+
+def _save(draft: Job, record: JobRecord, uploads: dict[Any, UploadFile]) -> None:
+    for part, upload in uploads.items():
+        with (draft.folder / record.files[part].stored_as).open("wb") as file:
+            shutil.copyfileobj(upload.file, file)
+    draft.write(record)

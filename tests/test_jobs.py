@@ -1,0 +1,309 @@
+"""Fine-tuning jobs, with real Redis, a real server and real workers."""
+
+import gzip
+import json
+import random
+import shutil
+import signal
+from contextlib import ExitStack
+from types import SimpleNamespace
+
+import httpx
+import psutil
+import pytest
+
+from maskwell.cli.jobs.judging import conclude
+from maskwell.cli.jobs.reporting import JobReporter
+from maskwell.runtime.repository import Repository
+from maskwell.service.jobs.store import JobStore
+from maskwell.tasks.base import Example
+
+from . import stack
+from .support import ROOT, assert_refused, export, free_port, run, serving, wait_until
+
+WORDS = {"sea": ["water", "river"], "land": ["city", "road"]}
+LEARNS = {"epochs": "12", "learning_rate": "0.003"}
+
+
+def table(rows=160):
+    chance = random.Random(0)
+    filler = ["the", "a", "of", "in", "and", "was"]
+    lines = [
+        f"{' '.join([*chance.choices(filler, k=4), chance.choice(WORDS[label])])},{label}\n"
+        for label in chance.choices(list(WORDS), k=rows)
+    ]
+    return "".join(["text,label\n", *lines]).encode()
+
+
+@pytest.fixture(scope="module")
+def site(base, tmp_path_factory):
+    """Redis and the server. A test starts its own workers."""
+    root, port = tmp_path_factory.mktemp("jobs") / "repository", free_port()
+    hub = stack.offline_hub(tmp_path_factory.mktemp("hub"), base=base)
+    arguments = ["--repository", root, "--fine-tuning", "--redis", f"redis://127.0.0.1:{port}"]
+    settings = {
+        "MASKWELL_ADMIN_KEY": "admin-key",
+        "MASKWELL_API_KEY": "user-key",
+        "MASKWELL_BASE_MODELS": "tiny/base,tiny/absent",
+        "MASKWELL_MAX_UPLOAD_BYTES": str(5 << 20),
+        "MASKWELL_MAX_WAITING_JOBS": "2",
+        "MASKWELL_WATCH_EVERY_S": "0.05",
+    }
+    with ExitStack() as redis, ExitStack() as server, httpx.Client(timeout=60) as http:
+        http.headers["Authorization"] = "Bearer admin-key"
+
+        def start_server():
+            server.close()
+            http.base_url = server.enter_context(serving(*arguments, environment=settings)).url
+
+        def start_redis():
+            redis.enter_context(stack.redis(port))
+
+        start_redis()
+        start_server()
+        yield SimpleNamespace(
+            http=http,
+            root=root,
+            worker=lambda: stack.worker(root, port, hub),
+            start_server=start_server,
+            start_redis=start_redis,
+            stop_redis=redis.close,
+        )
+
+
+def post(site, content=None, name="train.csv", dev=None, **fields):
+    form = {"task": "classification", "model": "tiny/base", "deploy": "mine"} | fields
+    files = {"train": (name, table() if content is None else content)}
+    return site.http.post("/fine-tunes", data=form, files=files | ({"dev": dev} if dev else {}))
+
+
+def submit(site, **fields):
+    reply = post(site, **fields)
+    assert (reply.status_code, reply.json()["status"]) == (202, "queued"), reply.text
+    return f"/fine-tunes/{reply.json()['id']}"
+
+
+def finished(site, job, status="succeeded"):
+    wait_until(lambda: site.http.get(job).json()["finished_at"], "the job", 180)
+    record = site.http.get(job).json()
+    assert record["status"] == status, site.http.get(f"{job}/log").text
+    return record
+
+
+def label_of(site, name, text):
+    wait_until(lambda: site.http.get(f"/models/{name}").is_success, "the model", 30)
+    reply = site.http.post(f"/models/{name}", json={"inputs": text})
+    return reply.json()[0][0]["label"], int(reply.headers["X-Model-Version"])
+
+
+def test_an_upload_goes_live_and_a_worse_one_only_by_hand(site):
+    http = site.http
+    with site.worker():
+        good = submit(
+            site, name="../../<b>tickets.CSV.gz", content=gzip.compress(table()), **LEARNS
+        )
+        record = finished(site, good)
+        assert label_of(site, "mine", "in the water") == ("sea", 1)
+        assert label_of(site, "mine", "in the city") == ("land", 1)
+        assert record["scores"]["accuracy"] == record["dev_scores"][-1]["accuracy"] == 100
+        assert record["losses"][-1][0] == record["steps"]
+        assert record["losses"][-1][1] < record["losses"][0][1] / 2
+        assert record["files"] == {"train": "<b>tickets.CSV.gz"}
+        log, report = http.get(f"{good}/log"), http.get(f"{good}/report")
+        assert "Epoch 12" in log.text
+        assert "sandbox" in report.headers["Content-Security-Policy"]
+        assert str(site.root) not in log.text + json.dumps(record)
+        assert http.post(f"{good}/promote").status_code == 409
+        assert http.post(f"{good}/cancel").status_code == 409
+
+        worse = submit(site, epochs="1", learning_rate="1e-9", dev=("dev.csv", table(50)))
+        again = submit(site, model=record["id"], deploy="mine", epochs="1", learning_rate="1e-9")
+        assert http.delete(good).status_code == 409  # that job starts from it
+        verdict = finished(site, worse)["promotion"]
+        assert not verdict["promoted"]
+        assert "50 dev examples" in verdict["reason"]
+        assert "against 100.00 for version 1 of mine" in verdict["reason"]
+        assert finished(site, again)["promotion"]["version"] == 2  # as good is good enough
+
+    assert http.post(f"{worse}/promote").json()["promotion"]["version"] == 3
+    assert http.post(f"{worse}/promote").status_code == 409
+    assert label_of(site, "mine", "in the water")[1] == 3
+    assert http.delete(good).is_success
+    assert http.get(good).status_code == 404
+    assert label_of(site, "mine:1", "in the water") == ("sea", 1)
+
+
+def test_a_killed_workers_job_resumes_and_publishes_once(site):
+    job = submit(site, deploy="sturdy", epochs="150", learning_rate="0.001")
+    state = site.root / ".jobs" / job.rpartition("/")[2] / "checkpoint/run-state.pt"
+    with site.worker():
+        wait_until(state.exists, "a checkpoint", 120)
+    assert site.http.get(job).json()["status"] == "running"
+    with site.worker(), site.worker():
+        record = finished(site, job)
+    assert "Resuming after step" in site.http.get(f"{job}/log").text
+    assert len(record["dev_scores"]) == 150
+    assert Repository(site.root).versions("sturdy") == [1]
+
+    # As if it had been killed between publishing and saying so.
+    stored = JobStore(site.root).find(record["id"])
+    with stored.editing() as editable:
+        editable.status, editable.promotion = "running", None
+    conclude(stored, [], JobReporter(stored))
+    assert site.http.get(job).json()["promotion"]["version"] == 1
+    assert Repository(site.root).versions("sturdy") == [1]
+
+
+def test_waiting_jobs_outlast_redis_and_the_server(site):
+    before = submit(site, deploy="patient", epochs="1")
+    with site.worker() as worker:
+        wait_until(lambda: site.http.get(before).json()["status"] == "running", "the first job", 60)
+        waiting = submit(site, model="tiny/absent")
+        site.stop_redis()
+        without_redis = submit(site, deploy="unwanted")
+        assert post(site).status_code == 429
+        assert site.http.post(f"{without_redis}/cancel").json()["status"] == "cancelled"
+        finished(site, before)
+        assert site.http.get(waiting).json()["status"] == "queued"
+        site.start_redis()
+        site.start_server()
+        assert "could not be downloaded" in finished(site, waiting, "failed")["error"]
+        assert worker.poll() is None
+    assert "unwanted" not in Repository(site.root).names()
+
+
+def test_a_running_job_is_handed_back_on_sigterm_and_can_be_cancelled(site):
+    job = submit(site, deploy="endless", epochs="1000", batch_size="1")
+
+    def steps_done():
+        progress = site.http.get(job).json()["progress"]
+        return progress["done"] if progress["stage"] == "Training" else 0
+
+    with site.worker() as worker:
+        wait_until(steps_done, "training", 120)
+        assert site.http.delete(job).status_code == 409
+        worker.terminate()
+        assert worker.wait(60) == 0
+    assert site.http.get(job).json()["status"] == "queued"
+    assert "Stopped after step" in site.http.get(f"{job}/log").text
+
+    with site.worker() as worker:
+        wait_until(lambda: "Running" in worker.output(), "the job to be taken", 60)
+        wait_until(psutil.Process(worker.pid).children, "its process", 60)
+        assert site.http.post(f"{job}/cancel").json()["status"] == "cancelled"
+        wait_until(lambda: site.http.delete(job).is_success, "it to stop", 60)
+        assert not psutil.Process(worker.pid).children()
+
+        doomed, killed = submit(site, deploy="endless"), set()
+
+        def has_failed():
+            for child in set(psutil.Process(worker.pid).children()) - killed:
+                child.send_signal(signal.SIGKILL)
+                killed.add(child)
+            return site.http.get(doomed).json()["status"] == "failed"
+
+        wait_until(has_failed, "the worker to give up", 60)
+        assert (len(killed), "died 3 times" in site.http.get(doomed).json()["error"]) == (3, True)
+    assert "endless" not in Repository(site.root).names()
+
+
+@pytest.mark.parametrize(
+    ("fields", "phrase"),
+    [
+        ({"content": b"text,label\na,x\nb,y,z,z\n"}, "train.csv, line 3"),
+        ({"content": b"text,label\na,x\nb,x\n"}, "fewer than two labels"),
+        ({"content": b""}, "holds no examples"),
+        ({"dev": ("d.csv", b"text,label\na,air\n")}, "dev.csv, line 2: 'air' is not one of"),
+        ({"task": "generation"}, "train.csv"),
+        ({"task": "features"}, "bad field task"),
+        ({"task": ""}, "'task' is missing"),
+        ({"epochs": "0"}, "epochs"),
+        ({"learning_rate": "nan"}, "learning_rate"),
+        ({"output": "/tmp"}, "unknown field 'output'"),
+        ({"encoding": "nonsense"}, "nonsense"),
+        ({"deploy": "../outside"}, "cannot name a model"),
+        ({"deploy": ".jobs"}, "cannot name a model"),
+        *(({"model": x}, "never taken") for x in ("/etc", "../x", "~/x", "./x", "a/b/c", "a/..")),
+        ({"model": "tests/data"}, "choose from 'tiny/base'"),
+        ({"model": "ft-000000000000"}, "there is no job"),
+    ],
+)
+def test_a_bad_upload_is_refused_at_once_and_leaves_nothing(site, fields, phrase):
+    before = set((site.root / ".jobs").iterdir())
+    reply = post(site, **fields)
+    assert (reply.status_code, phrase in reply.json()["error"]) == (422, True), reply.text
+    assert str(site.root) not in reply.text
+    assert set((site.root / ".jobs").iterdir()) == before
+
+
+def test_the_limit_on_uploads_and_the_shape_of_the_form(site):
+    assert "fewer than two" in post(site, b"text,label\n" + b"%s,x\n" % (b"a" * 999) * 4500).text
+    assert post(site, bytes(5 << 20)).status_code == 413
+    form = {"Content-Type": "multipart/form-data; boundary=b"}
+    start = b'--b\r\nContent-Disposition: form-data; name="train"; filename="a"\r\n\r\n'
+    chunked = iter([start, *[bytes(1 << 20)] * 5])
+    assert site.http.post("/fine-tunes", content=chunked, headers=form).status_code == 413
+    assert site.http.post("/fine-tunes", content=b"nonsense", headers=form).status_code == 400
+    assert site.http.post("/fine-tunes", json={}).status_code == 400
+
+
+def test_every_route_needs_the_admin_key(site):
+    from maskwell.service.jobs.routes import JOB_ROUTES
+
+    for method, path, _ in JOB_ROUTES:
+        path = path.format(id="ft-000000000000")
+        reply = site.http.request(method, path, headers={"Authorization": "Bearer user-key"})
+        assert (reply.status_code, "admin key" in reply.text) == (401, True)
+    assert site.http.get("/fine-tunes/%2E%2E/log").status_code == 404
+
+
+def test_starting_without_redis_or_a_key_says_what_to_do(tmp_path):
+    nowhere = f"--redis=redis://127.0.0.1:{free_port()}"
+    serve = ["serve", "--fine-tuning", "--port", free_port()]
+    assert_refused(run(*serve, cwd=tmp_path), "redis-server", "make platform")
+    assert_refused(run(*serve, nowhere, cwd=tmp_path), "--admin-key")
+    assert_refused(run(*serve, nowhere, "--admin-key=k", cwd=tmp_path), "redis-server")
+    assert_refused(run("worker", cwd=tmp_path), "redis-server")
+
+
+@pytest.fixture
+def exported(checkpoints, tmp_path):
+    """A running job, from the frozen record, whose classifier has been exported."""
+    folder = tmp_path / ".jobs/ft-0123456789ab"
+    folder.mkdir(parents=True)
+    shutil.copy(ROOT / "tests/data/job-1.json", folder / "job.json")
+    shutil.copy(ROOT / "tests/data/job-progress-1.json", folder / "progress.json")
+    export(checkpoints / "classification", folder / "export", "tickets", precision="fp32")
+    return JobStore(tmp_path).find(folder.name)
+
+
+def test_records_of_format_1_open_whole(exported):
+    """These files are frozen. If this fails, write a migration."""
+    for name, read in [("job-1", exported.read), ("job-progress-1", exported.read_progress)]:
+        stored = json.loads((ROOT / f"tests/data/{name}.json").read_text())
+        assert read().model_dump(mode="json", exclude_unset=True) == stored
+
+
+@pytest.mark.parametrize(
+    ("live", "labels", "phrase"),
+    [
+        ("ner", None, "version 1 of tickets is for ner"),
+        ("classification", ["x", "y", "z"], "none of the job's labels"),
+        ("classification", ["BAD", "Fine", "GOOD"], "is 33.33, against 33.33"),
+    ],
+)
+def test_the_live_version_is_compared_only_where_that_means_something(
+    exported, checkpoints, tmp_path, live, labels, phrase
+):
+    export(checkpoints / live, tmp_path, "tickets", precision="fp32")
+    if labels:
+        manifest = json.loads((path := tmp_path / "tickets/1/manifest.json").read_text())
+        manifest["settings"]["labels"] = labels
+        path.write_text(json.dumps(manifest))
+    with exported.editing() as record:
+        record.status = "running"
+    dev = [Example("A text.", label) for label in ("bad", "fine", "good")]
+    conclude(exported, dev, JobReporter(exported))
+    verdict = exported.read().promotion
+    assert (phrase in verdict.reason, verdict.promoted) == (True, "33.33" in phrase), verdict
+    assert Repository(tmp_path).versions("tickets") == [1, 2][: 1 + verdict.promoted]

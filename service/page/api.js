@@ -32,7 +32,7 @@ export const modelPath = (name, version) =>
 
 export const jobPath = (id) => `fine-tunes/${encodeURIComponent(id)}`;
 
-/** The response, if it is a success. `json` is a body to encode, and `body` one to send as it is. */
+/** The response, if it is a success. `json` is a body to encode; `body` is sent as it is. */
 export async function send(path, { json, ...options } = {}) {
   const headers = key ? { Authorization: `Bearer ${key}` } : {};
   if (json !== undefined) {

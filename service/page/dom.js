@@ -2,7 +2,7 @@
 
 export const byId = (id) => document.getElementById(id);
 
-/** Attributes named `onEVENT` are listeners. Attributes and children that are absent are skipped. */
+/** Attributes named `onEVENT` are listeners. Absent attributes and children are skipped. */
 export const element = (tag, attributes, ...children) =>
   fill(document.createElement(tag), attributes, children);
 

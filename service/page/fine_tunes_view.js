@@ -3,7 +3,7 @@
 import { explainForAdmin, fetchJson, jobPath } from "./api.js";
 import { byId, element, redraw, setText } from "./dom.js";
 import { dotted, moment } from "./format.js";
-import { closeJob, isActive, onJobChange, showJob } from "./job_panel.js";
+import { closeJob, controlPolling, isActive, showJob } from "./job_panel.js";
 import { Poller } from "./poller.js";
 import { offerChoices } from "./upload_form.js";
 import { badge } from "./widgets.js";
@@ -69,4 +69,7 @@ function jobList(entries) {
   });
 }
 
-onJobChange(() => byId("fine-tunes-view").hidden || poller.restart());
+controlPolling({
+  pause: () => poller.stop(),
+  resume: () => byId("fine-tunes-view").hidden || poller.restart(),
+});

@@ -4,11 +4,11 @@ export const percent = (share) => `${(100 * share).toFixed(1)}%`;
 
 export const significant = (value, digits = 4) => String(Number(value.toPrecision(digits)));
 
-export const score = (value) => (Number.isInteger(value) ? String(value) : value.toFixed(2));
+export const score = (name, value) => value.toFixed(name === "examples" ? 0 : 2);
 
 export const scoreList = (scores) =>
   Object.entries(scores)
-    .map(([name, value]) => `${name} ${score(value)}`)
+    .map(([name, value]) => `${name} ${score(name, value)}`)
     .join(", ");
 
 export const moment = (iso) =>

@@ -7,14 +7,14 @@ import { lossCurve } from "./loss_curve.js";
 import { badge, facts, notice, table } from "./widgets.js";
 
 let shown = null;
-let refresh = () => {};
+let polling = null;
 let isActing = false;
 
 export const isActive = (job) => job.status === "queued" || job.status === "running";
 
-/** `listener` is to fetch the job again and show it. */
-export function onJobChange(listener) {
-  refresh = listener;
+/** `controls.pause()` stops the polling that calls `showJob`, and `resume()` polls at once. */
+export function controlPolling(controls) {
+  polling = controls;
 }
 
 export function closeJob() {
@@ -52,7 +52,8 @@ function showActions(job) {
     if (!isOffered && document.activeElement === byId(id)) byId("job-title").focus();
     byId(id).hidden = !isOffered;
   }
-  byId("try-job").href = `#try/${job.deploy}`;
+  const version = job.promotion?.version; // pinned, as a later version may be live by now
+  byId("try-job").href = `#try/${job.deploy}${version ? `:${version}` : ""}`;
 }
 
 function showProgress(job) {
@@ -68,9 +69,9 @@ function showProgress(job) {
 function outcome([error, promotion]) {
   if (error) return notice(error, "bad");
   if (!promotion) return null;
-  return promotion.promoted
-    ? notice(`Promoted as version ${promotion.version}: ${promotion.reason}`, "good")
-    : notice(`Not promoted: ${promotion.reason}`, "warning");
+  const { promoted, version, reason } = promotion;
+  if (!promoted) return notice(`Not promoted: ${reason}`, "warning");
+  return notice(`Went live${version ? ` as version ${version}` : ""}: ${reason}`, "good");
 }
 
 function factsOf(job) {
@@ -90,8 +91,11 @@ function scoreTable([epochs, exported]) {
   const stages = epochs.map((scores, index) => [`Epoch ${index + 1}`, scores]);
   if (Object.keys(exported).length) stages.push(["Export", exported]);
   const names = [...new Set(stages.flatMap(([, scores]) => Object.keys(scores)))];
-  const cell = (value) => (typeof value === "number" ? score(value) : "–");
-  const rows = stages.map(([stage, scores]) => [stage, ...names.map((name) => cell(scores[name]))]);
+  const cell = (name, value) => (typeof value === "number" ? score(name, value) : "–");
+  const rows = stages.map(([stage, scores]) => [
+    stage,
+    ...names.map((name) => cell(name, scores[name])),
+  ]);
   return rows.length > 0 && table("Scores on dev", ["After", ...names], rows);
 }
 
@@ -113,19 +117,18 @@ async function showReport(job, signal) {
 async function act(change) {
   if (isActing) return;
   isActing = true;
+  polling.pause(); // it could ask for what is being deleted
   setText(byId("job-action-error"), "");
   try {
     await change(jobPath(shown.id));
   } catch (error) {
     setText(byId("job-action-error"), explainForAdmin(error));
   }
+  await polling.resume();
   isActing = false;
 }
 
-async function post(path) {
-  await fetchJson(path, { method: "POST" });
-  await refresh();
-}
+const post = (path) => fetchJson(path, { method: "POST" });
 
 async function remove(path) {
   if (!confirm(`Delete this fine-tune of ${shown.deploy}, with its files and log?`)) return;
@@ -137,5 +140,5 @@ byId("cancel-job").addEventListener("click", () => act((path) => post(`${path}/c
 byId("promote-job").addEventListener("click", () => act((path) => post(`${path}/promote`)));
 byId("delete-job").addEventListener("click", () => act(remove));
 for (const details of [byId("log-details"), byId("report-details")]) {
-  details.addEventListener("toggle", () => details.open && refresh());
+  details.addEventListener("toggle", () => details.open && polling.resume());
 }

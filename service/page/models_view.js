@@ -40,7 +40,7 @@ async function refresh(signal) {
     }
     cards.push(card);
   }
-  const problem = refusal ? `Versions are hidden. ${explainForAdmin(refusal)}` : "";
+  const problem = refusal ? `Versions are hidden: ${explainForAdmin(refusal)}` : "";
   setText(byId("models-problem"), names.length ? problem : "There are no models yet.");
   redraw(byId("model-cards"), cards, () => cards.map(modelCard));
   return POLL_MS;
@@ -145,6 +145,7 @@ function remove(name, version) {
 async function act(name, change) {
   if (isActing) return;
   isActing = true;
+  poller.stop(); // it could ask for what is being deleted
   let [outcome, problem] = ["", ""];
   try {
     outcome = await change();

@@ -53,7 +53,7 @@ async function refresh(signal) {
     return name && !problem ? AWAITED_POLL_MS : POLL_MS;
   }
   const { version } = wanted;
-  if (!current) present(live); // so that there is a form even if that version is missing
+  if (current?.model.name !== name) present(live); // a form, even if that version is missing
   present(version ? await fetchJson(modelPath(name, version), { signal }) : live);
   setText(byId("try-problem"), "");
   return POLL_MS;

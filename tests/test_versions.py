@@ -253,9 +253,9 @@ def test_the_routes_of_versions_need_the_admin_key(root):
         assert http.post("mine", json={"inputs": TEXT}).headers["X-Model-Version"] == "2"
         assert http.post("mine/rollback", json={"version": "3"}).status_code == 422
         assert http.post("mine/rollback", json={"version": 9}).status_code == 404
-        assert http.delete("mine:2").status_code == 409
+        assert http.delete("/mine:2").status_code == 409
         assert http.delete("%2E%2E").status_code == 422
-        assert http.delete("mine:3").is_success
+        assert http.delete("/mine:3").is_success
         assert http.delete("mine").is_success
         assert (ask(server, "mine").status_code, list(root.iterdir())) == (404, [])
 

@@ -17,7 +17,7 @@ serve: setup  ## Export three public models and serve them; ARGS="--port 8000" a
 	$(BIN)/maskwell serve $(MODELS) $(ARGS)
 
 platform: setup  ## Start Redis, a fine-tuning worker and the server; ARGS go to the server
-	PATH="$(abspath $(BIN)):$$PATH" docs/deploy/platform.sh $(ARGS)
+	PATH="$(abspath $(BIN)):$$PATH" exec docs/deploy/platform.sh $(ARGS)
 
 test: setup  ## Run the tests
 	$(BIN)/pytest $(ARGS)

@@ -61,7 +61,7 @@ def remove(
     from ..runtime.repository import Repository, split_version
 
     store, (model, version) = Repository(repository), split_version(name)
-    store.find(model, version)
+    store.find(model, version or next(iter(store.versions(model)), None))
     what = f"version {version} of {model}" if version else f"{model} with all its versions"
     if not yes and sys.stdin.isatty():
         typer.confirm(f"Delete {what}?", abort=True, err=True)

@@ -110,7 +110,8 @@ def describe_versions(repository: Repository, name: str) -> list[dict[str, Any]]
 
 @contextmanager
 def _changing(repository: Repository, name: str) -> Iterator[None]:
-    repository.find(name)
+    if not repository.versions(name):
+        repository.find(name)  # raises, and lists the names
     with locked(repository.root):
         if name not in repository.names():
             raise UnknownModelError(f"{name} is not a model that Maskwell wrote; it is left alone")

@@ -9,6 +9,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from ..runtime.errors import ConflictError, ModelError
 from ..runtime.repository import Repository, split_version
 from ..runtime.versions import describe_versions, remove, roll_back
 from ..tasks.validation import Parameters
@@ -32,6 +33,13 @@ def admin_route(method: str, path: str, action: Action, handlers: Callable[[], H
             handlers().keys.check_admin(request.headers.get("authorization"))
             answer = await action(request, handlers())
             return answer if isinstance(answer, Response) else json_response(answer)
+        except OSError as error:
+            return error_response(
+                ModelError(
+                    f"the repository cannot be changed or read ({error.strerror}); check that it "
+                    "is writable, and has free space"
+                )
+            )
         except Exception as error:
             return error_response(error)
 
@@ -60,6 +68,8 @@ async def _roll_back(request: Request, handlers: Handlers) -> dict[str, Any]:
 
 async def _remove(request: Request, handlers: Handlers) -> dict[str, Any]:
     name, version = split_version(request.path_params["name"])
+    if (serving := handlers.catalog.live.get(name)) and serving.version == version:
+        raise ConflictError(f"version {version} of {name} is serving; roll back to another first")
     await asyncio.to_thread(remove, Repository(handlers.settings.repository), name, version)
     log("removed", model=name, version=version)
     await handlers.catalog.refresh()

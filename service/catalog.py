@@ -7,6 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 from ..runtime.errors import ModelError, OverloadedError, UnknownModelError
@@ -41,6 +42,7 @@ class Catalog:
     def __init__(self, settings: ServerSettings) -> None:
         self.live: dict[str, Served] = {}
         self._pinned: dict[tuple[str, int], Served] = {}
+        self._pinning: dict[str, asyncio.Task[None]] = {}
         self._leaving: set[Served] = set()  # until their last request ends
         self._faults: dict[tuple[str, int], _Fault] = {}  # version 0 is the model's own folder
         self._listings: dict[str, _Listing] = {}
@@ -67,7 +69,10 @@ class Catalog:
         while not (model := self._loaded(name, version)):
             if version is None or name not in self._listings:
                 raise self._missing(name)
-            await asyncio.shield(self._pin(name, version))  # a load cannot be stopped halfway
+            if not (loading := self._pinning.get(wanted)):
+                loading = self._pinning[wanted] = asyncio.create_task(self._pin(name, version))
+                loading.add_done_callback(partial(self._end_pinning, wanted))
+            await asyncio.shield(loading)  # a load cannot be stopped halfway
         if version is not None:
             model.pinned_at = time.monotonic()
         call = current_call()
@@ -130,13 +135,16 @@ class Catalog:
                 with suppress(ModelError):
                     model = await self._open(name, version, stamp)
             if not model:
+                if current and current.version == version and not current.pipeline.problem:
+                    return  # its files are being rewritten, and what was loaded still works
                 continue
             problem, is_refused = model.pipeline.problem, model.pipeline.is_refused
             if problem and is_refused:
                 self._note_fault(name, version, stamp, problem)
             elif not problem:
                 self._faults.pop((name, version), None)
-            if model is not current and (not problem or not current):
+            # At the start, a model that Triton lacks is listed, and keeps the server unready.
+            if model is not current and not (problem and (current or self._watching)):
                 self._switch_to(model)
             elif model is not current and model is not self._pinned.get((name, version)):
                 self._retire(model)
@@ -179,10 +187,18 @@ class Catalog:
             self._pinned[name, version] = model
             self._faults.pop((name, version), None)
 
+    def _end_pinning(self, wanted: str, loading: asyncio.Task[None]) -> None:
+        del self._pinning[wanted]
+        if not loading.cancelled():
+            loading.exception()  # all its callers may have left, and asyncio would log it
+
     async def _open(self, name: str, version: int, stamp: Stamp) -> Served:
         fault = self._faults.get((name, version))
         if fault and fault.stamp == stamp and time.monotonic() < fault.retry_at:
-            raise ModelError(fault.problem)
+            current = self.live.get(name)
+            # If Triton has dropped the live version, it may have been restarted for this one.
+            if not (current and current.pipeline.is_refused and version > current.version):
+                raise ModelError(fault.problem)
         try:
             return await self._on_loader(open_version, self._settings, name, version, stamp)
         except Exception as error:

@@ -15,6 +15,7 @@ import pytest
 from maskwell.cli.jobs.judging import conclude
 from maskwell.cli.jobs.reporting import JobReporter
 from maskwell.runtime.repository import Repository
+from maskwell.service.jobs.routes import JOB_ROUTES
 from maskwell.service.jobs.store import JobStore
 from maskwell.tasks.base import Example
 
@@ -149,6 +150,7 @@ def test_a_killed_workers_job_resumes_and_publishes_once(site):
     stored = JobStore(site.root).find(record["id"])
     with stored.editing() as editable:
         editable.status, editable.promotion = "running", None
+    assert site.http.post(f"{job}/cancel").status_code == 409
     conclude(stored, [], JobReporter(stored))
     assert site.http.get(job).json()["promotion"]["version"] == 1
     assert Repository(site.root).versions("sturdy") == [1]
@@ -248,8 +250,6 @@ def test_the_limit_on_uploads_and_the_shape_of_the_form(site):
 
 
 def test_every_route_needs_the_admin_key(site):
-    from maskwell.service.jobs.routes import JOB_ROUTES
-
     for method, path, _ in JOB_ROUTES:
         path = path.format(id="ft-000000000000")
         reply = site.http.request(method, path, headers={"Authorization": "Bearer user-key"})
@@ -300,10 +300,11 @@ def test_the_live_version_is_compared_only_where_that_means_something(
         manifest = json.loads((path := tmp_path / "tickets/1/manifest.json").read_text())
         manifest["settings"]["labels"] = labels
         path.write_text(json.dumps(manifest))
+    (tmp_path / "tickets/2").mkdir()  # broken, so version 1 serves
     with exported.editing() as record:
         record.status = "running"
     dev = [Example("A text.", label) for label in ("bad", "fine", "good")]
     conclude(exported, dev, JobReporter(exported))
     verdict = exported.read().promotion
     assert (phrase in verdict.reason, verdict.promoted) == (True, "33.33" in phrase), verdict
-    assert Repository(tmp_path).versions("tickets") == [1, 2][: 1 + verdict.promoted]
+    assert Repository(tmp_path).versions("tickets") == [1, 2, 3][: 2 + verdict.promoted]

@@ -221,6 +221,13 @@ def test_a_broken_version_is_reported_until_it_is_mended(server, repository):
         (server.root / "frail/2/mended").replace(server.root / "frail/2/model.onnx")
     assert ask(server, "frail").json() == expected(server.root, "frail", 2)
 
+    # Neither damage to what is loaded, nor a new model that is broken, disturbs the rest.
+    (server.root / "frail/2/tokenizer.json").unlink()
+    add(repository / "ner", server.root, "stillborn", damage="model.onnx")
+    wait_until(lambda: len(logged(server, "version_broken", model="stillborn")) >= 2, "both", 60)
+    assert ask(server, "frail").headers["X-Model-Version"] == "2"
+    assert (ask(server, "stillborn").status_code, stack.is_ready(server.url)) == (503, True)
+
 
 def test_a_caller_can_pin_a_version_on_every_route(server, repository):
     for task in ("classification", "ner"):

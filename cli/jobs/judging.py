@@ -5,10 +5,11 @@ from contextlib import suppress
 from functools import partial
 from typing import cast
 
-from ...runtime import Predictor, load
+from ...runtime import ModelError, Predictor, load
 from ...runtime.evaluation import score_examples
+from ...runtime.manifest import read_manifest
 from ...runtime.repository import Repository
-from ...service.jobs.promotion import is_published, promote
+from ...service.jobs.promotion import promote
 from ...service.jobs.record import JobRecord, Promotion
 from ...service.jobs.store import Job
 from ...tasks.base import Example, Scores
@@ -27,11 +28,11 @@ def conclude(job: Job, dev: Sequence[Example], reporter: JobReporter) -> None:
     while True:
         record = job.read()
         live = _live_version(job.repository, record.deploy)
-        if is_published(job, record):
+        if job.is_published(record):
             scores, verdict = record.scores, Promotion(promoted=True, reason="it passed the checks")
         else:
             reporter.begin("Comparing")
-            scores, verdict = _judge(job, record, live, dev, reporter)
+            scores, verdict = _judge(job, record, dev, reporter)
             with job.editing() as record:  # in case we are killed just after publishing
                 record.scores = scores
         with suppress(_OvertakenError), job.editing() as record:
@@ -47,15 +48,15 @@ def conclude(job: Job, dev: Sequence[Example], reporter: JobReporter) -> None:
 
 
 def _judge(
-    job: Job, record: JobRecord, live: int | None, dev: Sequence[Example], reporter: JobReporter
+    job: Job, record: JobRecord, dev: Sequence[Example], reporter: JobReporter
 ) -> tuple[Scores, Promotion]:
     with load(record.deploy, job.export) as candidate:
         name, scores = candidate.pipeline.task.main_score, candidate.manifest.scores
-        if live is None:
+        if not job.repository.versions(record.deploy):
             return scores, Promotion(promoted=True, reason=f"{record.deploy} had no live version")
-        title = f"version {live} of {record.deploy}"
         try:
-            with load(record.deploy, job.repository.root, version=live) as current:
+            with _load_serving(job.repository, record.deploy) as current:
+                title = f"version {current.version} of {record.deploy}"
                 if current.task != record.task:
                     reason = f"{title} is for {current.task}, and this model for {record.task}"
                     return scores, Promotion(promoted=False, reason=reason)
@@ -63,13 +64,28 @@ def _judge(
                 scores = score_examples(candidate.pipeline, dev, reporter)
                 to_beat = _score_live(current, dev, reporter)[name]
         except MaskwellError as error:
-            reason = f"{title} could not be scored for comparison: {job.plain(error)}"
+            reason = f"the live version could not be scored for comparison: {job.plain(error)}"
             return scores, Promotion(promoted=False, reason=reason)
     reason = (
-        f"its {name} on the {len(dev):,} dev examples is {scores[name]:.2f}, against "
-        f"{to_beat:.2f} for {title}"
+        f"its {name} on the {scores.pop('examples'):,} dev examples is {scores[name]:.2f}, "
+        f"against {to_beat:.2f} for {title}"
     )
     return scores, Promotion(promoted=scores[name] >= to_beat, reason=reason)
+
+
+def _load_serving(repository: Repository, name: str) -> Predictor:
+    """As a server does, pass over a version whose files are broken."""
+    *newer, oldest = repository.standing(name)
+    for version in newer:
+        try:
+            return load(name, repository.root, version=version)
+        except ModelError:
+            with suppress(ModelError):
+                if read_manifest(repository.find(name, version)).target != "cpu":
+                    break  # it may well run on the server
+    else:
+        version = oldest
+    return load(name, repository.root, version=version)
 
 
 def _score_live(model: Predictor, dev: Sequence[Example], reporter: JobReporter) -> Scores:

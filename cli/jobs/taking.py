@@ -20,6 +20,7 @@ from ..console import ConsoleProgress
 
 _LOOK_AT_DISK_EVERY_S = 2
 _WATCH_EVERY_S = 0.2
+_DISK_RETRY_S = 10
 _MOST_CRASHES = 3
 
 
@@ -29,8 +30,13 @@ def take_jobs(queue: rq.Queue, store: JobStore, save_every_s: float) -> None:
 
     class Entry(rq.job.Job):
         def _execute(self) -> None:
-            with suppress(MaskwellError):  # it has been deleted
+            try:
                 _run(store.find(str(self.args[0])), save_every_s, stopping, progress)
+            except MaskwellError as error:  # it has been deleted
+                progress.note(str(error))
+            except OSError as error:
+                progress.note(f"A job cannot be run ({error}); check the disk and its permissions")
+                stopping.wait(_DISK_RETRY_S)
 
     class Worker(rq.SimpleWorker):
         def request_stop(self, *_: Any) -> None:

@@ -1,11 +1,17 @@
 #!/usr/bin/env bash
 # Start Redis, a fine-tuning worker and the server, and stop them together: platform.sh [OPTION...]
-# The options go to `maskwell serve`. Choose the repository with MASKWELL_REPOSITORY.
+# The options go to `maskwell serve`.
 set -euo pipefail
 if ! command -v redis-server >/dev/null; then
   echo "Redis is not installed; on Debian or Ubuntu, run: sudo apt-get install redis-server" >&2
   exit 2
 fi
+previous=
+for option in "$@"; do # the worker needs the server's repository
+  [ "$previous" != --repository ] || export MASKWELL_REPOSITORY=$option
+  [[ $option != --repository=* ]] || export MASKWELL_REPOSITORY=${option#*=}
+  previous=$option
+done
 home=$(mktemp -d)
 trap 'kill $(jobs -p) 2>/dev/null; wait; rm -rf "$home"' EXIT
 trap 'exit 130' INT TERM

@@ -10,16 +10,11 @@ from .record import JobRecord, Promotion
 from .store import Job
 
 
-def is_published(job: Job, record: JobRecord) -> bool:
-    """Publishing is one rename out of the job's folder, so no kill can make it happen twice."""
-    return job.export.is_dir() and not (job.export / record.deploy / "1").exists()
-
-
 def promote(
     job: Job, record: JobRecord, reason: str, check: Callable[[], None] = lambda: None
 ) -> None:
     """Call it while editing the record."""
-    if is_published(job, record):  # by a process that was killed before it could say so
+    if job.is_published(record):  # by a process that was killed before it could say so
         version = _published_version(job, record.deploy)
     else:
         staged = job.export / record.deploy

@@ -14,7 +14,7 @@ from ...runtime.errors import UnknownModelError
 from ...tasks.errors import MaskwellError
 from ..admin_routes import Action
 from ..calls import log
-from ..errors import DeadlineError, RoutesOffError, json_response
+from ..errors import RoutesOffError, json_response
 from ..handlers import Handlers
 from .promotion import promote_by_hand
 from .store import Job, JobStore
@@ -37,13 +37,7 @@ def _job(request: Request, handlers: Handlers) -> Job:
 
 async def _create(request: Request, handlers: Handlers) -> Response:
     store, settings = _store(handlers), handlers.settings
-    try:
-        async with asyncio.timeout(settings.timeout_s):
-            job = await submit(request, store, settings)
-    except TimeoutError:
-        raise DeadlineError(
-            f"the upload was not received and read within {settings.timeout_s:g} s; send less"
-        ) from None
+    job = await submit(request, store, settings)
     log("job_accepted", job=job.id)
     accepted = job.describe()
     await asyncio.to_thread(_wake_a_worker, str(settings.redis), store, job.id)

@@ -56,7 +56,11 @@ class Job:
     @contextmanager
     def editing(self) -> Iterator[JobRecord]:
         """Nobody else changes the record meanwhile. It is saved unless the block raises."""
-        with locked(self.folder):
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(locked(self.folder))
+            except FileNotFoundError:
+                raise _unknown(self.id) from None
             yield (record := self.read())
             self.write(record)
 
@@ -84,6 +88,10 @@ class Job:
     def upload(self, record: JobRecord, part: Any) -> Path | None:
         return self.folder / record.files[part].stored_as if part in record.files else None
 
+    def is_published(self, record: JobRecord) -> bool:
+        """Publishing is one rename out of this folder, so no kill can make it happen twice."""
+        return self.export.is_dir() and not (self.export / record.deploy / "1").exists()
+
     def plain(self, message: object) -> str:
         """A message that names the job's files, without the server's folders."""
         return str(message).replace(f"{self.folder}/", "")
@@ -102,6 +110,8 @@ class Job:
     def cancel(self) -> None:
         """Its worker sees this within a second."""
         with self.editing() as record:
+            if not record.is_finished and self.is_published(record):
+                raise ConflictError(f"{self.id} is live already; roll {record.deploy} back")
             if not record.is_finished:
                 record.finish("cancelled")
             elif record.status != "cancelled":

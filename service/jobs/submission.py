@@ -4,6 +4,7 @@ import asyncio
 import re
 import shutil
 from collections.abc import Sequence
+from contextlib import AsyncExitStack, ExitStack
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -18,7 +19,7 @@ from ...runtime.errors import ModelError
 from ...runtime.repository import check_name
 from ...runtime.versions import check_is_ours
 from ...tasks.errors import InputError, LimitError, explain, quote, quote_all
-from ..errors import MalformedRequestError
+from ..errors import DeadlineError, MalformedRequestError
 from ..settings import ServerSettings
 from .checking import check_files
 from .record import JobRecord, JobSettings, Upload
@@ -35,22 +36,25 @@ _EXAMPLE = "as in: curl -F task=classification -F model=HUB_ID -F deploy=NAME -F
 
 async def submit(request: Request, store: JobStore, settings: ServerSettings) -> Job:
     await asyncio.to_thread(store.check_room, settings.max_waiting_jobs)
-    form = await _read_form(request, settings.max_upload_bytes)
-    try:
-        fields = _given_fields(form)
-        uploads = {part: fields.pop(part) for part in _FILES if part in fields}
-        record = _record(fields, uploads)
-        _check_base(record.model, store, settings.allowed_bases)
-        with store.drafting() as draft:
-            try:
-                check_is_ours(draft.repository, record.deploy)
-            except ModelError as error:
-                raise InputError(error) from None
-            await asyncio.to_thread(_save, draft, record, uploads)
-            record.notes = await check_files(draft)
-            return await asyncio.to_thread(store.accept, draft, record, settings.max_waiting_jobs)
-    finally:
-        await form.close()
+    async with AsyncExitStack() as stack:
+        try:
+            async with asyncio.timeout(settings.timeout_s):
+                form = await _read_form(request, settings.max_upload_bytes)
+                stack.push_async_callback(form.close)
+                fields = _given_fields(form)
+                uploads = {part: fields.pop(part) for part in _FILES if part in fields}
+                record = _record(fields, uploads)
+                _check_base(record.model, store, settings.allowed_bases)
+                drafts = ExitStack()  # on threads, as a draft waits for a lock and is deleted
+                stack.push_async_callback(asyncio.to_thread, drafts.close)
+                draft = await asyncio.to_thread(drafts.enter_context, store.drafting())
+                await asyncio.to_thread(_save, draft, record, uploads)
+                record.notes = await check_files(draft)
+        except TimeoutError:
+            raise DeadlineError(
+                f"the upload was not received and read within {settings.timeout_s:g} s; send less"
+            ) from None
+        return await asyncio.to_thread(store.accept, draft, record, settings.max_waiting_jobs)
 
 
 async def _read_form(request: Request, most_bytes: int) -> FormData:
@@ -137,6 +141,10 @@ def _check_base(model: str, store: JobStore, allowed: Sequence[str]) -> None:
 
 
 def _save(draft: Job, record: JobRecord, uploads: dict[Any, UploadFile]) -> None:
+    try:
+        check_is_ours(draft.repository, record.deploy)
+    except ModelError as error:
+        raise InputError(error) from None
     for part, upload in uploads.items():
         with (draft.folder / record.files[part].stored_as).open("wb") as file:
             shutil.copyfileobj(upload.file, file)

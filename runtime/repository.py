@@ -60,7 +60,7 @@ class Repository:
         path = self.root / check_name(name) / HISTORY_FILE
         try:
             return History.model_validate_json(path.read_bytes())
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             return History()
         except ValidationError as error:
             raise ModelError(

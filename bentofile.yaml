@@ -15,6 +15,7 @@ include:
   - "model_repository/"
 exclude:
   - "__pycache__/"
+  - "*.so"  # the image compiles its own
   - ".jobs/"  # uploaded files and checkpoints
 envs:
   - name: BENTOML_DO_NOT_TRACK

@@ -1,64 +1,133 @@
-"""Predictor.predict against other runtimes, interleaved in one run, with scores beside speed."""
+"""Predictor.predict against other runtimes, interleaved in one run, with scores beside speed.
 
+Each peer first gets its best thread layout and batch size, chosen on the inputs that are timed.
+"""
+
+import json
+import os
 import tempfile
 import time
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from statistics import median
+from typing import Any
+from unittest.mock import patch
 
 from maskwell.runtime import load
+from maskwell.runtime.cpu import usable_cores
+from maskwell.runtime.layout import GRAPH_FILE
+from maskwell.runtime.repository import Repository
 
 from .common import argument_parser, describe_machine, log, print_table, sample_examples
-from .peers import build_peers
+from .peak import measure_peak, operations
+from .peers import Engines, Predict
 
-_WARM_UP_INPUTS = 32
+_CALIBRATION_INPUTS = 100
+_LONE_INPUTS = 40
+_BATCH_SIZES = (1, 2, 4, 8, 16, 32, 64)
 _SETTLE_S = 0.3  # the previous runtime's threads spin for a moment after its last batch
+_OURS = "Maskwell"
+
+
+def timed(run: Predict, inputs: Sequence[Any]) -> tuple[float, list[Any]]:
+    started = time.perf_counter()
+    results = run(inputs)
+    return time.perf_counter() - started, results
+
+
+def lone_latency(run: Predict, inputs: Sequence[Any]) -> float:
+    return median(timed(run, [item])[0] for item in inputs[:_LONE_INPUTS])
+
+
+def best_layouts(
+    engines: Engines, name: str, inputs: Sequence[Any]
+) -> tuple[str, Predict, Predict]:
+    """The layout with the most throughput, its route, and the route with the lowest latency."""
+    cores, trials, lone = usable_cores(), [], []
+    for streams in (each for each in range(cores, 0, -1) if cores % each == 0):
+        forward = engines.by_name[name](streams, cores // streams)
+        lone.append(engines.predictor(forward, 1, 1))
+        lone[-1](inputs[:8])
+        seconds: list[float] = []
+        for size in _BATCH_SIZES:
+            if len(seconds) > 1 and min(seconds[-2:]) > min(seconds):
+                break  # past the best
+            run = engines.predictor(forward, size, streams)
+            seconds.append(min(timed(run, inputs)[0] for _ in range(2)))
+            layout = f"{streams} x {cores // streams}, batches of {size}"
+            trials.append((seconds[-1], layout, run))
+            log(f"{name}, {layout}: {len(inputs) / seconds[-1]:.1f}/s")
+    _, layout, run = min(trials, key=lambda trial: trial[0])
+    return layout, run, min(lone, key=lambda each: lone_latency(each, inputs))
+
+
+def in_turns(
+    routes: Mapping[str, Predict], rounds: int, measure: Callable[[Predict], Any]
+) -> dict[str, list[Any]]:
+    measured: dict[str, list[Any]] = {name: [] for name in routes}
+    for _ in range(rounds):
+        for name, run in routes.items():
+            time.sleep(_SETTLE_S)
+            measured[name].append(measure(run))
+    return measured
 
 
 def main() -> None:
     parser = argument_parser(__doc__)
     parser.add_argument("--examples", type=int, default=400)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--only", default="", help="run only peers whose name holds this text")
+    parser.add_argument("--json", type=Path, help="also write the medians here, for the chart")
     arguments = parser.parse_args()
 
     predictor = load(arguments.name, arguments.repository)
+    with patch.dict(os.environ, MASKWELL_RUNNER="onnxruntime"):
+        fallback = load(arguments.name, arguments.repository)
     task = predictor.pipeline.task
-    examples = sample_examples(predictor, arguments.data, arguments.examples)
+    everything = sample_examples(predictor, arguments.data, None)
+    examples = everything[: arguments.examples]
     inputs = [example.input for example in examples]
-    ours = f"Maskwell {predictor.manifest.precision}"
+    calibration = [example.input for example in everything[-_CALIBRATION_INPUTS:]]
+    routes: dict[str, Predict] = {
+        name: partial(each.predict, **task.scoring_parameters)
+        for name, each in [(_OURS, predictor), (f"{_OURS} on ONNX Runtime", fallback)]
+    }
+    lone_routes, layouts = dict(routes), {_OURS: predictor.pipeline.runner.name}
     with tempfile.TemporaryDirectory() as folder:
-        peers = build_peers(predictor.manifest.origin.source, task, Path(folder))
-        routes = {ours: lambda items: predictor.predict(items, **task.scoring_parameters)}
-        routes |= {name: run for name, run in peers.items() if arguments.only in name}
-        for run in routes.values():
-            run(inputs[:_WARM_UP_INPUTS])
+        engines = Engines(predictor.manifest.origin.source, task, calibration, Path(folder))
+        for name in (each for each in engines.by_name if arguments.only in each):
+            layouts[name], routes[name], lone_routes[name] = best_layouts(engines, name, inputs)
+        in_turns(routes, 1, partial(timed, inputs=inputs))
+        runs = in_turns(routes, arguments.rounds, partial(timed, inputs=inputs))
+        lone = in_turns(lone_routes, arguments.rounds, partial(lone_latency, inputs=inputs))
 
-        rates: dict[str, list[float]] = {name: [] for name in routes}
-        scores = {}
-        for round_number in range(1, arguments.rounds + 1):
-            for name, run in routes.items():
-                time.sleep(_SETTLE_S)
-                started = time.perf_counter()
-                results = run(inputs)
-                rates[name].append(len(inputs) / (time.perf_counter() - started))
-                scores[name] = task.score(examples, results)[task.main_score]
-                log(f"round {round_number}: {name}: {rates[name][-1]:.1f}/s")
-
+    rates = {name: sorted(len(inputs) / seconds for seconds, _ in runs[name]) for name in runs}
+    medians = dict(sorted(((x, median(rates[x])) for x in rates), key=lambda each: -each[1]))
     print(
         f"{arguments.name}, {len(inputs)} inputs, {arguments.rounds} rounds, {describe_machine()}"
     )
     print_table(
-        ["Route", "Inputs/s, median (range)", "Maskwell's speed over it", task.main_score],
+        ["Route", "Streams x threads", "Inputs/s (range)", "Ours over it", "Lone ms", "Score"],
         (
             [
                 name,
-                f"{median(rate):.1f} ({min(rate):.1f} to {max(rate):.1f})",
-                f"{median(rates[ours]) / median(rate):.2f}x",
-                f"{scores[name]:.2f}",
+                layouts.get(name, ""),
+                f"{rate:.1f} ({rates[name][0]:.1f} to {rates[name][-1]:.1f})",
+                f"{medians[_OURS] / rate:.2f}x",
+                f"{1000 * median(lone[name]):.1f}, {median(lone[name]) / median(lone[_OURS]):.2f}x",
+                f"{task.score(examples, runs[name][-1][1])[task.main_score]:.2f}",
             ]
-            for name, rate in sorted(rates.items(), key=lambda entry: -median(entry[1]))
+            for name, rate in medians.items()
         ),
     )
+    if "avx512" in predictor.pipeline.runner.name:
+        lengths = list(map(len, predictor.pipeline.prepare(inputs, {}).windows))
+        graph = Repository(arguments.repository).find(arguments.name) / GRAPH_FILE
+        done, peak = operations(graph, lengths) * medians[_OURS] / len(inputs), measure_peak()
+        print(f"{done / 1e9:,.0f} G int8 operations/s, {done / peak:.0%} of {peak / 1e9:,.0f} G")
+    if arguments.json:
+        arguments.json.write_text(json.dumps(medians))
 
 
 if __name__ == "__main__":

@@ -1,9 +1,11 @@
 """Other ways to run the same checkpoint, each set up as its own documentation advises."""
 
 import os
+import queue
 import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,6 @@ import numpy as np
 import torch
 import transformers
 
-from maskwell.runtime.cpu import usable_cores
 from maskwell.tasks.base import AnyTask
 from maskwell.tasks.tokens import Floats, Ids, Window
 
@@ -27,45 +28,46 @@ _AUTO_CLASSES = {
 }
 
 
-def build_peers(source: str, task: AnyTask, folder: Path) -> dict[str, Predict]:
-    """The names of the sorted ONNX Runtime int8 peers, the ones to beat, start with `*`."""
-    from onnxruntime.quantization import quantize_dynamic
-    from onnxruntime.transformers.optimizer import optimize_model
+class Engines:
+    """By name, a function from streams and each stream's threads to the model's forward pass."""
 
-    auto = _AUTO_CLASSES.get(task.settings.task, transformers.AutoModelForSequenceClassification)
-    model = auto.from_pretrained(source, attn_implementation="eager").eval()
-    fp32, int8, fused = (folder / f"{name}.onnx" for name in ("fp32", "int8", "fused"))
-    names = _export(model, fp32)
-    quantize_dynamic(fp32, int8)
-    config = model.config
-    optimized = optimize_model(str(fp32), "bert", config.num_attention_heads, config.hidden_size)
-    quantize_dynamic(optimized.model, fused, extra_options={"DefaultTensorType": 1})
+    def __init__(
+        self, source: str, task: AnyTask, calibration: Sequence[Any], folder: Path
+    ) -> None:
+        from onnxruntime.quantization import quantize_dynamic
+        from onnxruntime.transformers.optimizer import optimize_model
 
-    def peer(forward: Forward, size: int = 32, streams: int = 1, sort: bool = True) -> Predict:
-        return _batched(task, forward, names, config.pad_token_id, size, streams, sort)
+        kind = task.settings.task
+        auto = _AUTO_CLASSES.get(kind, transformers.AutoModelForSequenceClassification)
+        model = auto.from_pretrained(source, attn_implementation="eager").eval()
+        fp32, int8, fused = (folder / f"{name}.onnx" for name in ("fp32", "int8", "fused"))
+        self._task, self._names, config = task, _export(model, fp32), model.config
+        self._pad_id = config.pad_token_id
+        quantize_dynamic(fp32, int8)
+        shape = config.num_attention_heads, config.hidden_size
+        optimized = optimize_model(str(fp32), "bert", *shape)
+        quantize_dynamic(optimized.model, fused, extra_options={"DefaultTensorType": 1})
+        samples = [_padded([w], self._names, 0) for w in task.first_windows(calibration)]
+        vino_precision, vino, vino_int8 = _openvino_models(fp32, samples)
+        self.by_name: dict[str, Callable[[int, int], Forward]] = {
+            "ONNX Runtime int8": partial(_onnx_runtime, int8),
+            "ONNX Runtime int8, fused": partial(_onnx_runtime, fused),
+            "CTranslate2 int8": partial(_ctranslate2, _convert(source, folder), model),
+            "OpenVINO int8": partial(_openvino, vino_int8),
+            f"OpenVINO {vino_precision}": partial(_openvino, vino),
+        }
 
-    cores = usable_cores()
-    stock_fp32, stock_int8 = _onnx_runtime(fp32, cores), _onnx_runtime(int8, cores)
-    peers = {
-        "* ONNX Runtime int8, sorted, batches of 32": peer(stock_int8),
-        "* ONNX Runtime int8, sorted, fused, a stream per core, batches of 8": peer(
-            _onnx_runtime(fused, 1), 8, cores
-        ),
-        "ONNX Runtime int8, batches of 32 as they arrive": peer(stock_int8, sort=False),
-        "CTranslate2 int8, sorted, a stream per core, batches of 16": peer(
-            _ctranslate2(source, model, folder, cores), 16, cores
-        ),
-        "ONNX Runtime fp32, sorted": peer(stock_fp32),
-        "ONNX Runtime fp32, batches of 32 as they arrive": peer(stock_fp32, sort=False),
-    }
-    precision, forward = _openvino(fp32)
-    peers[f"OpenVINO {precision}, sorted"] = peer(forward)
-    if task.settings.task == "classification":  # the others' pipelines decode by other rules
-        pipeline = transformers.pipeline("text-classification", source, device="cpu")
-        peers["transformers pipeline, defaults"] = lambda texts: [
-            [r] for r in pipeline(list(texts))
-        ]
-    return peers
+    def predictor(self, forward: Forward, batch_size: int, streams: int) -> Predict:
+        return _batched(self._task, forward, self._names, self._pad_id, batch_size, streams)
+
+
+def _padded(windows: Sequence[Window], names: Sequence[str], pad_id: int) -> dict[str, Ids]:
+    lengths = np.array([len(window) for window in windows])
+    mask = np.arange(lengths.max()) < lengths[:, None]
+    ids, type_ids = np.full(mask.shape, pad_id), np.zeros(mask.shape, np.int64)
+    ids[mask] = np.concatenate([window.ids for window in windows])
+    type_ids[mask] = np.concatenate([window.type_ids for window in windows])
+    return dict(zip(names, (ids, mask.astype(np.int64), type_ids), strict=False))
 
 
 def _batched(
@@ -75,28 +77,22 @@ def _batched(
     pad_id: int,
     size: int,
     streams: int,
-    sort: bool,
 ) -> Predict:
     """Peers share our tokenising and decoding, so that scores differ only by the model's run."""
     parameters = task.parameters_type.parse(task.scoring_parameters)
+    pool = ThreadPoolExecutor(streams)
 
     def run(windows: list[Window]) -> list[Floats]:
-        lengths = np.array([len(window) for window in windows])
-        mask = np.arange(lengths.max()) < lengths[:, None]
-        ids, type_ids = np.full(mask.shape, pad_id), np.zeros(mask.shape, np.int64)
-        ids[mask] = np.concatenate([window.ids for window in windows])
-        type_ids[mask] = np.concatenate([window.type_ids for window in windows])
-        tensors = (ids, mask.astype(np.int64), type_ids)
-        logits = forward(dict(zip(names, tensors, strict=False)))
-        return [np.atleast_2d(rows)[:length] for rows, length in zip(logits, lengths, strict=True)]
+        logits = forward(_padded(windows, names, pad_id))
+        return [np.atleast_2d(rows)[: len(w)] for rows, w in zip(logits, windows, strict=True)]
 
     def predict(inputs: Sequence[Any]) -> list[Any]:
         encoded = [task.encode(item, parameters) for item in inputs]
         windows = [window for each in encoded for window in each.windows]
-        order = sorted(windows, key=len, reverse=True) if sort else windows
+        order = sorted(windows, key=len, reverse=True)
         batches = [order[start : start + size] for start in range(0, len(order), size)]
-        with ThreadPoolExecutor(streams) as pool:
-            outputs = [logits for batch in pool.map(run, batches) for logits in batch]
+        spread = pool.map if streams > 1 and len(batches) > 1 else map
+        outputs = [logits for batch in spread(run, batches) for logits in batch]
         by_window = dict(zip(order, outputs, strict=True))
         return [task.decode(e, [by_window[w] for w in e.windows], parameters) for e in encoded]
 
@@ -131,7 +127,7 @@ def _export(model: Any, path: Path) -> list[str]:
     return names
 
 
-def _onnx_runtime(path: Path, threads: int) -> Forward:
+def _onnx_runtime(path: Path, _: int, threads: int) -> Forward:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -141,24 +137,56 @@ def _onnx_runtime(path: Path, threads: int) -> Forward:
     return lambda inputs: session.run(None, inputs)[0]
 
 
-def _openvino(path: Path) -> tuple[str, Forward]:
-    """It takes bf16 by itself where the processor has it."""
+def _openvino_models(path: Path, samples: list[dict[str, Ids]]) -> tuple[str, Any, Any]:
+    """It takes bf16 by itself where the processor has it. Its int8 has static scales, from NNCF."""
+    import nncf
     import openvino
 
-    compiled = openvino.Core().compile_model(path, "CPU")
-    precision = compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name()
-    return precision, lambda inputs: compiled(inputs)[0]
+    core = openvino.Core()
+    precision = core.get_property("CPU", "INFERENCE_PRECISION_HINT").get_type_name()
+    int8 = nncf.quantize(
+        core.read_model(path),
+        nncf.Dataset(samples),
+        model_type=nncf.ModelType.TRANSFORMER,
+        subset_size=len(samples),
+    )
+    return precision, core.read_model(path), int8
 
 
-def _ctranslate2(source: str, model: Any, folder: Path, streams: int) -> Forward:
+def _openvino(model: Any, streams: int, threads: int) -> Forward:
+    import openvino
+
+    layout = {"NUM_STREAMS": streams, "INFERENCE_NUM_THREADS": streams * threads}
+    hint = {"PERFORMANCE_HINT": "THROUGHPUT" if streams > 1 else "LATENCY"}
+    compiled = openvino.Core().compile_model(model, "CPU", hint | layout)
+    idle: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    for _ in range(streams):
+        idle.put(compiled.create_infer_request())
+
+    def forward(inputs: dict[str, Ids]) -> Floats:
+        request = idle.get()
+        try:
+            return request.infer(inputs)[0]
+        finally:
+            idle.put(request)
+
+    return forward
+
+
+def _convert(source: str, folder: Path) -> str:
+    import ctranslate2
+
+    converter = ctranslate2.converters.TransformersConverter(source)
+    return converter.convert(str(folder / "ctranslate2"), quantization="int8")
+
+
+def _ctranslate2(converted: str, model: Any, streams: int, threads: int) -> Forward:
     """It runs the encoder only, so the head is applied here."""
     import ctranslate2
 
-    converted = ctranslate2.converters.TransformersConverter(source).convert(
-        str(folder / "ctranslate2"), quantization="int8"
-    )
+    torch.set_num_threads(1)  # or the head's threads would spin on the encoder's cores
     encoder = ctranslate2.Encoder(
-        converted, compute_type="int8", inter_threads=streams, intra_threads=1
+        converted, compute_type="int8", inter_threads=streams, intra_threads=threads
     )
 
     def forward(inputs: dict[str, Ids]) -> Floats:

@@ -39,7 +39,7 @@ def open_cuda_session(graph: Path) -> Any:
     return session
 
 
-def open_session(graph: Path, threads: int) -> Any:
+def open_session(graph: Path | bytes, threads: int, weights_folder: Path | None = None) -> Any:
     onnxruntime = import_onnxruntime()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
@@ -48,7 +48,10 @@ def open_session(graph: Path, threads: int) -> Any:
     options.log_severity_level = 4  # failures reach the caller as exceptions
     # Otherwise an idle model's threads spin, on cores that the next model needs.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    return onnxruntime.InferenceSession(str(graph), options, providers=["CPUExecutionProvider"])
+    if weights_folder:
+        key = "session.model_external_initializers_file_folder_path"
+        options.add_session_config_entry(key, str(weights_folder))
+    return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
 
 
 def pack(windows: Sequence[Window]) -> dict[str, Ids]:

@@ -17,9 +17,11 @@ from ..tasks.validation import kind_of
 from .errors import ModelError
 from .layout import TOKENIZER_FILE
 from .manifest import Manifest, read_manifest
+from .native.choice import open_native
 from .pipeline import GenerationPipeline, Pipeline
 from .probes import check_probes
 from .repository import DEFAULT_REPOSITORY, Repository
+from .runner import Runner
 from .runners import open_runner
 from .seq2seq import Seq2SeqRunner
 from .settings import RuntimeSettings
@@ -34,6 +36,7 @@ class Predictor:
         self.task: str = manifest.settings.task
         self.manifest = manifest
         self.pipeline = pipeline
+        self.why_not_native: str | None = None
         self._close = weakref.finalize(self, pipeline.close)  # also at collection and at exit
 
     def predict(self, inputs: Iterable[Any], **parameters: Any) -> list[Any]:
@@ -65,13 +68,36 @@ def load(
     settings = RuntimeSettings.read(threads=threads)
     folder = Repository(Path(repository)).find(name, version)
     manifest = read_manifest(folder)
-    title = f"{name} version {folder.name}"
     task = read_task(folder, manifest)
+    runner, why_not_native = _checked_runner(folder, manifest, task.encoder, settings)
+    pipeline_type = GenerationPipeline if isinstance(runner, Seq2SeqRunner) else Pipeline
+    predictor = Predictor(name, int(folder.name), manifest, pipeline_type(task, runner, settings))
+    predictor.why_not_native = why_not_native
+    return predictor
+
+
+def _checked_runner(
+    folder: Path, manifest: Manifest, encoder: TextEncoder, settings: RuntimeSettings
+) -> tuple[Runner, str | None]:
+    """The fastest that gives the stored probes' results, and why not the native one."""
+    title, why_not = f"{folder.parent.name} version {folder.name}", "MASKWELL_RUNNER says so"
+    if settings.runner != "onnxruntime":
+        is_forced = settings.runner == "native"
+        try:
+            runner = open_native(folder, manifest, settings.thread_count, is_forced=is_forced)
+            with _loading(folder):
+                check_probes(manifest, encoder, runner, f"on them, {title}")
+            return runner, None
+        except ModelError as error:
+            why_not = str(error)
+        if is_forced:
+            raise ModelError(
+                f"the native kernels cannot run {title} ({why_not}); unset MASKWELL_RUNNER"
+            )
     with _loading(folder):
         runner = open_runner(folder, manifest.settings, manifest.target, settings.session_threads)
-    check_probes(manifest, task.encoder, runner, title)
-    pipeline_type = GenerationPipeline if isinstance(runner, Seq2SeqRunner) else Pipeline
-    return Predictor(name, int(folder.name), manifest, pipeline_type(task, runner, settings))
+    check_probes(manifest, encoder, runner, title)
+    return runner, why_not
 
 
 def read_task(folder: Path, manifest: Manifest) -> AnyTask:

@@ -1,7 +1,7 @@
 """Running an encoder-decoder's two graphs: texts join and leave a batch between its steps."""
 
 import mmap
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -14,6 +14,9 @@ from ..tasks.tokens import Floats, Ids, Window
 from .errors import NotFiniteError
 from .layout import DECODER_FILE, DECODER_INPUTS, DECODER_OUTPUTS, GRAPH_FILE, OUTPUT_NAME
 from .onnx_runner import open_session, pack
+
+#: From the decoder's inputs to each row's logits; and its keys and values, unless it cached them.
+Stepper = Callable[[Mapping[str, Ids]], tuple[Floats, Floats | None]]
 
 _PROBE_STEPS = 4
 
@@ -46,6 +49,16 @@ class Seq2SeqRunner:
             open_session(folder / name, threads) for name in (GRAPH_FILE, DECODER_FILE)
         )
         return cls(encoder, decoder, settings)
+
+    def encode(self, source: Window) -> Floats:
+        """[tokens, every decoder layer's cross-attention keys and values]."""
+        entries: Floats = self.encoder.run([OUTPUT_NAME], pack([source]))[0]
+        return entries
+
+    def stepper(self, cache: Floats) -> Stepper:
+        """For one thread."""
+        flat = {"cache": cache.reshape(-1, cache.shape[2])}
+        return lambda inputs: self.decoder.run(list(DECODER_OUTPUTS), {**inputs, **flat})
 
     def run(self, windows: Sequence[Window]) -> list[Floats]:
         """The logits of a few steps that are led along the source, which exercise both graphs."""
@@ -96,6 +109,7 @@ class DecodingBatch:
         # Pages of an anonymous map take no memory until a slot on them is first used.
         memory = mmap.mmap(-1, 4 * 2 * layers * heads * slot_count * head_size, mmap.MAP_PRIVATE)
         self._cache = np.frombuffer(memory, np.float32).reshape(-1, slot_count, head_size)
+        self._step = runner.stepper(self._cache)
         self.texts: list[Text] = []  # in the order of their slots
 
     def first_free(self, prompt: Prompt) -> range:
@@ -115,15 +129,17 @@ class DecodingBatch:
 
     def start(self, text: Text) -> None:
         """Encode the source, and so compute its cross-attention keys and values once."""
-        [entries] = self._runner.encoder.run([OUTPUT_NAME], pack([text.prompt.source]))
+        entries = self._runner.encode(text.prompt.source)
         self._store(slice(text.slots.start, text.next_slot), entries)
 
     def step(self) -> list[Text]:
         """Give every text a token, and return those that have ended or failed."""
         counts = [len(text.past) for text in self.texts]
-        logits, entries = self._runner.decoder.run(list(DECODER_OUTPUTS), self._inputs(counts))
         own_slots = [np.arange(len(text.past)) + text.next_slot for text in self.texts]
-        self._store(np.concatenate(own_slots), entries)
+        new_slots = np.concatenate(own_slots)
+        logits, entries = self._step(self._inputs(counts, new_slots))
+        if entries is not None:
+            self._store(new_slots, entries)
 
         ended = []
         by_text = np.split(logits, np.cumsum(counts[:-1]))
@@ -138,21 +154,22 @@ class DecodingBatch:
         self.texts = [text for text in self.texts if text not in ended]
         return ended
 
-    def _inputs(self, counts: list[int]) -> dict[str, Any]:
+    def _inputs(self, counts: list[int], new_slots: Ids) -> dict[str, Ids]:
         positions = [text.past.shape[1] for text in self.texts]
         past = np.zeros((sum(counts), max(positions) + 1), np.int64)
         for text, rows in zip(self.texts, np.split(past, np.cumsum(counts[:-1])), strict=True):
             rows[:, : text.past.shape[1]] = text.past
+        row_positions = np.repeat(positions, counts)
+        past[np.arange(len(past)), row_positions] = new_slots  # the graph reads only those before
         tensors = (
             np.concatenate([text.prompt.search.rows[:, -1] for text in self.texts]),
             np.repeat([text.prompt.language for text in self.texts], counts),
-            np.repeat(positions, counts),
+            row_positions,
             np.array(counts),
             past,
             np.array([(t.slots.start, t.slots.start + len(t.prompt.source)) for t in self.texts]),
-            self._cache.reshape(-1, self._cache.shape[2]),
         )
-        return dict(zip(DECODER_INPUTS, tensors, strict=True))
+        return dict(zip(DECODER_INPUTS[:-1], tensors, strict=True))
 
     def _store(self, slots: slice | Ids, entries: Floats) -> None:
         by_head = entries.reshape(len(entries), -1, self._cache.shape[2])

@@ -1,6 +1,6 @@
 """How a loaded model uses the machine. Each field is also a MASKWELL_* variable."""
 
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import PositiveFloat, PositiveInt, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
@@ -26,6 +26,7 @@ class EnvironmentSettings(BaseSettings):
 
 
 class RuntimeSettings(EnvironmentSettings):
+    runner: Literal["auto", "native", "onnxruntime"] = "auto"
     threads: PositiveInt | None = None  # in all; by default, every usable core
     streams: PositiveInt | None = None  # batches that run at once; by default, one per thread
     max_batch_tokens: PositiveInt = 384

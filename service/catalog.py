@@ -161,8 +161,8 @@ class Catalog:
             else:  # where it stays only if callers have been asking for its number
                 self._pinned[previous.name, previous.version] = previous
         self.live = dict(sorted({**self.live, model.name: model}.items()))
-        runner = model.pipeline.runner.name
-        log("version_live", model=model.name, version=model.version, runner=runner)
+        runner = {"runner": model.pipeline.runner.name, "why_not_native": model.why_not_native}
+        log("version_live", logging.INFO, model=model.name, version=model.version, **runner)
 
     async def _pin(self, name: str, version: int) -> None:
         self._stamp(name, version)  # a wrong number need not wait for a load

@@ -26,6 +26,7 @@ class Served:
     def __init__(self, predictor: Predictor, stamp: Stamp, digest: str | None = None) -> None:
         self.name, self.version, self.task = predictor.name, predictor.version, predictor.task
         self.manifest, self.pipeline = predictor.manifest, predictor.pipeline
+        self.why_not_native = predictor.why_not_native
         self.stamp = stamp
         self.digest = digest  # if its results are cached
         self.metrics = ModelMetrics(predictor)

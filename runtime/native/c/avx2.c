@@ -1,0 +1,14 @@
+#pragma GCC target("avx2,fma,f16c")
+#include "simd_256.h"
+
+enum { PRODUCT_ROWS = 5 };  // `dot` takes two more registers
+
+// Export bounds each pair of weights, so the sums of 16 bits cannot saturate.
+INLINE Ints dot(Ints sums, Ints inputs, Ints weights) {
+    __m256i pairs = _mm256_maddubs_epi16((__m256i)inputs, (__m256i)weights);
+    return (Ints)_mm256_add_epi32((__m256i)sums, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+}
+
+#include "kernels.h"
+
+const Target AVX2 = TARGET_NAMED("avx2");

@@ -1,0 +1,6 @@
+#pragma GCC target("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,fma,f16c")
+#include "simd_512.h"
+
+#include "kernels.h"
+
+const Target AVX512_VNNI = TARGET_NAMED("avx512-vnni");

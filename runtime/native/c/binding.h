@@ -1,0 +1,25 @@
+// What the files of the Python binding share.
+#pragma once
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include "step.h"
+
+enum { MOST_BUFFERS = 10 };
+
+// It never changes once it is made, and holds its buffers for as long as it lives.
+typedef struct {
+    PyObject_HEAD
+    Step step;
+    Kernel *kernel;
+    const char *name;
+    Size most_rows;
+    Py_buffer buffers[MOST_BUFFERS];
+    int buffer_count;
+} StepObject;
+
+extern PyTypeObject StepType, RunType;
+
+// NULL, with an exception set, unless this processor can run it.
+const Target *find_target(const char *name);

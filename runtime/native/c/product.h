@@ -1,0 +1,103 @@
+// Quantised rows times packed int8 weights, with the scales, the bias, and then the activation or
+// the residual applied while the sums are still in registers.
+//
+// The weights lie in panels of PANEL columns, each [inputs / DEPTH][PANEL][DEPTH]. A panel meets
+// every row of a block, a tile at a time, and meanwhile the next panel is fetched from memory.
+
+enum { PANEL = PRODUCT_VECTORS * LANES, PANEL_STEP_BYTES = PANEL * DEPTH };
+#ifndef BB
+#define BB 640
+#endif
+enum { BLOCK_BYTES = BB * 1024 };  // of inputs, which stay in the second-level cache
+
+// max(x, 0) less a correction that depends on |x|. That is a quadratic in each of 32 pieces, whose
+// coefficients are the table's rows. Pieces are a sixth wide, and the last is zero.
+INLINE Floats activate(Floats x, const Matrix *table) {
+    const Floats size = minimum((Floats)((Ints)x & INT32_MAX), splat((ACTIVATION_PIECES - 1) / 6.f));
+    const Ints piece = (Ints)multiply_add(size, splat(6), splat(ROUNDER));
+    Floats correction = look_up(ROW(float, *table, 2), piece);
+    correction = multiply_add(correction, size, look_up(ROW(float, *table, 1), piece));
+    correction = multiply_add(correction, size, look_up(ROW(float, *table, 0), piece));
+    return maximum(splat(0), x) - correction;
+}
+
+INLINE void finish_tile(const Step *step, Ints sums[][PRODUCT_VECTORS], Size rows, Size row, Size column, Size left) {
+    const Matrix outputs = step->outputs, residual = step->residual, table = step->activation;
+    const Matrix row_scales = step->row_scales;
+    Floats scales[PRODUCT_VECTORS], biases[PRODUCT_VECTORS];
+    UNROLLED (int v = 0; v < PRODUCT_VECTORS; v++) {
+        scales[v] = load(ROW(float, step->column_scales, 0) + column + v * LANES, LANES);
+        biases[v] = load(ROW(float, step->bias, 0) + column + v * LANES, LANES);
+    }
+    _Pragma("GCC unroll 1") for (Size r = 0; r < rows; r++) {
+        const Floats row_scale = splat(*ROW(float, row_scales, row + r));
+        UNROLLED (int v = 0; v < PRODUCT_VECTORS; v++) {
+            const Size at = v * LANES;
+            Floats lanes = __builtin_convertvector(sums[r][v], Floats) * scales[v];
+            lanes = multiply_add(lanes, row_scale, biases[v]);
+            if (table.data) lanes = activate(lanes, &table);
+            if (residual.data) lanes += load(ROW(float, residual, row + r) + column + at, left - at);
+            store(ROW(float, outputs, row + r) + column + at, lanes, left - at);
+        }
+    }
+}
+
+// Fetches `bytes_per_step` of `ahead` for each step along the inputs.
+INLINE void multiply_tile(const Step *step, const int ROWS, Size row, Size panel, uintptr_t ahead,
+                          Size bytes_per_step) {
+    const Size column = panel * PANEL, left = step->outputs.columns - column;
+    Ints sums[PRODUCT_ROWS][PRODUCT_VECTORS];
+    UNROLLED (int v = 0; v < PRODUCT_VECTORS; v++) {
+        // Starting from these takes the inputs' zero point out.
+        const Ints offsets = load_ints(ROW(int32_t, step->column_offsets, 0) + column + v * LANES);
+        UNROLLED (int r = 0; r < ROWS; r++) {
+            sums[r][v] = offsets;
+            __builtin_prefetch(ROW(float, step->outputs, row + r) + column + v * LANES, 1, 2);
+        }
+    }
+
+    const char *inputs = ROW(char, step->quantised, row), *weights = ROW(char, step->weights, panel);
+    const char *const end = weights + step->weights.columns;
+    const Size stride = step->quantised.stride;
+    for (; weights < end; weights += PANEL_STEP_BYTES, inputs += DEPTH, ahead += bytes_per_step) {
+        __builtin_prefetch((char *)ahead, 0, 2);
+        if (bytes_per_step > CACHE_LINE) prefetch((char *)ahead + CACHE_LINE, PANEL_STEP_BYTES - CACHE_LINE);
+        Ints columns[PRODUCT_VECTORS];
+        UNROLLED (int v = 0; v < PRODUCT_VECTORS; v++) columns[v] = load_ints(weights + v * sizeof(Ints));
+        UNROLLED (int r = 0; r < ROWS; r++) {
+            int32_t four;
+            memcpy(&four, inputs + r * stride, DEPTH);
+            UNROLLED (int v = 0; v < PRODUCT_VECTORS; v++)
+                sums[r][v] = dot(sums[r][v], (Ints){0} + four, columns[v]);
+        }
+    }
+
+    Ints totals[PRODUCT_ROWS][PRODUCT_VECTORS];
+    UNROLLED (int r = 0; r < ROWS; r++)
+        UNROLLED (int v = 0; v < PRODUCT_VECTORS; v++) totals[r][v] = sums[r][v];
+    finish_tile(step, totals, ROWS, row, column, left);
+}
+
+static bool product(const Step *step, Share share) {
+    const Size first_panel = share_start(step->weights.rows, share, 0);
+    const Size stop_panel = share_start(step->weights.rows, share, 1);
+    const Size blocks = share.rows * step->quantised.columns / BLOCK_BYTES + 1;
+    const Size block_rows = round_up((share.rows + blocks - 1) / blocks, PRODUCT_ROWS);
+    for (Size first = 0; first < share.rows; first += block_rows) {
+        const Size rows = smaller(block_rows, share.rows - first);
+        const Size tiles = (rows + PRODUCT_ROWS - 1) / PRODUCT_ROWS;
+        // The tiles share the fetching of the next panel evenly, so that it never holds them up.
+        const Size bytes_per_step = (PANEL_STEP_BYTES + tiles - 1) / tiles;
+        const Size bytes_per_tile = bytes_per_step * (step->weights.columns / PANEL_STEP_BYTES);
+        for (Size panel = first_panel; panel < stop_panel; panel++) {
+            const bool comes_back = panel + 1 == stop_panel && first + rows < share.rows;
+            const uintptr_t next = (uintptr_t)ROW(char, step->weights, comes_back ? first_panel : panel + 1);
+            for (Size tile = 0; tile < tiles; tile++) {
+                const Size row = first + rows * tile / tiles, stop = first + rows * (tile + 1) / tiles;
+                WITH_CONSTANT_ROWS(stop - row, PRODUCT_ROWS,
+                    multiply_tile(step, ROWS, row, panel, next + tile * bytes_per_tile, bytes_per_step));
+            }
+        }
+    }
+    return true;
+}

@@ -1,0 +1,157 @@
+// Step(target, kernel, buffers, ...): every buffer's type, layout and shape is checked here, once.
+#include "binding.h"
+
+enum { READ = 0, WRITTEN = 1, OPTIONAL = 2 };
+
+typedef struct {
+    const char *name;
+    size_t offset;
+    char type;  // as in the struct module
+    // Rows, then columns. Capitals must agree across a step's arguments; 'r' has a place for each
+    // row of a run; '1' is one, and '*' is any size.
+    const char *shape;
+    int use;
+} Argument;
+
+#define ARGUMENT(field, type, shape, use) {#field, offsetof(Step, field), type, shape, use}
+#define QUANTISING(use)                                                                \
+    ARGUMENT(smoothing, 'f', "1W", use), ARGUMENT(quantised, 'B', "r*", WRITTEN | use), \
+        ARGUMENT(row_scales, 'f', "r1", WRITTEN | use)
+
+static const struct {
+    const char *name;
+    Argument arguments[MOST_BUFFERS];
+} SIGNATURES[KERNEL_COUNT] = {
+    [GATHER] = {"gather", {
+        ARGUMENT(inputs, 'f', "*W", READ), ARGUMENT(indices, 'l', "r1", READ),
+        ARGUMENT(residual, 'f', "rW", OPTIONAL), ARGUMENT(outputs, 'f', "rW", WRITTEN)}},
+    [NORMALISE] = {"normalise", {
+        ARGUMENT(inputs, 'f', "rW", READ), ARGUMENT(gain, 'f', "1W", READ),
+        ARGUMENT(bias, 'f', "1W", READ), ARGUMENT(outputs, 'f', "rW", WRITTEN),
+        QUANTISING(OPTIONAL)}},
+    [QUANTISE] = {"quantise", {ARGUMENT(inputs, 'f', "rW", READ), QUANTISING(READ)}},
+    [PRODUCT] = {"product", {
+        ARGUMENT(quantised, 'B', "r*", READ), ARGUMENT(row_scales, 'f', "r1", READ),
+        ARGUMENT(weights, 'b', "**", READ), ARGUMENT(column_scales, 'f', "1P", READ),
+        ARGUMENT(column_offsets, 'i', "1P", READ), ARGUMENT(bias, 'f', "1P", READ),
+        ARGUMENT(activation, 'f', "**", OPTIONAL), ARGUMENT(residual, 'f', "rW", OPTIONAL),
+        ARGUMENT(outputs, 'f', "rW", WRITTEN)}},
+    [ATTEND] = {"attend", {
+        ARGUMENT(inputs, 'f', "rW", READ), ARGUMENT(keys, 'f', "KW", READ),
+        ARGUMENT(values, 'f', "KW", READ), ARGUMENT(lengths, 'l', "*1", READ),
+        ARGUMENT(scratch, 'f', "**", WRITTEN), ARGUMENT(outputs, 'f', "rW", WRITTEN)}},
+    [ATTEND_TO_CACHE] = {"attend_to_cache", {
+        ARGUMENT(inputs, 'f', "rW", READ), ARGUMENT(keys, 'f', "rW", OPTIONAL),
+        ARGUMENT(values, 'f', "rW", OPTIONAL), ARGUMENT(cache, 'f', "**", WRITTEN),
+        ARGUMENT(slots, 'l', "r*", READ), ARGUMENT(lengths, 'l', "r1", READ),
+        ARGUMENT(scratch, 'f', "**", WRITTEN), ARGUMENT(outputs, 'f', "rW", WRITTEN)}},
+};
+
+static bool refuse(const StepObject *self, PyObject *kind, const char *what, const char *fault) {
+    PyErr_Format(kind, "%s: %s %s", self->name, what, fault);
+    return false;
+}
+
+// `sizes` holds what each capital has stood for so far.
+static bool take_buffer(StepObject *self, const Argument *wanted, PyObject *given, Size sizes[]) {
+    Py_buffer *view = &self->buffers[self->buffer_count];
+    if (PyObject_GetBuffer(given, view, wanted->use & WRITTEN ? PyBUF_RECORDS : PyBUF_RECORDS_RO))
+        return false;
+    self->buffer_count++;
+    if (view->format[0] != wanted->type || view->format[1])
+        return refuse(self, PyExc_TypeError, wanted->name, "has the wrong type of element");
+    if (view->ndim != 2 || view->shape[0] < 1 || view->shape[1] < 1)
+        return refuse(self, PyExc_ValueError, wanted->name, "must have two axes, and not be empty");
+    const Size item = view->itemsize, stride = view->strides[0];
+    if ((view->shape[1] > 1 && view->strides[1] != item) || stride % item ||
+        (view->shape[0] > 1 && stride < view->shape[1] * item) || (uintptr_t)view->buf % item)
+        return refuse(self, PyExc_ValueError, wanted->name, "must have aligned, contiguous rows");
+
+    for (int axis = 0; axis < 2; axis++) {
+        const char symbol = wanted->shape[axis];
+        const Size size = view->shape[axis];
+        if (symbol == 'r') self->most_rows = smaller(self->most_rows, size);
+        if (symbol == 'r' || symbol == '*') continue;
+        if (symbol != '1' && !sizes[symbol - 'A']) sizes[symbol - 'A'] = size;
+        if (size != (symbol == '1' ? 1 : sizes[symbol - 'A']))
+            return refuse(self, PyExc_ValueError, wanted->name, "has the wrong shape");
+    }
+    *(Matrix *)((char *)&self->step + wanted->offset) =
+        (Matrix){view->buf, view->shape[0], view->shape[1], stride};
+    return true;
+}
+
+// What the shapes' letters cannot say. NULL if all is well.
+static const char *misfit(const Step *s, int kernel, int panel) {
+    if (s->smoothing.data) {
+        if (!s->row_scales.data || s->quantised.columns < s->inputs.columns) return "quantised";
+        if (s->zero_point < 1 || s->zero_point > 254) return "zero_point";
+    }
+    if (kernel == PRODUCT) {
+        if (s->quantised.columns % DEPTH || s->weights.columns != s->quantised.columns * panel)
+            return "weights";
+        if (s->weights.rows * panel != round_up(s->outputs.columns, panel)) return "outputs";
+        if (s->bias.columns != s->weights.rows * panel) return "bias";
+        if (s->activation.data && (s->activation.rows != 3 || s->activation.columns != ACTIVATION_PIECES))
+            return "activation";
+    }
+    if (kernel == ATTEND || kernel == ATTEND_TO_CACHE) {
+        if (s->heads < 1 || s->inputs.columns % s->heads) return "heads";
+        if (!s->keys.data != !s->values.data) return "values";
+    }
+    if (kernel == ATTEND_TO_CACHE)
+        if (s->cache.columns != s->inputs.columns / s->heads || s->cache.rows % (2 * (Size)s->heads))
+            return "cache";
+    return NULL;
+}
+
+static bool fill(StepObject *self, PyObject *arguments, PyObject *options) {
+    static char *names[] = {"", "", "", "per_text", "heads", "zero_point", "epsilon", NULL};
+    const char *target_name, *kernel_name;
+    PyObject *buffers;
+    Step *step = &self->step;
+    if (!PyArg_ParseTupleAndKeywords(arguments, options, "ssO!|$piid", names, &target_name,
+                                     &kernel_name, &PyDict_Type, &buffers, &step->per_text,
+                                     &step->heads, &step->zero_point, &step->epsilon))
+        return false;
+    const Target *target = find_target(target_name);
+    if (!target) return false;
+    int kernel = 0;
+    while (kernel < KERNEL_COUNT && strcmp(SIGNATURES[kernel].name, kernel_name)) kernel++;
+    self->name = kernel < KERNEL_COUNT ? SIGNATURES[kernel].name : "Step";
+    if (kernel == KERNEL_COUNT) return refuse(self, PyExc_ValueError, kernel_name, "is no kernel");
+    self->kernel = target->kernels[kernel];
+    self->most_rows = PY_SSIZE_T_MAX;
+
+    Size sizes['Z' - 'A' + 1] = {0};
+    for (const Argument *each = SIGNATURES[kernel].arguments; each->name; each++) {
+        PyObject *given = PyDict_GetItemString(buffers, each->name);
+        if (!given && !(each->use & OPTIONAL))
+            return refuse(self, PyExc_TypeError, each->name, "is missing");
+        if (given && !take_buffer(self, each, given, sizes)) return false;
+    }
+    if (self->buffer_count != PyDict_Size(buffers))
+        return refuse(self, PyExc_TypeError, "a buffer", "has an unknown name");
+    const char *name = misfit(step, kernel, target->panel);
+    return !name || refuse(self, PyExc_ValueError, name, "does not fit the other arguments");
+}
+
+static PyObject *step_new(PyTypeObject *type, PyObject *arguments, PyObject *options) {
+    PyObject *self = type->tp_alloc(type, 0);
+    if (self && !fill((StepObject *)self, arguments, options)) Py_CLEAR(self);
+    return self;
+}
+
+static void step_dealloc(PyObject *object) {
+    StepObject *self = (StepObject *)object;
+    while (self->buffer_count) PyBuffer_Release(&self->buffers[--self->buffer_count]);
+    Py_TYPE(object)->tp_free(object);
+}
+
+PyTypeObject StepType = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "maskwell.runtime.native._kernels.Step",
+    .tp_basicsize = sizeof(StepObject),
+    .tp_new = step_new,
+    .tp_dealloc = step_dealloc,
+};

@@ -1,0 +1,62 @@
+// Vectors of 512 bits, in 32 registers.
+#include <immintrin.h>
+
+#include "step.h"
+
+typedef float Floats __attribute__((vector_size(64)));
+typedef int32_t Ints __attribute__((vector_size(64)));
+#ifndef PR
+#define PR 6
+#define PV 4
+#endif
+enum { LANES = 16, PRODUCT_ROWS = PR, PRODUCT_VECTORS = PV, ATTENTION_VECTORS = 4 };
+
+#define INLINE static inline __attribute__((always_inline))
+
+INLINE Floats splat(float value) { return _mm512_set1_ps(value); }
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+// Both give `b` if either is NaN.
+INLINE Floats maximum(Floats a, Floats b) { return _mm512_max_ps(a, b); }
+INLINE Floats minimum(Floats a, Floats b) { return _mm512_min_ps(a, b); }
+INLINE float sum_of(Floats lanes) { return _mm512_reduce_add_ps(lanes); }
+INLINE float maximum_of(Floats lanes) { return _mm512_reduce_max_ps(lanes); }
+INLINE Ints nearest(Floats lanes) { return (Ints)_mm512_cvtps_epi32(lanes); }
+
+// The first `count` lanes, which are fewer than all. The others are loaded as zero.
+INLINE Floats load_few(const float *from, Size count) {
+    return _mm512_maskz_loadu_ps((1u << count) - 1, from);
+}
+INLINE void store_few(float *to, Floats lanes, Size count) {
+    _mm512_mask_storeu_ps(to, (1u << count) - 1, lanes);
+}
+
+// The first `count` lanes of `a`, and the rest of `b`.
+INLINE Floats first_of(Floats a, Size count, Floats b) {
+    return _mm512_mask_mov_ps(b, (1u << count) - 1, a);
+}
+
+// The entries of a table of 32 that the low five bits choose.
+INLINE Floats look_up(const float *table, Ints at) {
+    return _mm512_permutex2var_ps(_mm512_loadu_ps(table), (__m512i)at, _mm512_loadu_ps(table + 16));
+}
+
+// The lanes of the first halves, or of the second halves, of `a` and `b` in turns.
+INLINE Floats interleave(Floats a, Floats b, int half) {
+    const Ints order = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
+    return _mm512_permutex2var_ps(a, (__m512i)(order + 8 * half), b);
+}
+
+// Four vectors as one of unsigned bytes, in order and saturated.
+INLINE Ints to_bytes(const Ints four[4]) {
+    const Ints order = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
+    __m512i low = _mm512_packs_epi32((__m512i)four[0], (__m512i)four[1]);
+    __m512i high = _mm512_packs_epi32((__m512i)four[2], (__m512i)four[3]);
+    return (Ints)_mm512_permutexvar_epi32((__m512i)order, _mm512_packus_epi16(low, high));
+}
+
+// Adds to each lane the four products of unsigned `inputs` and signed `weights` in it.
+// With the intrinsic, GCC copies every sum to another register and back.
+INLINE Ints dot(Ints sums, Ints inputs, Ints weights) {
+    __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(inputs), "v"(weights));
+    return sums;
+}

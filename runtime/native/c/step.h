@@ -1,0 +1,60 @@
+// What the binding hands to a kernel, and what a target processor provides.
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+typedef ptrdiff_t Size;
+
+// Each row is contiguous. An argument that was left out has no data.
+typedef struct {
+    char *data;
+    Size rows, columns;
+    Size stride;  // bytes from one row to the next
+} Matrix;
+
+#define ROW(type, matrix, row) ((type *)((matrix).data + (row) * (matrix).stride))
+
+// One call of a kernel. signatures.c says which fields each kernel takes, and their shapes.
+typedef struct {
+    Matrix inputs, outputs, residual, scratch;
+    Matrix indices, lengths, slots;
+    Matrix gain, bias;
+    Matrix smoothing, quantised, row_scales;
+    Matrix weights, column_scales, column_offsets, activation;
+    Matrix keys, values, cache;
+    double epsilon;
+    int heads, zero_point;
+    int per_text;  // it has a row for each text, and not for each token
+} Step;
+
+// A thread's part of a step. No result may depend on `parts`, or on the other rows.
+typedef struct {
+    Size rows;
+    Size texts;
+    int part, parts;
+} Share;
+
+// False if an index or a length in the data is out of range.
+typedef bool Kernel(const Step *step, Share share);
+
+enum { GATHER, NORMALISE, QUANTISE, PRODUCT, ATTEND, ATTEND_TO_CACHE, KERNEL_COUNT };
+enum { DEPTH = 4 };              // bytes that one lane multiplies and adds up at once
+enum { ACTIVATION_PIECES = 32 };
+
+typedef struct {
+    const char *name;
+    int panel;  // columns of the weights that lie together
+    Kernel *kernels[KERNEL_COUNT];
+} Target;
+
+extern const Target AVX512_VNNI, AVX_VNNI, AVX2;
+
+static inline Size smaller(Size a, Size b) { return a < b ? a : b; }
+static inline Size round_up(Size count, Size unit) { return (count + unit - 1) / unit * unit; }
+
+// This part's range of `count` things is [share_start(..., 0), share_start(..., 1)).
+static inline Size share_start(Size count, Share share, int ahead) {
+    return count * (share.part + ahead) / share.parts;
+}

@@ -1,0 +1,78 @@
+// Helpers that are the same at every vector width.
+#include <math.h>
+#include <string.h>
+
+enum { CACHE_LINE = 64 };
+
+// So that a tile's sums stay in registers.
+#define UNROLLED _Pragma("GCC unroll 16") for
+
+// Runs `call` with ROWS as a constant equal to `count`, from 1 to `most`.
+#define WITH_CONSTANT_ROWS(count, most, call)                                         \
+    switch (count) {                                                                  \
+        ROWS_CASE(1, most, call) ROWS_CASE(2, most, call) ROWS_CASE(3, most, call)    \
+        ROWS_CASE(4, most, call) ROWS_CASE(5, most, call) ROWS_CASE(6, most, call)    \
+        ROWS_CASE(7, most, call) ROWS_CASE(8, most, call) ROWS_CASE(9, most, call)    \
+        ROWS_CASE(10, most, call) ROWS_CASE(11, most, call) ROWS_CASE(12, most, call)    \
+    }
+#define ROWS_CASE(n, most, call) \
+    case n:                      \
+        if (n <= most) {         \
+            enum { ROWS = n };   \
+            call;                \
+        }                        \
+        break;
+
+// `left` is how many floats the row has from here on. It may be more than LANES, or none.
+INLINE Floats load(const float *from, Size left) {
+    if (__builtin_expect(left < LANES, 0)) return left > 0 ? load_few(from, left) : splat(0);
+    Floats lanes;
+    memcpy(&lanes, from, sizeof lanes);
+    return lanes;
+}
+
+INLINE void store(float *to, Floats lanes, Size left) {
+    if (__builtin_expect(left >= LANES, 1)) memcpy(to, &lanes, sizeof lanes);
+    else if (left > 0) store_few(to, lanes, left);
+}
+
+INLINE Ints load_ints(const void *from) {
+    Ints lanes;
+    memcpy(&lanes, from, sizeof lanes);
+    return lanes;
+}
+
+INLINE void prefetch(const void *start, Size bytes) {
+    for (Size at = 0; at < bytes; at += CACHE_LINE) __builtin_prefetch((char *)start + at, 0, 2);
+}
+
+// Adding this leaves a small number's nearest integer in the low bits of the float.
+#define ROUNDER 12582912.0f
+
+// For powers up to 0, within 4e-6 of its size. Anything under 2^-100 counts as that.
+INLINE Floats two_to_the(Floats power) {
+    power = maximum(splat(-100), power);
+    Floats rounded = power + (ROUNDER + 127), rest = power - (rounded - (ROUNDER + 127));
+    Floats value = multiply_add(splat(0.009582853f), rest, splat(0.055906426f));
+    value = multiply_add(value, rest, splat(0.24024099f));
+    value = multiply_add(value, rest, splat(0.69312419f));
+    value = multiply_add(value, rest, splat(1));
+    return value * (Floats)(((Ints)rounded & 0xff) << 23);
+}
+
+// Raw scores to their unscaled softmax, in place. Returns what to multiply by for a sum of one.
+// `scores` has room for a whole number of vectors.
+INLINE float exponentiate(float *scores, Size count, Size head_size) {
+    const float to_power = (float)M_LOG2E / sqrtf((float)head_size);
+    const Size whole = count / LANES * LANES, rest = count - whole;
+    Floats peaks = splat(scores[0]), sums = splat(0);
+    for (Size at = 0; at < whole; at += LANES) peaks = maximum(peaks, load(scores + at, LANES));
+    if (rest) peaks = maximum(peaks, first_of(load(scores + whole, LANES), rest, peaks));
+    const Floats shift = splat(-maximum_of(peaks) * to_power);
+    for (Size at = 0; at < count; at += LANES) {
+        Floats weights = two_to_the(multiply_add(load(scores + at, LANES), splat(to_power), shift));
+        store(scores + at, weights, LANES);
+        sums += at < whole ? weights : first_of(weights, rest, splat(0));
+    }
+    return 1 / sum_of(sums);
+}

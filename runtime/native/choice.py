@@ -1,0 +1,35 @@
+"""Whether the native kernels can run a version here."""
+
+from pathlib import Path
+
+from ..errors import ModelError
+from ..layout import GRAPH_FILE
+from ..manifest import Manifest
+from ..runner import Runner
+
+# On plain AVX2 they have not been measured against ONNX Runtime, so there they must be asked for.
+_CHOSEN_BY_DEFAULT = ("avx512-vnni", "avx-vnni")
+
+
+def open_native(folder: Path, manifest: Manifest, cores: int, *, is_forced: bool) -> Runner:
+    """Raises `ModelError` with the reason if they cannot."""
+    if (manifest.precision, manifest.target) != ("int8", "cpu"):
+        raise ModelError("they run only int8 versions for the CPU")
+    try:
+        from ._kernels import PANELS
+    except ImportError:
+        raise ModelError("they are not built; install gcc, and then Maskwell again") from None
+    target = next((each for each in PANELS if is_forced or each in _CHOSEN_BY_DEFAULT), None)
+    if not target:
+        raise ModelError(f"this processor has no {'AVX2' if is_forced else 'VNNI'}")
+
+    from .encoder import NativeEncoder
+    from .generation import NativeSeq2Seq
+    from .stored import StoredGraph
+
+    try:
+        if manifest.settings.task == "generation":
+            return NativeSeq2Seq(folder, manifest.settings, target, cores)
+        return NativeEncoder(StoredGraph(folder / GRAPH_FILE, target), manifest.settings, cores)
+    except Exception as error:  # ONNX Runtime may still run it, or will say what is damaged
+        raise ModelError(f"they do not cover this graph: {error!r}") from None

@@ -1,0 +1,58 @@
+"""Weights and activations in the forms that c/product.h reads."""
+
+import math
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...tasks.tokens import Floats
+from .memory import Arena
+
+DEPTH = 4
+_PIECES, _PIECES_PER_UNIT = 32, 6
+#: By ONNX operator: the share of a positive x that the activation takes away.
+_LOST_SHARES: dict[str, Callable[[float], float]] = {
+    "Relu": lambda _: 0,
+    "BiasGelu": lambda x: math.erfc(x / math.sqrt(2)) / 2,
+    "FastGelu": lambda x: (1 - math.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
+}
+
+
+def pack_linear(
+    weight: NDArray[np.int8],
+    scales: Floats,
+    bias: Floats,
+    zero_point: int,
+    panel: int,
+    arena: Arena,
+) -> dict[str, NDArray[Any]]:
+    """From [inputs, outputs], the product's buffers, padded with zeros to whole panels."""
+    inputs, outputs = weight.shape
+    if inputs % DEPTH or outputs % panel:
+        weight = np.pad(weight, [(0, -inputs % DEPTH), (0, -outputs % panel)])
+    packed = arena.matrix(weight.shape[1] // panel, len(weight) * panel, np.int8)
+    by_depth = packed.reshape(len(packed), -1, panel, DEPTH)
+    for depth in range(DEPTH):
+        by_depth[..., depth] = weight[depth::DEPTH].reshape(-1, len(packed), panel).swapaxes(0, 1)
+    return {
+        "weights": packed,
+        "column_scales": np.pad(scales, (0, -outputs % panel))[None],
+        "column_offsets": -zero_point * weight.sum(axis=0, dtype=np.int32)[None],
+        "bias": np.pad(bias, (0, -outputs % panel))[None],
+    }
+
+
+@cache
+def activation_table(operator: str) -> Floats:
+    """[3, pieces]: each piece's quadratic for max(x, 0) - activation(x), in |x|, constant first."""
+    table = np.zeros((3, _PIECES), np.float32)
+    chebyshev_nodes = (1 + np.cos(np.pi * (np.arange(3) + 0.5) / 3)) / 2
+    for piece in range(_PIECES - 1):
+        start, stop = max(piece - 0.5, 0), piece + 0.5
+        sizes = (start + (stop - start) * chebyshev_nodes) / _PIECES_PER_UNIT
+        lost = [size * _LOST_SHARES[operator](size) for size in sizes]
+        table[:, piece] = np.polynomial.polynomial.polyfit(sizes, lost, 2)
+    return table

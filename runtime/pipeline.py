@@ -56,10 +56,13 @@ class Pipeline:
         self._batcher.watcher = watcher
 
     def _start(self, settings: RuntimeSettings) -> Any:
+        batch_tokens = settings.max_batch_tokens
+        if "max_batch_tokens" not in settings.model_fields_set:
+            batch_tokens = getattr(self.runner, "batch_tokens", batch_tokens)
         return Batcher(
             self.runner,
             streams=settings.stream_count,
-            max_batch_tokens=settings.max_batch_tokens,
+            max_batch_tokens=batch_tokens,
             max_queue_tokens=settings.max_queue_tokens,
         )
 

@@ -14,6 +14,7 @@ import pytest
 from maskwell.runtime import load
 
 from . import stack
+from .native import IS_BUILT
 from .support import ROOT, free_port, run, serving
 
 PACKAGES = ("checkpoints", "cli", "export", "runtime", "service", "tasks", "training")
@@ -26,7 +27,7 @@ def source(tmp_path_factory):
     """A copy, so that no stale build output can fill a gap in the packaging."""
     folder = tmp_path_factory.mktemp("source")
     for name in PACKAGES:
-        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__", "*.so"))
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, folder)
     return folder
@@ -42,7 +43,18 @@ def wheel(source, tmp_path_factory):
 def test_the_wheel_holds_every_source_and_data_file(source, wheel):
     files = (path for name in PACKAGES for path in (source / name).rglob("*") if path.is_file())
     packed = {name for name in zipfile.ZipFile(wheel).namelist() if name.startswith("maskwell/")}
-    assert packed == {f"maskwell/{path.relative_to(source)}" for path in files}
+    compiled = {name for name in packed if name.endswith(".so")}
+    assert len(compiled) == IS_BUILT
+    assert packed - compiled == {f"maskwell/{path.relative_to(source)}" for path in files}
+
+
+def test_the_wheel_builds_with_no_compiler(source, tmp_path):
+    shutil.copytree(source, tmp_path / "source")
+    command = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path]
+    subprocess.run([*command, tmp_path / "source"], env=os.environ | {"CC": "absent"}, check=True)
+    packed = zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist()
+    assert "maskwell/runtime/predictor.py" in packed
+    assert not [name for name in packed if name.endswith(".so")]
 
 
 def test_it_exports_predicts_evaluates_and_serves_without_torch(wheel, checkpoints, tmp_path):

@@ -13,6 +13,7 @@ from huggingface_hub import InferenceClient
 
 from maskwell.runtime import load
 
+from .native import USUAL_RUNNER
 from .support import serving
 
 TEXT = "😀 Marie Curie moved from Warsaw to Paris."
@@ -101,7 +102,7 @@ def test_listing_health_and_the_openapi_document(http):
     models = {model["name"]: model for model in http.get("/models").json()["models"]}
     assert models["qa"] == http.get("/models/qa").json()
     assert models["multi-label"]["labels"] == ["late", "damaged"]
-    assert (models["ner"]["precision"], models["ner"]["runner"]) == ("int8", "onnxruntime")
+    assert (models["ner"]["precision"], models["ner"]["runner"]) == ("int8", USUAL_RUNNER)
     assert [http.get(path).status_code for path in ("/readyz", "/livez")] == [200, 200]
     assert {"/classify", "/qa", "/ner"} <= set(http.get("/docs.json").json()["paths"])
     assert "<script" not in http.get("/").text

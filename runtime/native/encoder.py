@@ -12,10 +12,10 @@ from ...tasks.tokens import Floats, Ids, Window
 from ..layout import INPUT_NAMES, OUTPUT_NAME
 from ..onnx_runner import open_session, pack, split_logits
 from .crew import Crew
+from .packing import attention_scratch
 from .program import Program
 from .stored import StoredGraph
 
-_STRIP = 64  # the attention kernel rounds lengths and head sizes up to this, at most
 
 
 class EncoderProgram(Program):
@@ -25,8 +25,8 @@ class EncoderProgram(Program):
         super().__init__(graph, capacity)
         self.results: dict[str, Floats] = {}
         self._heads = graph.heads()
-        longest = min(capacity, len(graph.table("embeddings.positions"))) + 2 * _STRIP
-        self._room = self._scratch(longest * (2 * (self.width // self._heads + _STRIP) + 8))
+        longest = min(capacity, len(graph.table("embeddings.positions")))
+        self._room = self._scratch(attention_scratch(longest, self.width // self._heads))
 
         hidden = self._embed()
         for index, state in enumerate(state_names(graph)):
@@ -75,7 +75,9 @@ def state_names(graph: StoredGraph) -> list[str]:
 
 
 class NativeEncoder:
-    """A runner; and for generation, a stand-in for the encoder's session."""
+    """A runner, and also the encoder of a generation model."""
+
+    batch_tokens = 192  # weights are fetched ahead, so a larger batch only spills from the cache
 
     def __init__(self, graph: StoredGraph, settings: TaskSettings, cores: int) -> None:
         self.name = f"native-{graph.target}"

@@ -1,4 +1,4 @@
-"""Weights and activations in the forms that c/product.h reads."""
+"""Weights and activations in the forms that the kernels read."""
 
 import math
 from collections.abc import Callable
@@ -12,6 +12,7 @@ from ...tasks.tokens import Floats
 from .memory import Arena
 
 DEPTH = 4
+_STRIP, _TILE_ROWS, _LANES = 64, 6, 16  # of the widest target
 _PIECES, _PIECES_PER_UNIT = 32, 6
 #: By ONNX operator: the share of a positive x that the activation takes away.
 _LOST_SHARES: dict[str, Callable[[float], float]] = {
@@ -43,6 +44,12 @@ def pack_linear(
         "column_offsets": -zero_point * weight.sum(axis=0, dtype=np.int32)[None],
         "bias": np.pad(bias, (0, -outputs % panel))[None],
     }
+
+
+def attention_scratch(longest: int, head_size: int) -> int:
+    """The floats that c/attention.h needs for a head's keys and values, and a tile's scores."""
+    length, size = (-(-each // _STRIP) * _STRIP for each in (longest, head_size))
+    return 2 * length * size + _TILE_ROWS * (length + _LANES)
 
 
 @cache

@@ -78,6 +78,7 @@ INLINE Plane plane_at(Matrix matrix, Size row, Size column) {
 // With `per_text`, each text has one query. Threads share out the heads.
 static bool attend(const Step *step, Share share) {
     const Size size = step->inputs.columns / step->heads;
+    const float to_power = power_scale(size);
     const Size first_head = share_start(step->heads, share, 0), stop_head = share_start(step->heads, share, 1);
     if (share.texts > step->lengths.rows || share.part >= step->scratch.rows) return false;
     for (Size text = 0, start = 0; text < share.texts; text++) {
@@ -108,7 +109,7 @@ static bool attend(const Step *step, Share share) {
                 }
                 float scales[ATTENTION_ROWS];
                 multiply_strips(rows, plane_at(step->inputs, row, head * size), keys, size, NULL, scores, round_up(length, LANES));
-                for (Size r = 0; r < rows; r++) scales[r] = exponentiate(scores.data + r * scores.stride, length, size);
+                for (Size r = 0; r < rows; r++) scales[r] = exponentiate(scores.data + r * scores.stride, length, to_power);
                 multiply_strips(rows, scores, values, length, scales, plane_at(step->outputs, row, head * size), size);
             }
         }

@@ -39,7 +39,7 @@ static bool attend_to_cache(const Step *step, Share share) {
                     sums = multiply_add(load(query + at, size - at), load(key + at, size - at), sums);
                 scores[i] = sum_of(sums);
             }
-            const float scale = exponentiate(scores, count, size);
+            const float scale = exponentiate(scores, count, power_scale(size));
 
             float *to = ROW(float, step->outputs, row) + head * size;
             for (Size start = 0; start < size; start += MIXED_VECTORS * LANES) {

@@ -5,47 +5,62 @@
 // every row of a block, a tile at a time, and meanwhile the next panel is fetched from memory.
 
 enum { PANEL = PRODUCT_VECTORS * LANES, PANEL_STEP_BYTES = PANEL * DEPTH };
-#ifndef BB
-#define BB 640
-#endif
-enum { BLOCK_BYTES = BB * 1024 };  // of inputs, which stay in the second-level cache
+enum { BLOCK_BYTES = 640 * 1024 };  // of inputs, which stay in the second-level cache
 
 // max(x, 0) less a correction that depends on |x|. That is a quadratic in each of 32 pieces, whose
 // coefficients are the table's rows. Pieces are a sixth wide, and the last is zero.
-INLINE Floats activate(Floats x, const Matrix *table) {
+INLINE Floats activate(Floats x, const Table coefficients[3]) {
     const Floats size = minimum((Floats)((Ints)x & INT32_MAX), splat((ACTIVATION_PIECES - 1) / 6.f));
     const Ints piece = (Ints)multiply_add(size, splat(6), splat(ROUNDER));
-    Floats correction = look_up(ROW(float, *table, 2), piece);
-    correction = multiply_add(correction, size, look_up(ROW(float, *table, 1), piece));
-    correction = multiply_add(correction, size, look_up(ROW(float, *table, 0), piece));
+    Floats correction = look_up(&coefficients[2], piece);
+    correction = multiply_add(correction, size, look_up(&coefficients[1], piece));
+    correction = multiply_add(correction, size, look_up(&coefficients[0], piece));
     return maximum(splat(0), x) - correction;
 }
 
-INLINE void finish_tile(const Step *step, Ints sums[][PRODUCT_VECTORS], Size rows, Size row, Size column, Size left) {
-    const Matrix outputs = step->outputs, residual = step->residual, table = step->activation;
-    const Matrix row_scales = step->row_scales;
+typedef struct {
+    Size row, rows, column;
+    Ints sums[PRODUCT_ROWS][PRODUCT_VECTORS];
+} Tile;
+
+INLINE void write_tile(const Step *step, const Tile *tile, Size left, bool activates, bool adds) {
+    const Matrix outputs = step->outputs, residual = step->residual, row_scales = step->row_scales;
+    const Size first = tile->row, rows = tile->rows, column = tile->column;
+    Table coefficients[3] = {0};
+    UNROLLED (int i = 0; i < 3; i++)
+        if (activates) coefficients[i] = load_table(ROW(float, step->activation, i));
     Floats scales[PRODUCT_VECTORS], biases[PRODUCT_VECTORS];
     UNROLLED (int v = 0; v < PRODUCT_VECTORS; v++) {
         scales[v] = load(ROW(float, step->column_scales, 0) + column + v * LANES, LANES);
         biases[v] = load(ROW(float, step->bias, 0) + column + v * LANES, LANES);
     }
-    _Pragma("GCC unroll 1") for (Size r = 0; r < rows; r++) {
-        const Floats row_scale = splat(*ROW(float, row_scales, row + r));
+    for (Size r = 0; r < rows; r++) {
+        const Floats row_scale = splat(*ROW(float, row_scales, first + r));
         UNROLLED (int v = 0; v < PRODUCT_VECTORS; v++) {
-            const Size at = v * LANES;
-            Floats lanes = __builtin_convertvector(sums[r][v], Floats) * scales[v];
+            const Size at = column + v * LANES, room = left - v * LANES;
+            Floats lanes = __builtin_convertvector(tile->sums[r][v], Floats) * scales[v];
             lanes = multiply_add(lanes, row_scale, biases[v]);
-            if (table.data) lanes = activate(lanes, &table);
-            if (residual.data) lanes += load(ROW(float, residual, row + r) + column + at, left - at);
-            store(ROW(float, outputs, row + r) + column + at, lanes, left - at);
+            if (activates) lanes = activate(lanes, coefficients);
+            if (adds) lanes += load(ROW(float, residual, first + r) + at, room);
+            store(ROW(float, outputs, first + r) + at, lanes, room);
         }
     }
+}
+
+// The usual cases are compiled apart, with no branch in their loops.
+static __attribute__((noinline)) void finish_tile(const Step *step, const Tile *tile) {
+    const Size left = step->outputs.columns - tile->column;
+    const bool activates = step->activation.data, adds = step->residual.data;
+    if (left < PANEL || (activates && adds)) write_tile(step, tile, left, activates, adds);
+    else if (activates) write_tile(step, tile, PANEL, true, false);
+    else if (adds) write_tile(step, tile, PANEL, false, true);
+    else write_tile(step, tile, PANEL, false, false);
 }
 
 // Fetches `bytes_per_step` of `ahead` for each step along the inputs.
 INLINE void multiply_tile(const Step *step, const int ROWS, Size row, Size panel, uintptr_t ahead,
                           Size bytes_per_step) {
-    const Size column = panel * PANEL, left = step->outputs.columns - column;
+    const Size column = panel * PANEL;
     Ints sums[PRODUCT_ROWS][PRODUCT_VECTORS];
     UNROLLED (int v = 0; v < PRODUCT_VECTORS; v++) {
         // Starting from these takes the inputs' zero point out.
@@ -72,10 +87,11 @@ INLINE void multiply_tile(const Step *step, const int ROWS, Size row, Size panel
         }
     }
 
-    Ints totals[PRODUCT_ROWS][PRODUCT_VECTORS];
+    Tile tile;
+    tile.row = row, tile.rows = ROWS, tile.column = column;
     UNROLLED (int r = 0; r < ROWS; r++)
-        UNROLLED (int v = 0; v < PRODUCT_VECTORS; v++) totals[r][v] = sums[r][v];
-    finish_tile(step, totals, ROWS, row, column, left);
+        UNROLLED (int v = 0; v < PRODUCT_VECTORS; v++) tile.sums[r][v] = sums[r][v];
+    finish_tile(step, &tile);
 }
 
 static bool product(const Step *step, Share share) {

@@ -11,10 +11,10 @@ static bool gather(const Step *step, Share share) {
         const float *from = ROW(float, step->inputs, index);
         const float *added = step->residual.data ? ROW(float, step->residual, row) : NULL;
         float *to = ROW(float, step->outputs, row);
-        for (Size at = 0; at < width; at += LANES) {
-            Floats lanes = load(from + at, width - at);
-            store(to + at, added ? lanes + load(added + at, width - at) : lanes, width - at);
-        }
+        FOR_VECTORS(width, {
+            const Floats lanes = load(from + at, left);
+            store(to + at, added ? lanes + load(added + at, left) : lanes, left);
+        })
     }
     return true;
 }
@@ -23,33 +23,29 @@ static bool gather(const Step *step, Share share) {
 INLINE void quantise_row(const Step *step, const float *from, Size row, const float *next) {
     const Size width = step->inputs.columns;
     const float *smoothing = ROW(float, step->smoothing, 0);
-    Floats highs[2] = {splat(0), splat(0)}, lows[2] = {splat(0), splat(0)};
-    for (Size start = 0; start < width; start += 2 * LANES) {
-        UNROLLED (int i = 0; i < 2; i++) {
-            const Size at = start + i * LANES;
-            Floats lanes = load(from + at, width - at) * load(smoothing + at, width - at);
-            highs[i] = maximum(highs[i], lanes), lows[i] = minimum(lows[i], lanes);
-        }
-    }
-    const float high = maximum_of(maximum(highs[0], highs[1])) * (1.0f / (255 - step->zero_point));
-    const float low = maximum_of(-minimum(lows[0], lows[1])) * (1.0f / step->zero_point);
+    Floats highs[4] = {0}, lows[4] = {0};
+    FOR_VECTORS(width, {
+        const Floats lanes = load(from + at, left) * load(smoothing + at, left);
+        highs[turn] = maximum(highs[turn], lanes), lows[turn] = minimum(lows[turn], lanes);
+        prefetch(next + at, sizeof lanes);
+    })
+    UNROLLED (int turn = 0; turn < 4; turn++) lows[turn] = -lows[turn];
+    const float high = maximum_of_four(highs) * (1.0f / (255 - step->zero_point));
+    const float low = maximum_of_four(lows) * (1.0f / step->zero_point);
     const float needed = high > low ? high : low, scale = needed < TINY_SCALE ? TINY_SCALE : needed;
     *ROW(float, step->row_scales, row) = scale;
 
     const Floats inverse = splat(1 / scale), zero_point = splat((float)step->zero_point);
     uint8_t *to = ROW(uint8_t, step->quantised, row);
-    for (Size start = 0; start < width; start += 4 * LANES) {
-        Ints four[4];
-        UNROLLED (int i = 0; i < 4; i++) {
-            const Size at = start + i * LANES;
-            Floats lanes = load(from + at, width - at) * load(smoothing + at, width - at);
-            four[i] = nearest(multiply_add(lanes, inverse, zero_point));
-        }
-        prefetch(next + start, 4 * sizeof(Floats));
+    Ints four[4];
+    FOR_VECTORS(width, {
+        const Floats lanes = load(from + at, left) * load(smoothing + at, left);
+        four[turn] = nearest(multiply_add(lanes, inverse, zero_point));
+        if (turn < 3) continue;
         const Ints bytes = to_bytes(four);
-        if (width - start >= 4 * LANES) memcpy(to + start, &bytes, sizeof bytes);
+        if (left >= LANES) memcpy(to + start, &bytes, sizeof bytes);
         else memcpy(to + start, &bytes, width - start);
-    }
+    })
 }
 
 static bool quantise(const Step *step, Share share) {
@@ -68,20 +64,19 @@ static bool normalise(const Step *step, Share share) {
     for (Size row = share_start(share.rows, share, 0); row < stop; row++) {
         const float *from = ROW(float, step->inputs, row);
         float *to = ROW(float, step->outputs, row);
-        Floats sums = splat(0), squares = splat(0);
-        for (Size at = 0; at < width; at += LANES) sums += load(from + at, width - at);
-        const float mean = sum_of(sums) / width;
-        for (Size at = 0; at < width; at += LANES) {
-            Floats centred = load(from + at, width - at) - mean;
-            if (width - at < LANES) centred = first_of(centred, width - at, splat(0));
-            squares = multiply_add(centred, centred, squares);
-        }
-        const float inverse = 1 / sqrtf(sum_of(squares) / width + (float)step->epsilon);
-        for (Size at = 0; at < width; at += LANES) {
-            const Size left = width - at;
-            Floats unit = (load(from + at, left) - mean) * inverse;
+        Floats sums[4] = {0}, squares[4] = {0};
+        FOR_VECTORS(width, sums[turn] += load(from + at, left))
+        const float mean = sum_of_four(sums) / width;
+        FOR_VECTORS(width, {
+            Floats centred = load(from + at, left) - mean;
+            if (left < LANES) centred = first_of(centred, left > 0 ? left : 0, splat(0));
+            squares[turn] = multiply_add(centred, centred, squares[turn]);
+        })
+        const float inverse = 1 / sqrtf(sum_of_four(squares) / width + (float)step->epsilon);
+        FOR_VECTORS(width, {
+            const Floats unit = (load(from + at, left) - mean) * inverse;
             store(to + at, multiply_add(unit, load(gain + at, left), load(bias + at, left)), left);
-        }
+        })
         const float *next = ROW(float, step->inputs, smaller(row + 2, stop - 1));
         if (step->smoothing.data) quantise_row(step, to, row, next);
     }

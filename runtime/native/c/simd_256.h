@@ -40,11 +40,14 @@ INLINE Floats first_of(Floats a, Size count, Floats b) {
     return _mm256_blendv_ps(b, a, (Floats)first_lanes(count));
 }
 
+typedef const float *Table;  // there are too few registers to hold one
+INLINE Table load_table(const float *from) { return from; }
+
 // Permutes and blends, because a gather is slow on many of these processors.
-INLINE Floats look_up(const float *table, Ints at) {
+INLINE Floats look_up(const Table *table, Ints at) {
     Floats found[4];
     for (int i = 0; i < 4; i++)
-        found[i] = _mm256_permutevar8x32_ps(_mm256_loadu_ps(table + 8 * i), (__m256i)at);
+        found[i] = _mm256_permutevar8x32_ps(_mm256_loadu_ps(*table + 8 * i), (__m256i)at);
     Floats bit_3 = (Floats)_mm256_slli_epi32((__m256i)at, 28);
     Floats bit_4 = (Floats)_mm256_slli_epi32((__m256i)at, 27);
     return _mm256_blendv_ps(_mm256_blendv_ps(found[0], found[1], bit_3),

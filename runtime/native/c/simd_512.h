@@ -5,11 +5,7 @@
 
 typedef float Floats __attribute__((vector_size(64)));
 typedef int32_t Ints __attribute__((vector_size(64)));
-#ifndef PR
-#define PR 6
-#define PV 4
-#endif
-enum { LANES = 16, PRODUCT_ROWS = PR, PRODUCT_VECTORS = PV, ATTENTION_VECTORS = 4 };
+enum { LANES = 16, PRODUCT_ROWS = 8, PRODUCT_VECTORS = 3, ATTENTION_VECTORS = 4 };
 
 #define INLINE static inline __attribute__((always_inline))
 
@@ -35,9 +31,15 @@ INLINE Floats first_of(Floats a, Size count, Floats b) {
     return _mm512_mask_mov_ps(b, (1u << count) - 1, a);
 }
 
-// The entries of a table of 32 that the low five bits choose.
-INLINE Floats look_up(const float *table, Ints at) {
-    return _mm512_permutex2var_ps(_mm512_loadu_ps(table), (__m512i)at, _mm512_loadu_ps(table + 16));
+// 32 floats, and the entries that the low five bits of each lane choose.
+typedef struct {
+    Floats low, high;
+} Table;
+INLINE Table load_table(const float *from) {
+    return (Table){_mm512_loadu_ps(from), _mm512_loadu_ps(from + LANES)};
+}
+INLINE Floats look_up(const Table *table, Ints at) {
+    return _mm512_permutex2var_ps(table->low, (__m512i)at, table->high);
 }
 
 // The lanes of the first halves, or of the second halves, of `a` and `b` in turns.

@@ -12,8 +12,7 @@ enum { CACHE_LINE = 64 };
     switch (count) {                                                                  \
         ROWS_CASE(1, most, call) ROWS_CASE(2, most, call) ROWS_CASE(3, most, call)    \
         ROWS_CASE(4, most, call) ROWS_CASE(5, most, call) ROWS_CASE(6, most, call)    \
-        ROWS_CASE(7, most, call) ROWS_CASE(8, most, call) ROWS_CASE(9, most, call)    \
-        ROWS_CASE(10, most, call) ROWS_CASE(11, most, call) ROWS_CASE(12, most, call)    \
+        ROWS_CASE(7, most, call) ROWS_CASE(8, most, call) \
     }
 #define ROWS_CASE(n, most, call) \
     case n:                      \
@@ -22,6 +21,24 @@ enum { CACHE_LINE = 64 };
             call;                \
         }                        \
         break;
+
+// Runs the statements for each vector of a row, with its place `at` and the floats `left`. They can
+// keep four running results, by `turn`, so that none waits for the one before.
+#define FOR_VECTORS(width, ...)                                      \
+    for (Size start = 0; start < (width); start += 4 * LANES) {      \
+        if ((width) - start >= 4 * LANES) FOUR_VECTORS(LANES, __VA_ARGS__) \
+        else FOUR_VECTORS((width) - at, __VA_ARGS__)                 \
+    }
+#define FOUR_VECTORS(floats_left, ...)                               \
+    UNROLLED (int turn = 0; turn < 4; turn++) {                      \
+        const Size at = start + turn * LANES, left = (floats_left);  \
+        __VA_ARGS__;                                                 \
+    }
+
+INLINE float sum_of_four(const Floats four[4]) { return sum_of((four[0] + four[1]) + (four[2] + four[3])); }
+INLINE float maximum_of_four(const Floats four[4]) {
+    return maximum_of(maximum(maximum(four[0], four[1]), maximum(four[2], four[3])));
+}
 
 // `left` is how many floats the row has from here on. It may be more than LANES, or none.
 INLINE Floats load(const float *from, Size left) {
@@ -60,10 +77,12 @@ INLINE Floats two_to_the(Floats power) {
     return value * (Floats)(((Ints)rounded & 0xff) << 23);
 }
 
+// What turns a head's raw scores into powers of two.
+INLINE float power_scale(Size head_size) { return (float)M_LOG2E / sqrtf((float)head_size); }
+
 // Raw scores to their unscaled softmax, in place. Returns what to multiply by for a sum of one.
 // `scores` has room for a whole number of vectors.
-INLINE float exponentiate(float *scores, Size count, Size head_size) {
-    const float to_power = (float)M_LOG2E / sqrtf((float)head_size);
+INLINE float exponentiate(float *scores, Size count, float to_power) {
     const Size whole = count / LANES * LANES, rest = count - whole;
     Floats peaks = splat(scores[0]), sums = splat(0);
     for (Size at = 0; at < whole; at += LANES) peaks = maximum(peaks, load(scores + at, LANES));

@@ -152,6 +152,8 @@ class Pipeline:
 
     def close(self) -> None:
         self._batcher.close()
+        if close_runner := getattr(self.runner, "close", None):
+            close_runner()
 
 
 class GenerationPipeline(Pipeline):

@@ -7,6 +7,8 @@ from ..tasks.tokens import Floats, Window
 
 
 class Runner(Protocol):
+    """It may also have `close`, and `batch_tokens` for the size of batch that suits it."""
+
     @property
     def name(self) -> str: ...
 

@@ -62,8 +62,8 @@ class _RemoteEncoder(Pipeline):
         )
 
     def close(self) -> None:
-        self.runner.close()
-        super().close()
+        self.runner.close()  # first, which ends the calls that the streams wait for
+        self._batcher.close()
 
 
 class _RemoteGeneration(_RemoteEncoder):

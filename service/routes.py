@@ -67,6 +67,7 @@ def build_routes(handlers: Callable[[], Handlers], openapi: Callable[[], Any]) -
 
     return Starlette(
         routes=[
+            Route("/models/{name}", one_model, methods=["POST"]),  # first: routes are tried in turn
             Route("/", index),
             Route("/docs.json", describe_api),
             Route("/metrics", show_metrics),

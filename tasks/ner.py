@@ -62,9 +62,10 @@ class Ner(Task[NerSettings, NerParameters, EncodedWords]):
         ids = encoding.ids
         template = self.encoder.single
         # A word of control characters has no token, and so no tag.
-        tagged, first_tokens, token_counts = np.unique(
-            np.array(encoding.word_ids, np.int64), return_index=True, return_counts=True
-        )
+        pieces = np.bincount(np.array(encoding.word_ids, np.int64))
+        [tagged] = pieces.nonzero()
+        token_counts = pieces[tagged]
+        first_tokens = token_counts.cumsum() - token_counts
         spans = np.array(words, np.int64).reshape(-1, 2)[tagged]
         if self.settings.document_context and len(spans):
             # Headlines and table rows have no full stop, so the model is shown where lines end.

@@ -11,7 +11,9 @@ FLAGS = set(_CPUINFO.read_text().split()) if _CPUINFO.exists() else set()
 IS_BUILT = find_spec("maskwell.runtime.native._kernels") is not None
 _BY_FLAG = {"avx512_vnni": "native-avx512-vnni", "avx_vnni": "native-avx-vnni"}
 #: The runner of an int8 version, unless one is asked for.
-USUAL_RUNNER = next((x for flag, x in _BY_FLAG.items() if IS_BUILT and flag in FLAGS), "onnxruntime")
+USUAL_RUNNER = next(
+    (x for flag, x in _BY_FLAG.items() if IS_BUILT and flag in FLAGS), "onnxruntime"
+)
 
 needs_kernels = pytest.mark.skipif(
     not (IS_BUILT and "avx2" in FLAGS) and not os.environ.get("CI"),

@@ -169,7 +169,9 @@ def test_attend(target, lengths, heads, size, one_query, sharpness, seed):
         asking = slice(text, text + 1) if one_query else own
         for head in np.arange(heads * size).reshape(heads, size):
             expected = softmax_mix(queries[asking, head], keys[own, head], values[own, head])
-            np.testing.assert_allclose(buffers["outputs"][asking, head], expected, atol=5e-5)
+            error = np.abs(buffers["outputs"][asking, head] - expected).max()
+            # With scores of a usual size, it is under a fifth of a step of the int8 that follows.
+            assert error < sharpness * np.abs(values).max() / 127 / 5
 
 
 @every_target
@@ -211,15 +213,17 @@ def valid_steps(target):
     weight, ones = np.ones((width, width), np.int8), np.ones(width, np.float32)
     packed = packing.pack_linear(weight, ones, ones, 128, kernels.PANELS[target], Exact)
     quantised, usual = quantising(chance, rows, width), some("inputs", "outputs")
-    attending = usual | some("keys", "values") | {"scratch": blank(1, 20_000)}
+    attending = usual | some("keys", "values")
     del (multiplied := packed | quantised | some("outputs", "residual"))["smoothing"]
     return {
         "gather": usual | {"indices": column([0, 1, 2])},
         "quantise": some("inputs") | quantised,
         "normalise": usual | some("gain", "bias", height=1) | quantised,
         "product": multiplied | {"activation": packing.activation_table("Relu").copy()},
-        "attend": attending | {"lengths": column([3])},
+        "attend": attending
+        | {"lengths": column([3]), "scratch": blank(1, packing.attention_scratch(3, 4))},
         "attend_to_cache": attending
+        | {"scratch": blank(1, 16)}
         | {"cache": blank(20, 4), "slots": column([0, 1, 4]), "lengths": column([1, 1, 1])},
     }
 
@@ -236,16 +240,20 @@ def test_every_buffer_is_checked(target):
         for name, array in buffers.items():
             frozen, shifted = array.copy(), np.zeros(array.nbytes + 1, np.uint8)[1:]
             frozen.flags.writeable = False
-            faults = [array.astype(np.float64), array.astype(np.int16), array[0], array[:-1], None]
-            faults += [array[:, : array.shape[1] // 3], array.tobytes()]
+            faults = [
+                array.astype(np.float64),
+                np.zeros(array.shape, np.int16),
+                array[0],
+                array[:-1],
+                None,
+            ]
+            faults += [array[:, : min(array.shape[1] // 3, 7)], array.tobytes()]
             faults += [array[::-1]] if len(array) > 1 else []
             faults += [np.repeat(array, 2, axis=1)[:, ::2]] if array.shape[1] > 1 else []
             faults += [frozen] if name in ("outputs", "scratch", "cache") else []
             if array.itemsize > 1:
                 faults += [shifted.view(array.dtype).reshape(array.shape), array.view(">f4")]
-            for index, fault in enumerate(faults):
-                if (kernel, name) == ("attend_to_cache", "scratch") and index == 5:
-                    continue  # a third of it is still enough
+            for fault in faults:
                 with pytest.raises((TypeError, ValueError, IndexError, BufferError)):
                     run_once(target, kernel, buffers | {name: fault})
         with pytest.raises(TypeError, match="unknown name"):

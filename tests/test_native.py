@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -16,11 +17,14 @@ from maskwell.tasks.tokens import Window
 
 from . import tiny
 from .native import IS_BUILT, USUAL_RUNNER, needs_kernels
-from .support import ROOT, export, run, serving
+from .support import ROOT, export, run, serving, wait_until
 
-LENIENT = {"precision": "int8", "gate": GateSettings(min_agreement=1, max_logit_error=10)}
+LENIENT = {
+    "precision": "int8",
+    "gate": GateSettings(min_agreement=1, min_decisions=1, max_logit_error=10),
+}
 WIDE = {"hidden_size": 260, "intermediate_size": 301, "num_attention_heads": 5}  # it is split
-TEXTS = tiny.CORPUS[:12]
+TEXTS = [text for text in tiny.CORPUS if text][:12]
 
 
 @pytest.fixture
@@ -83,6 +87,7 @@ def test_results_are_the_same_bits_in_any_batch_on_any_threads(open_on, tmp_path
         batches = [windows[start:] for start in [0, 1, 2, 3, 4] * 4]
         for logits in pool.map(predictor.pipeline.runner.run, batches):
             assert [each.tobytes() for each in logits] == alone[-len(logits) :]
+    wait_until(lambda: "maskwell-help" not in str(threading.enumerate()), "the helpers to end", 10)
 
 
 @needs_kernels
@@ -125,7 +130,9 @@ def test_onnx_runtime_takes_over_from_kernels_that_fail(repository, open_on, mon
         monkeypatch.setattr(stored, "activation_table", lambda _: packing.activation_table("Swish"))
     with open_on("auto", repository, "ner") as predictor:
         assert predictor.pipeline.runner.name == "onnxruntime"
-        assert ("no longer gives" if fault == "wrong results" else "Swish") in predictor.why_not_native
+        assert (
+            "no longer gives" if fault == "wrong results" else "Swish"
+        ) in predictor.why_not_native
     with pytest.raises(ModelError, match="cannot run ner version 1"):
         open_on("native", repository, "ner")
 
@@ -167,6 +174,8 @@ def test_the_tests_of_the_runtime_pass_with_the_extension_off():
 
 def test_the_log_says_which_runner_serves(repository, tmp_path):
     shutil.copytree(repository / "ner", tmp_path / "ner")
-    with serving("--repository", tmp_path, environment={"MASKWELL_RUNNER": "onnxruntime"}) as server:
+    with serving(
+        "--repository", tmp_path, environment={"MASKWELL_RUNNER": "onnxruntime"}
+    ) as server:
         [line] = [json.loads(x) for x in server.output().splitlines() if "version_live" in x]
     assert (line["runner"], line["why_not_native"]) == ("onnxruntime", "MASKWELL_RUNNER says so")

@@ -15,20 +15,26 @@ class Crew:
         self._cores = cores
         self._most_parts = max(min(cores, MOST_PARTS, width // _COLUMNS_PER_PART), 1)
         self._calls: queue.SimpleQueue[Run | None] = queue.SimpleQueue()
-        for _ in range(cores - 1 if self._most_parts > 1 else 0):
+        helpers = cores - 1 if self._most_parts > 1 else 0
+        self.close = weakref.finalize(self, _dismiss, self._calls, helpers)  # also at collection
+        for _ in range(helpers):
             arguments = (self._calls, cores)
             threading.Thread(
                 target=_help, args=arguments, name="maskwell-help", daemon=True
             ).start()
-            weakref.finalize(self, self._calls.put, None)
 
     def run(self, steps: tuple[Step, ...], tokens: int, texts: int) -> None:
         """A helper leaves as soon as another batch needs its core."""
         parts = max(min(self._cores - Run.working(), self._most_parts), 1)
         run = Run(steps, tokens, texts, parts)
-        for _ in range(parts - 1):
+        for _ in range(parts - 1 if self.close.alive else 0):
             self._calls.put(run)
         run.lead()
+
+
+def _dismiss(calls: "queue.SimpleQueue[Run | None]", helpers: int) -> None:
+    for _ in range(helpers):
+        calls.put(None)
 
 
 def _help(calls: "queue.SimpleQueue[Run | None]", cores: int) -> None:

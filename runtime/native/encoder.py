@@ -17,7 +17,6 @@ from .program import Program
 from .stored import StoredGraph
 
 
-
 class EncoderProgram(Program):
     """`results` has the states that `kept` names; or, for generation, the source's entries."""
 
@@ -95,6 +94,9 @@ class NativeEncoder:
 
     def run(self, windows: Sequence[Window]) -> list[Floats]:
         return split_logits(self.compute(pack(windows)), windows)
+
+    def close(self) -> None:
+        self.crew.close()
 
     def compute(self, inputs: Mapping[str, Ids]) -> Floats:
         tokens, lengths = len(inputs["input_ids"]), inputs["lengths"]

@@ -70,6 +70,9 @@ class NativeSeq2Seq(Seq2SeqRunner):
         super().__init__(encoder, StoredGraph(folder / DECODER_FILE, target), settings)
         self.name = encoder.name
 
+    def close(self) -> None:
+        self.encoder.close()
+
     def encode(self, source: Window) -> Floats:
         entries: Floats = self.encoder.compute(pack([source]))
         return entries

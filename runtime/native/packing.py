@@ -47,9 +47,9 @@ def pack_linear(
 
 
 def attention_scratch(longest: int, head_size: int) -> int:
-    """The floats that c/attention.h needs for a head's keys and values, and a tile's scores."""
+    """The floats that c/attention.h needs for a head's keys and values, and a tile's rows."""
     length, size = (-(-each // _STRIP) * _STRIP for each in (longest, head_size))
-    return 2 * length * size + _TILE_ROWS * (length + _LANES)
+    return length * size + _TILE_ROWS * (length + _LANES + size)
 
 
 @cache

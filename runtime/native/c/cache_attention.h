@@ -18,25 +18,29 @@ static bool attend_to_cache(const Step *step, Share share) {
             if (count < 1 || count > step->slots.columns) return false;
             if (round_up(count, LANES) > step->scratch.columns) return false;
             const volatile int64_t *slots = ROW(int64_t, step->slots, row);
-#define SLOT(index, plane)                             \
-    ({                                                 \
-        const int64_t slot = slots[index];             \
+#define SLOT(index, plane)                                \
+    ({                                                    \
+        const int64_t slot = slots[index];                \
         if (slot < 0 || slot >= slot_count) return false; \
-        ROW(float, step->cache, (plane) + slot);       \
+        ROW(float, step->cache, (plane) + slot);          \
     })
             if (step->keys.data) {
-                memmove(SLOT(count - 1, keys), ROW(float, step->keys, row) + head * size, size * sizeof(float));
-                memmove(SLOT(count - 1, values), ROW(float, step->values, row) + head * size, size * sizeof(float));
+                memmove(SLOT(count - 1, keys), ROW(float, step->keys, row) + head * size,
+                        size * sizeof(float));
+                memmove(SLOT(count - 1, values), ROW(float, step->values, row) + head * size,
+                        size * sizeof(float));
             }
 
             const float *query = ROW(float, step->inputs, row) + head * size;
             for (Size i = 0; i < count; i++) {
-                if (i + SLOTS_AHEAD < count) prefetch(SLOT(i + SLOTS_AHEAD, keys), size * sizeof(float));
+                if (i + SLOTS_AHEAD < count)
+                    prefetch(SLOT(i + SLOTS_AHEAD, keys), size * sizeof(float));
                 prefetch(SLOT(i, values), size * sizeof(float));
                 const float *key = SLOT(i, keys);
                 Floats sums = splat(0);
                 for (Size at = 0; at < size; at += LANES)
-                    sums = multiply_add(load(query + at, size - at), load(key + at, size - at), sums);
+                    sums =
+                        multiply_add(load(query + at, size - at), load(key + at, size - at), sums);
                 scores[i] = sum_of(sums);
             }
             const float scale = exponentiate(scores, count, power_scale(size));
@@ -47,7 +51,9 @@ static bool attend_to_cache(const Step *step, Share share) {
                 for (Size i = 0; i < count; i++) {
                     const float *value = SLOT(i, values) + start;
                     UNROLLED (int v = 0; v < MIXED_VECTORS; v++)
-                        sums[v] = multiply_add(splat(scores[i]), load(value + v * LANES, size - start - v * LANES), sums[v]);
+                        sums[v] = multiply_add(splat(scores[i]),
+                                               load(value + v * LANES, size - start - v * LANES),
+                                               sums[v]);
                 }
                 UNROLLED (int v = 0; v < MIXED_VECTORS; v++)
                     store(to + start + v * LANES, sums[v] * scale, size - start - v * LANES);

@@ -6,5 +6,7 @@
 #include "product.h"
 #include "rows.h"
 
-#define TARGET_NAMED(name) \
-    {name, PANEL, {gather, normalise, quantise, product, attend, attend_to_cache}}
+#define TARGET_NAMED(name)                                                             \
+    {                                                                                  \
+        name, PANEL, { gather, normalise, quantise, product, attend, attend_to_cache } \
+    }

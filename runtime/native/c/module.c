@@ -46,7 +46,8 @@ PyMODINIT_FUNC PyInit__kernels(void) {
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_kernels", .m_size = -1};
     detect_targets();
     PyObject *module = PyModule_Create(&definition);
-    if (module && (PyModule_AddType(module, &StepType) || PyModule_AddType(module, &RunType) || !add_panels(module)))
+    if (module && (PyModule_AddType(module, &StepType) || PyModule_AddType(module, &RunType) ||
+                   !add_panels(module)))
         Py_CLEAR(module);
     return module;
 }

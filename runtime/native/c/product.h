@@ -1,5 +1,5 @@
 // Quantised rows times packed int8 weights, with the scales, the bias, and then the activation or
-// the residual applied while the sums are still in registers.
+// the residual applied to each tile as soon as it is summed.
 //
 // The weights lie in panels of PANEL columns, each [inputs / DEPTH][PANEL][DEPTH]. A panel meets
 // every row of a block, a tile at a time, and meanwhile the next panel is fetched from memory.
@@ -10,7 +10,7 @@ enum { BLOCK_BYTES = 640 * 1024 };  // of inputs, which stay in the second-level
 // max(x, 0) less a correction that depends on |x|. That is a quadratic in each of 32 pieces, whose
 // coefficients are the table's rows. Pieces are a sixth wide, and the last is zero.
 INLINE Floats activate(Floats x, const Table coefficients[3]) {
-    const Floats size = minimum((Floats)((Ints)x & INT32_MAX), splat((ACTIVATION_PIECES - 1) / 6.f));
+    const Floats size = minimum(magnitude(x), splat((ACTIVATION_PIECES - 1) / 6.f));
     const Ints piece = (Ints)multiply_add(size, splat(6), splat(ROUNDER));
     Floats correction = look_up(&coefficients[2], piece);
     correction = multiply_add(correction, size, look_up(&coefficients[1], piece));
@@ -71,19 +71,21 @@ INLINE void multiply_tile(const Step *step, const int ROWS, Size row, Size panel
         }
     }
 
-    const char *inputs = ROW(char, step->quantised, row), *weights = ROW(char, step->weights, panel);
+    const char *inputs = ROW(char, step->quantised, row);
+    const char *weights = ROW(char, step->weights, panel);
     const char *const end = weights + step->weights.columns;
     const Size stride = step->quantised.stride;
     for (; weights < end; weights += PANEL_STEP_BYTES, inputs += DEPTH, ahead += bytes_per_step) {
         __builtin_prefetch((char *)ahead, 0, 2);
-        if (bytes_per_step > CACHE_LINE) prefetch((char *)ahead + CACHE_LINE, PANEL_STEP_BYTES - CACHE_LINE);
+        if (bytes_per_step > CACHE_LINE)
+            prefetch((char *)ahead + CACHE_LINE, PANEL_STEP_BYTES - CACHE_LINE);
         Ints columns[PRODUCT_VECTORS];
-        UNROLLED (int v = 0; v < PRODUCT_VECTORS; v++) columns[v] = load_ints(weights + v * sizeof(Ints));
+        UNROLLED (int v = 0; v < PRODUCT_VECTORS; v++)
+            columns[v] = load_ints(weights + v * sizeof(Ints));
         UNROLLED (int r = 0; r < ROWS; r++) {
-            int32_t four;
-            memcpy(&four, inputs + r * stride, DEPTH);
+            const Ints four = splat_lane(inputs + r * stride);
             UNROLLED (int v = 0; v < PRODUCT_VECTORS; v++)
-                sums[r][v] = dot(sums[r][v], (Ints){0} + four, columns[v]);
+                sums[r][v] = dot(sums[r][v], four, columns[v]);
         }
     }
 
@@ -107,11 +109,14 @@ static bool product(const Step *step, Share share) {
         const Size bytes_per_tile = bytes_per_step * (step->weights.columns / PANEL_STEP_BYTES);
         for (Size panel = first_panel; panel < stop_panel; panel++) {
             const bool comes_back = panel + 1 == stop_panel && first + rows < share.rows;
-            const uintptr_t next = (uintptr_t)ROW(char, step->weights, comes_back ? first_panel : panel + 1);
+            const uintptr_t next =
+                (uintptr_t)ROW(char, step->weights, comes_back ? first_panel : panel + 1);
             for (Size tile = 0; tile < tiles; tile++) {
-                const Size row = first + rows * tile / tiles, stop = first + rows * (tile + 1) / tiles;
+                const Size row = first + rows * tile / tiles;
+                const Size stop = first + rows * (tile + 1) / tiles;
                 WITH_CONSTANT_ROWS(stop - row, PRODUCT_ROWS,
-                    multiply_tile(step, ROWS, row, panel, next + tile * bytes_per_tile, bytes_per_step));
+                                   multiply_tile(step, ROWS, row, panel,
+                                                 next + tile * bytes_per_tile, bytes_per_step));
             }
         }
     }

@@ -37,7 +37,8 @@ static void work(RunObject *self, int cores) {
         const Share share = {step->step.per_text ? self->texts : self->tokens, self->texts,
                              ticket % self->parts, self->parts};
         wait_for(self, ticket - share.part);
-        if (!self->failed_kernel && !step->kernel(&step->step, share)) self->failed_kernel = step->name;
+        if (!self->failed_kernel && !step->kernel(&step->step, share))
+            self->failed_kernel = step->name;
         self->done++;
     }
     atomic_fetch_sub(&working, 1);
@@ -50,7 +51,8 @@ static PyObject *run_lead(PyObject *object, PyObject *Py_UNUSED(none)) {
     wait_for(self, PyTuple_GET_SIZE(self->steps) * self->parts);
     Py_END_ALLOW_THREADS
     const char *failed = self->failed_kernel;
-    if (failed) return PyErr_Format(PyExc_IndexError, "%s: an index or a length is out of range", failed);
+    if (failed)
+        return PyErr_Format(PyExc_IndexError, "%s: an index or a length is out of range", failed);
     Py_RETURN_NONE;
 }
 
@@ -72,10 +74,12 @@ static PyObject *run_new(PyTypeObject *type, PyObject *arguments, PyObject *opti
     PyObject *steps;
     Size tokens, texts;
     int parts;
-    if (!PyArg_ParseTupleAndKeywords(arguments, options, "O!nni", names, &PyTuple_Type, &steps, &tokens, &texts, &parts))
+    if (!PyArg_ParseTupleAndKeywords(arguments, options, "O!nni", names, &PyTuple_Type, &steps,
+                                     &tokens, &texts, &parts))
         return NULL;
     if (tokens < 1 || texts < 1 || parts < 1 || parts > MOST_PARTS)
-        return PyErr_Format(PyExc_ValueError, "a run needs tokens, texts and 1 to %d parts", MOST_PARTS);
+        return PyErr_Format(PyExc_ValueError, "a run needs tokens, texts and 1 to %d parts",
+                            MOST_PARTS);
     for (Size i = 0; i < PyTuple_GET_SIZE(steps); i++) {
         const StepObject *step = (StepObject *)PyTuple_GET_ITEM(steps, i);
         if (!Py_IS_TYPE(step, &StepType)) return PyErr_Format(PyExc_TypeError, "a run is of Steps");
@@ -83,7 +87,9 @@ static PyObject *run_new(PyTypeObject *type, PyObject *arguments, PyObject *opti
             return PyErr_Format(PyExc_ValueError, "%s: a buffer has too few rows", step->name);
     }
     RunObject *self = (RunObject *)type->tp_alloc(type, 0);
-    if (self) self->steps = Py_NewRef(steps), self->tokens = tokens, self->texts = texts, self->parts = parts;
+    if (self)
+        self->steps = Py_NewRef(steps), self->tokens = tokens, self->texts = texts,
+        self->parts = parts;
     return (PyObject *)self;
 }
 
@@ -93,15 +99,16 @@ static void run_dealloc(PyObject *object) {
 }
 
 PyTypeObject RunType = {
-    PyVarObject_HEAD_INIT(NULL, 0)
+    .ob_base = {PyObject_HEAD_INIT(NULL) 0},
     .tp_name = "maskwell.runtime.native._kernels.Run",
     .tp_basicsize = sizeof(RunObject),
     .tp_new = run_new,
     .tp_dealloc = run_dealloc,
-    .tp_methods = (PyMethodDef[]){
-        {"lead", run_lead, METH_NOARGS, NULL},
-        {"help", run_help, METH_VARARGS, NULL},
-        {"working", run_working, METH_NOARGS | METH_STATIC, NULL},
-        {0},
-    },
+    .tp_methods =
+        (PyMethodDef[]){
+            {"lead", run_lead, METH_NOARGS, NULL},
+            {"help", run_help, METH_VARARGS, NULL},
+            {"working", run_working, METH_NOARGS | METH_STATIC, NULL},
+            {0},
+        },
 };

@@ -14,7 +14,7 @@ typedef struct {
 } Argument;
 
 #define ARGUMENT(field, type, shape, use) {#field, offsetof(Step, field), type, shape, use}
-#define QUANTISING(use)                                                                \
+#define QUANTISING(use)                                                                 \
     ARGUMENT(smoothing, 'f', "1W", use), ARGUMENT(quantised, 'B', "r*", WRITTEN | use), \
         ARGUMENT(row_scales, 'f', "r1", WRITTEN | use)
 
@@ -22,29 +22,30 @@ static const struct {
     const char *name;
     Argument arguments[MOST_BUFFERS];
 } SIGNATURES[KERNEL_COUNT] = {
-    [GATHER] = {"gather", {
-        ARGUMENT(inputs, 'f', "*W", READ), ARGUMENT(indices, 'l', "r1", READ),
-        ARGUMENT(residual, 'f', "rW", OPTIONAL), ARGUMENT(outputs, 'f', "rW", WRITTEN)}},
-    [NORMALISE] = {"normalise", {
-        ARGUMENT(inputs, 'f', "rW", READ), ARGUMENT(gain, 'f', "1W", READ),
-        ARGUMENT(bias, 'f', "1W", READ), ARGUMENT(outputs, 'f', "rW", WRITTEN),
-        QUANTISING(OPTIONAL)}},
+    [GATHER] = {"gather",
+                {ARGUMENT(inputs, 'f', "*W", READ), ARGUMENT(indices, 'l', "r1", READ),
+                 ARGUMENT(residual, 'f', "rW", OPTIONAL), ARGUMENT(outputs, 'f', "rW", WRITTEN)}},
+    [NORMALISE] = {"normalise",
+                   {ARGUMENT(inputs, 'f', "rW", READ), ARGUMENT(gain, 'f', "1W", READ),
+                    ARGUMENT(bias, 'f', "1W", READ), ARGUMENT(outputs, 'f', "rW", WRITTEN),
+                    QUANTISING(OPTIONAL)}},
     [QUANTISE] = {"quantise", {ARGUMENT(inputs, 'f', "rW", READ), QUANTISING(READ)}},
-    [PRODUCT] = {"product", {
-        ARGUMENT(quantised, 'B', "r*", READ), ARGUMENT(row_scales, 'f', "r1", READ),
-        ARGUMENT(weights, 'b', "**", READ), ARGUMENT(column_scales, 'f', "1P", READ),
-        ARGUMENT(column_offsets, 'i', "1P", READ), ARGUMENT(bias, 'f', "1P", READ),
-        ARGUMENT(activation, 'f', "**", OPTIONAL), ARGUMENT(residual, 'f', "rW", OPTIONAL),
-        ARGUMENT(outputs, 'f', "rW", WRITTEN)}},
-    [ATTEND] = {"attend", {
-        ARGUMENT(inputs, 'f', "rW", READ), ARGUMENT(keys, 'f', "KW", READ),
-        ARGUMENT(values, 'f', "KW", READ), ARGUMENT(lengths, 'l', "*1", READ),
-        ARGUMENT(scratch, 'f', "**", WRITTEN), ARGUMENT(outputs, 'f', "rW", WRITTEN)}},
-    [ATTEND_TO_CACHE] = {"attend_to_cache", {
-        ARGUMENT(inputs, 'f', "rW", READ), ARGUMENT(keys, 'f', "rW", OPTIONAL),
-        ARGUMENT(values, 'f', "rW", OPTIONAL), ARGUMENT(cache, 'f', "**", WRITTEN),
-        ARGUMENT(slots, 'l', "r*", READ), ARGUMENT(lengths, 'l', "r1", READ),
-        ARGUMENT(scratch, 'f', "**", WRITTEN), ARGUMENT(outputs, 'f', "rW", WRITTEN)}},
+    [PRODUCT] = {"product",
+                 {ARGUMENT(quantised, 'B', "r*", READ), ARGUMENT(row_scales, 'f', "r1", READ),
+                  ARGUMENT(weights, 'b', "**", READ), ARGUMENT(column_scales, 'f', "1P", READ),
+                  ARGUMENT(column_offsets, 'i', "1P", READ), ARGUMENT(bias, 'f', "1P", READ),
+                  ARGUMENT(activation, 'f', "**", OPTIONAL),
+                  ARGUMENT(residual, 'f', "rW", OPTIONAL), ARGUMENT(outputs, 'f', "rW", WRITTEN)}},
+    [ATTEND] = {"attend",
+                {ARGUMENT(inputs, 'f', "rW", READ), ARGUMENT(keys, 'f', "KW", READ),
+                 ARGUMENT(values, 'f', "KW", READ), ARGUMENT(lengths, 'l', "*1", READ),
+                 ARGUMENT(scratch, 'f', "**", WRITTEN), ARGUMENT(outputs, 'f', "rW", WRITTEN)}},
+    [ATTEND_TO_CACHE] = {"attend_to_cache",
+                         {ARGUMENT(inputs, 'f', "rW", READ), ARGUMENT(keys, 'f', "rW", OPTIONAL),
+                          ARGUMENT(values, 'f', "rW", OPTIONAL),
+                          ARGUMENT(cache, 'f', "**", WRITTEN), ARGUMENT(slots, 'l', "r*", READ),
+                          ARGUMENT(lengths, 'l', "r1", READ), ARGUMENT(scratch, 'f', "**", WRITTEN),
+                          ARGUMENT(outputs, 'f', "rW", WRITTEN)}},
 };
 
 static bool refuse(const StepObject *self, PyObject *kind, const char *what, const char *fault) {
@@ -92,7 +93,8 @@ static const char *misfit(const Step *s, int kernel, int panel) {
             return "weights";
         if (s->weights.rows * panel != round_up(s->outputs.columns, panel)) return "outputs";
         if (s->bias.columns != s->weights.rows * panel) return "bias";
-        if (s->activation.data && (s->activation.rows != 3 || s->activation.columns != ACTIVATION_PIECES))
+        if (s->activation.data &&
+            (s->activation.rows != 3 || s->activation.columns != ACTIVATION_PIECES))
             return "activation";
     }
     if (kernel == ATTEND || kernel == ATTEND_TO_CACHE) {
@@ -100,7 +102,8 @@ static const char *misfit(const Step *s, int kernel, int panel) {
         if (!s->keys.data != !s->values.data) return "values";
     }
     if (kernel == ATTEND_TO_CACHE)
-        if (s->cache.columns != s->inputs.columns / s->heads || s->cache.rows % (2 * (Size)s->heads))
+        if (s->cache.columns != s->inputs.columns / s->heads ||
+            s->cache.rows % (2 * (Size)s->heads))
             return "cache";
     return NULL;
 }
@@ -149,7 +152,7 @@ static void step_dealloc(PyObject *object) {
 }
 
 PyTypeObject StepType = {
-    PyVarObject_HEAD_INIT(NULL, 0)
+    .ob_base = {PyObject_HEAD_INIT(NULL) 0},
     .tp_name = "maskwell.runtime.native._kernels.Step",
     .tp_basicsize = sizeof(StepObject),
     .tp_new = step_new,

@@ -1,4 +1,4 @@
-// What simd_512.h has, for vectors of 256 bits in 16 registers. The includer supplies `dot`.
+// What simd_512.h has, for vectors of 256 bits in 16 registers. The includer supplies the dots.
 #include <immintrin.h>
 
 #include "step.h"
@@ -14,6 +14,12 @@ INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_p
 INLINE Floats maximum(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 INLINE Floats minimum(Floats a, Floats b) { return _mm256_min_ps(a, b); }
 INLINE Ints nearest(Floats lanes) { return (Ints)_mm256_cvtps_epi32(lanes); }
+
+INLINE Floats fraction(Floats lanes) { return lanes - _mm256_floor_ps(lanes); }
+INLINE Floats times_two_to_the_floor(Floats lanes, Floats power) {
+    const __m256i whole = _mm256_cvtps_epi32(_mm256_floor_ps(power));
+    return lanes * (Floats)_mm256_slli_epi32(_mm256_add_epi32(whole, _mm256_set1_epi32(127)), 23);
+}
 
 INLINE float sum_of(Floats lanes) {
     lanes += _mm256_permute2f128_ps(lanes, lanes, 1);
@@ -57,6 +63,11 @@ INLINE Floats look_up(const Table *table, Ints at) {
 INLINE Floats interleave(Floats a, Floats b, int half) {
     Floats low = _mm256_unpacklo_ps(a, b), high = _mm256_unpackhi_ps(a, b);
     return half ? _mm256_permute2f128_ps(low, high, 0x31) : _mm256_permute2f128_ps(low, high, 0x20);
+}
+
+INLINE Ints to_shorts(Ints a, Ints b) {
+    const __m256i packed = _mm256_packs_epi32((__m256i)a, (__m256i)b);
+    return (Ints)_mm256_permute4x64_epi64(packed, _MM_SHUFFLE(3, 1, 2, 0));
 }
 
 INLINE Ints to_bytes(const Ints four[4]) {

@@ -18,6 +18,11 @@ INLINE float sum_of(Floats lanes) { return _mm512_reduce_add_ps(lanes); }
 INLINE float maximum_of(Floats lanes) { return _mm512_reduce_max_ps(lanes); }
 INLINE Ints nearest(Floats lanes) { return (Ints)_mm512_cvtps_epi32(lanes); }
 
+INLINE Floats fraction(Floats lanes) { return _mm512_reduce_ps(lanes, _MM_FROUND_TO_NEG_INF); }
+INLINE Floats times_two_to_the_floor(Floats lanes, Floats power) {
+    return _mm512_scalef_ps(lanes, power);
+}
+
 // The first `count` lanes, which are fewer than all. The others are loaded as zero.
 INLINE Floats load_few(const float *from, Size count) {
     return _mm512_maskz_loadu_ps((1u << count) - 1, from);
@@ -48,6 +53,12 @@ INLINE Floats interleave(Floats a, Floats b, int half) {
     return _mm512_permutex2var_ps(a, (__m512i)(order + 8 * half), b);
 }
 
+// Two vectors as one of signed 16-bit integers, in order and saturated.
+INLINE Ints to_shorts(Ints a, Ints b) {
+    const __m512i order = _mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7);
+    return (Ints)_mm512_permutexvar_epi64(order, _mm512_packs_epi32((__m512i)a, (__m512i)b));
+}
+
 // Four vectors as one of unsigned bytes, in order and saturated.
 INLINE Ints to_bytes(const Ints four[4]) {
     const Ints order = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
@@ -60,5 +71,11 @@ INLINE Ints to_bytes(const Ints four[4]) {
 // With the intrinsic, GCC copies every sum to another register and back.
 INLINE Ints dot(Ints sums, Ints inputs, Ints weights) {
     __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(inputs), "v"(weights));
+    return sums;
+}
+
+// The same for the two products of signed 16-bit integers in each lane.
+INLINE Ints dot_pairs(Ints sums, Ints a, Ints b) {
+    __asm__("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
     return sums;
 }

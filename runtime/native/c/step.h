@@ -14,6 +14,7 @@ typedef struct {
     Size stride;  // bytes from one row to the next
 } Matrix;
 
+// Indices and lengths are read once, as volatile, because Python could change them after a check.
 #define ROW(type, matrix, row) ((type *)((matrix).data + (row) * (matrix).stride))
 
 // One call of a kernel. signatures.c says which fields each kernel takes, and their shapes.
@@ -40,7 +41,7 @@ typedef struct {
 typedef bool Kernel(const Step *step, Share share);
 
 enum { GATHER, NORMALISE, QUANTISE, PRODUCT, ATTEND, ATTEND_TO_CACHE, KERNEL_COUNT };
-enum { DEPTH = 4 };              // bytes that one lane multiplies and adds up at once
+enum { DEPTH = 4 };  // bytes that one lane multiplies and adds up at once
 enum { ACTIVATION_PIECES = 32 };
 
 typedef struct {

@@ -8,11 +8,16 @@ enum { CACHE_LINE = 64 };
 #define UNROLLED _Pragma("GCC unroll 16") for
 
 // Runs `call` with ROWS as a constant equal to `count`, from 1 to `most`.
-#define WITH_CONSTANT_ROWS(count, most, call)                                         \
-    switch (count) {                                                                  \
-        ROWS_CASE(1, most, call) ROWS_CASE(2, most, call) ROWS_CASE(3, most, call)    \
-        ROWS_CASE(4, most, call) ROWS_CASE(5, most, call) ROWS_CASE(6, most, call)    \
-        ROWS_CASE(7, most, call) ROWS_CASE(8, most, call) \
+#define WITH_CONSTANT_ROWS(count, most, call) \
+    switch (count) {                          \
+        ROWS_CASE(1, most, call)              \
+        ROWS_CASE(2, most, call)              \
+        ROWS_CASE(3, most, call)              \
+        ROWS_CASE(4, most, call)              \
+        ROWS_CASE(5, most, call)              \
+        ROWS_CASE(6, most, call)              \
+        ROWS_CASE(7, most, call)              \
+        ROWS_CASE(8, most, call)              \
     }
 #define ROWS_CASE(n, most, call) \
     case n:                      \
@@ -24,18 +29,20 @@ enum { CACHE_LINE = 64 };
 
 // Runs the statements for each vector of a row, with its place `at` and the floats `left`. They can
 // keep four running results, by `turn`, so that none waits for the one before.
-#define FOR_VECTORS(width, ...)                                      \
-    for (Size start = 0; start < (width); start += 4 * LANES) {      \
+#define FOR_VECTORS(width, ...)                                            \
+    for (Size start = 0; start < (width); start += 4 * LANES) {            \
         if ((width) - start >= 4 * LANES) FOUR_VECTORS(LANES, __VA_ARGS__) \
-        else FOUR_VECTORS((width) - at, __VA_ARGS__)                 \
+        else FOUR_VECTORS((width) - at, __VA_ARGS__)                       \
     }
-#define FOUR_VECTORS(floats_left, ...)                               \
-    UNROLLED (int turn = 0; turn < 4; turn++) {                      \
-        const Size at = start + turn * LANES, left = (floats_left);  \
-        __VA_ARGS__;                                                 \
+#define FOUR_VECTORS(floats_left, ...)                              \
+    UNROLLED (int turn = 0; turn < 4; turn++) {                     \
+        const Size at = start + turn * LANES, left = (floats_left); \
+        __VA_ARGS__;                                                \
     }
 
-INLINE float sum_of_four(const Floats four[4]) { return sum_of((four[0] + four[1]) + (four[2] + four[3])); }
+INLINE float sum_of_four(const Floats four[4]) {
+    return sum_of((four[0] + four[1]) + (four[2] + four[3]));
+}
 INLINE float maximum_of_four(const Floats four[4]) {
     return maximum_of(maximum(maximum(four[0], four[1]), maximum(four[2], four[3])));
 }
@@ -53,10 +60,27 @@ INLINE void store(float *to, Floats lanes, Size left) {
     else if (left > 0) store_few(to, lanes, left);
 }
 
+INLINE Floats magnitude(Floats lanes) { return (Floats)((Ints)lanes & INT32_MAX); }
+
+INLINE void store_ints(void *to, Ints lanes) { memcpy(to, &lanes, sizeof lanes); }
+
 INLINE Ints load_ints(const void *from) {
     Ints lanes;
     memcpy(&lanes, from, sizeof lanes);
     return lanes;
+}
+
+// The same four bytes in every lane.
+INLINE Ints splat_lane(const void *from) {
+    int32_t lane;
+    memcpy(&lane, from, sizeof lane);
+    return (Ints){0} + lane;
+}
+
+// The low 16 bits of each lane of both, side by side.
+INLINE Ints to_pairs(Ints low, Ints high) {
+    typedef uint32_t Bits __attribute__((vector_size(sizeof(Ints))));
+    return (low & 0xffff) | (Ints)((Bits)high << 16);
 }
 
 INLINE void prefetch(const void *start, Size bytes) {
@@ -69,19 +93,18 @@ INLINE void prefetch(const void *start, Size bytes) {
 // For powers up to 0, within 4e-6 of its size. Anything under 2^-100 counts as that.
 INLINE Floats two_to_the(Floats power) {
     power = maximum(splat(-100), power);
-    Floats rounded = power + (ROUNDER + 127), rest = power - (rounded - (ROUNDER + 127));
-    Floats value = multiply_add(splat(0.009582853f), rest, splat(0.055906426f));
-    value = multiply_add(value, rest, splat(0.24024099f));
-    value = multiply_add(value, rest, splat(0.69312419f));
-    value = multiply_add(value, rest, splat(1));
-    return value * (Floats)(((Ints)rounded & 0xff) << 23);
+    const Floats rest = fraction(power);
+    Floats value = multiply_add(splat(0.013426695f), rest, splat(0.052242457f));
+    value = multiply_add(value, rest, splat(0.241280213f));
+    value = multiply_add(value, rest, splat(0.693044844f));
+    return times_two_to_the_floor(multiply_add(value, rest, splat(1)), power);
 }
 
 // What turns a head's raw scores into powers of two.
 INLINE float power_scale(Size head_size) { return (float)M_LOG2E / sqrtf((float)head_size); }
 
 // Raw scores to their unscaled softmax, in place. Returns what to multiply by for a sum of one.
-// `scores` has room for a whole number of vectors.
+// `scores` has room for a whole number of vectors, and the rest of the last becomes zero.
 INLINE float exponentiate(float *scores, Size count, float to_power) {
     const Size whole = count / LANES * LANES, rest = count - whole;
     Floats peaks = splat(scores[0]), sums = splat(0);
@@ -90,8 +113,9 @@ INLINE float exponentiate(float *scores, Size count, float to_power) {
     const Floats shift = splat(-maximum_of(peaks) * to_power);
     for (Size at = 0; at < count; at += LANES) {
         Floats weights = two_to_the(multiply_add(load(scores + at, LANES), splat(to_power), shift));
+        if (at == whole) weights = first_of(weights, rest, splat(0));
         store(scores + at, weights, LANES);
-        sums += at < whole ? weights : first_of(weights, rest, splat(0));
+        sums += weights;
     }
     return 1 / sum_of(sums);
 }

@@ -34,9 +34,14 @@ format: setup  ## Format the code
 
 bench: setup  ## Compare with the peers; DATA is a folder laid out as in docs/benchmarks.md
 	$(if $(DATA),,$(error Give the data folder: make bench DATA=path))
-	$(BIN)/python -m loadtests.in_process sentiment $(DATA)/sst2/dev.tsv
-	$(BIN)/python -m loadtests.in_process ner $(DATA)/conll2003/eng.testa --examples 300 --only int8
-	$(BIN)/python -m loadtests.in_process qa $(DATA)/squad2/dev-v2.0.json --examples 48 --only int8 --rounds 3
+	mkdir -p runs
+	$(BIN)/python -m loadtests.in_process sentiment $(DATA)/sst2/dev.tsv --json runs/sst2.json
+	$(BIN)/python -m loadtests.in_process ner $(DATA)/conll2003/eng.testa --json runs/conll.json
+	$(BIN)/python -m loadtests.in_process qa $(DATA)/squad2/dev-v2.0.json --examples 64 --json runs/squad.json
+	$(BIN)/python -m loadtests.chart runs/speed.png 'DistilBERT, SST-2=runs/sst2.json' \
+		'BERT-base, CoNLL=runs/conll.json' 'RoBERTa-base, SQuAD=runs/squad.json'
+	$(BIN)/python -m loadtests.protocols ner $(DATA)/conll2003/eng.testa
+	$(BIN)/python -m loadtests.switching ner $(DATA)/conll2003/eng.testa
 	$(BIN)/python -m loadtests.over_http sentiment $(DATA)/sst2/dev.tsv
 	$(BIN)/python -m loadtests.memory sentiment $(DATA)/sst2/dev.tsv
 

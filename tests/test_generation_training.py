@@ -5,16 +5,22 @@ import json
 import random
 
 import httpx
+import numpy as np
 import pytest
 import torch
 import transformers
 from huggingface_hub import InferenceClient
 from safetensors.torch import load_file
 
+from maskwell.export.settings import GateSettings
 from maskwell.runtime import load
+from maskwell.runtime.probes import relative_error
+from maskwell.runtime.seq2seq import Led
+from maskwell.tasks.decoding import Prompt, Rules
 from maskwell.tasks.errors import MaskwellError
 from maskwell.tasks.readers.corpus import CorpusOptions
 from maskwell.tasks.readers.options import ReadOptions
+from maskwell.tasks.tokens import Window
 from maskwell.training.finetune import finetune
 from maskwell.training.generation.objective import GenerationObjective
 from maskwell.training.pretraining.pretrain import pretrain
@@ -22,6 +28,7 @@ from maskwell.training.pretraining.recipe import PretrainingRecipe
 from maskwell.training.recipe import Recipe
 
 from . import stack, tiny
+from .native import needs_kernels
 from .support import Interrupting, Quiet, export, run, serving, torchrun
 
 WORDS = [
@@ -107,6 +114,26 @@ def test_both_languages_are_written_for_unseen_sentences(server):
         back = client.translation(german, src_lang="de", tgt_lang="en").translation_text
         right += (reply.json()["generated_text"], back) == (german, english)
     assert right >= 0.9 * len(UNSEEN)
+
+
+@needs_kernels
+def test_the_native_kernels_read_both_languages_as_onnx_runtime_does(
+    pretrained, tmp_path, monkeypatch
+):
+    gate = GateSettings(min_agreement=1, min_decisions=1)
+    export(pretrained, tmp_path, precision="int8", gate=gate)
+
+    def logits(runner, source, target):
+        monkeypatch.setenv("MASKWELL_RUNNER", runner)
+        with load("model", tmp_path) as predictor:
+            search = Led(Rules(predictor.manifest.settings.special, 4), [9, 10, 11, 12])
+            window = Window(np.arange(5, 15), np.full(10, source))
+            predictor.pipeline.runner.generate([Prompt(window, target, search)])
+        return search.first_logits
+
+    languages = [(0, 1), (1, 0)]
+    native, expected = ([logits(x, *y) for y in languages] for x in ("native", "onnxruntime"))
+    assert max(map(relative_error, expected, native)) < relative_error(*expected) / 10
 
 
 def test_an_unknown_language_lists_the_known_ones(server):

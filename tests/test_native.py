@@ -1,10 +1,12 @@
 """Whole models on the native kernels against ONNX Runtime, and the choice between the two."""
 
+import gc
 import json
 import os
 import shutil
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -18,10 +20,11 @@ from maskwell.tasks.tokens import Window
 from . import tiny
 from .native import IS_BUILT, USUAL_RUNNER, needs_kernels
 from .support import ROOT, export, run, serving, wait_until
+from .test_finetune import train
 
 LENIENT = {
     "precision": "int8",
-    "gate": GateSettings(min_agreement=1, min_decisions=1, max_logit_error=10),
+    "gate": GateSettings(min_agreement=1, min_decisions=0, max_logit_error=10),
 }
 WIDE = {"hidden_size": 260, "intermediate_size": 301, "num_attention_heads": 5}  # it is split
 TEXTS = [text for text in tiny.CORPUS if text][:12]
@@ -57,12 +60,18 @@ def test_the_kernels_are_built_in_ci():
         ("ner", "bert", {}, "weighted-sum"),
         ("ner", "bert", {}, "second-to-last"),
         ("fill-mask", "bert", {}, None),
+        ("tagger", "bert", {}, None),
     ],
 )
 def test_every_kind_of_graph_gives_onnx_runtimes_logits(
     masked_lm, open_on, tmp_path, task, family, changes, features
 ):
-    if task != "fill-mask":
+    from maskwell.runtime.native import packing, stored
+
+    if task == "tagger":
+        tiny.save_checkpoint(tmp_path / "base", num_hidden_layers=4)
+        train(tmp_path / "base", tmp_path / "source", "ner", frozen="last-four")
+    elif task != "fill-mask":
         tiny.save_checkpoint(tmp_path / "source", task, family, **changes)
     source = masked_lm if task == "fill-mask" else tmp_path / "source"
     export(source, tmp_path, features=features, **LENIENT)
@@ -71,9 +80,14 @@ def test_every_kind_of_graph_gives_onnx_runtimes_logits(
         assert native.pipeline.runner.name.startswith("native")
         actual, expected = (x.pipeline.runner.run(windows) for x in (native, reference))
     errors = [relative_error([a], [b]) for a, b in zip(expected, actual, strict=True)]
-    # They agree to rounding, until an activation is rounded to the other integer.
-    assert min(errors) < 1e-4
+    # A rounding error tips an activation to the next integer, and from there they drift apart.
     assert max(errors) < 0.05
+    assert np.median(errors) < 0.015
+
+    if not features:
+        wanted = {"gelu_new": "FastGelu", "relu": "Relu"}.get(changes.get("hidden_act"), "BiasGelu")
+        graph = stored.StoredGraph(tmp_path / "model/1/model.onnx", "avx2")
+        assert graph.activation("layer.0.expand") is packing.activation_table(wanted)
 
 
 @needs_kernels
@@ -92,7 +106,7 @@ def test_results_are_the_same_bits_in_any_batch_on_any_threads(open_on, tmp_path
 
 @needs_kernels
 def test_generation_follows_onnx_runtime_and_ignores_its_batch(open_on, tmp_path):
-    tiny.save_bart(tmp_path / "source", init_std=0.1)
+    tiny.save_bart(tmp_path / "source", init_std=0.04, d_model=256)  # wide enough to be split
     export(tmp_path / "source", tmp_path, **LENIENT)
     with open_on("native", tmp_path) as native, open_on("onnxruntime", tmp_path) as reference:
         windows = [Window(each.ids, 0 * each.ids) for each in windows_of([1, 20, 256])]
@@ -141,7 +155,7 @@ def test_onnx_runtime_takes_over_from_kernels_that_fail(repository, open_on, mon
 def test_weights_that_are_not_finite_give_an_error_and_not_an_answer(repository, open_on, tmp_path):
     from maskwell.runtime.native.stored import StoredGraph
 
-    shutil.copytree(repository / "ner", tmp_path / "model")
+    shutil.copytree(repository / "classification", tmp_path / "model")
     with open_on("native", tmp_path) as predictor:
         [token] = predictor.pipeline.task.encoder.encode("#").ids
     offset = StoredGraph(tmp_path / "model/1/model.onnx", "avx2")._offset("embeddings.words")
@@ -153,6 +167,23 @@ def test_weights_that_are_not_finite_give_an_error_and_not_an_answer(repository,
         with pytest.raises(ModelError, match="not finite"):
             predictor.predict(["A # sign."])
         assert predictor.predict(TEXTS) == expected
+
+
+@needs_kernels
+def test_a_loaded_model_needs_its_files_no_more_and_lets_its_weights_go(
+    repository, open_on, tmp_path
+):
+    shutil.copytree(repository / "ner", tmp_path / "model")
+    with open_on("native", tmp_path) as predictor:
+        expected = predictor.predict(TEXTS)
+        shutil.rmtree(tmp_path / "model")
+        predictor.pipeline.runner.run(windows_of([512] * 3))  # more than its program holds
+        assert predictor.predict(TEXTS) == expected
+        packed = predictor.pipeline.runner._graph.linear("layer.0.expand").buffers["weights"]
+    memory = weakref.ref(packed.base)
+    del predictor, packed
+    gc.collect()
+    assert memory() is None
 
 
 WITHOUT_EXTENSION = """

@@ -34,7 +34,10 @@ class Norm(NamedTuple):
 
 
 class StoredGraph:
-    """It raises KeyError for a graph that lacks a part."""
+    """Each part is read once, for the first program, as the files may be gone for later ones.
+
+    It raises KeyError for a graph that lacks a part.
+    """
 
     def __init__(self, path: Path, target: str) -> None:
         self.target, self.folder = target, path.parent
@@ -44,6 +47,7 @@ class StoredGraph:
         self._data = path.with_name(f"{path.name}.data")
         self._arena = Arena(2 * self._data.stat().st_size)
         self._linears: dict[Sequence[str], Linear] = {}
+        self._norms: dict[str, Norm] = {}
         self._tables: dict[str, Floats] = {}
         self.depth = sum(name.endswith(".output_norm.gain") for name in self._tensors)
 
@@ -65,13 +69,14 @@ class StoredGraph:
         return self._tables[name]
 
     def norm(self, name: str) -> Norm:
-        node = self._users[f"{name}.gain"]
-        epsilon = helper.get_node_attr_value(node, "epsilon")
-        gain, bias = (self._read(f"{name}.{part}")[None] for part in ("gain", "bias"))
-        return Norm(gain, bias, epsilon, node.output[0])
+        if name not in self._norms:
+            node = self._users[f"{name}.gain"]
+            epsilon = helper.get_node_attr_value(node, "epsilon")
+            gain, bias = (self._read(f"{name}.{part}")[None] for part in ("gain", "bias"))
+            self._norms[name] = Norm(gain, bias, epsilon, node.output[0])
+        return self._norms[name]
 
     def linear(self, *names: str) -> Linear:
-        """Packed once, however many programs use it."""
         if names not in self._linears:
             self._linears[names] = self._pack(names)
         return self._linears[names]

@@ -57,14 +57,19 @@ INLINE void multiply_strips(Size rows, Plane a, const float *b, Size depth, cons
     }
 }
 
-// What brings the largest magnitude in the plane to `steps`.
+// What brings the largest magnitude in the plane to `steps`. NaN if any is not finite, which
+// integers could not carry to the result.
 static float fitting_scale(Plane plane, Size rows, Size size, float steps) {
-    Floats peaks[4] = {splat(1e-12f)};
+    Floats peaks[4] = {splat(1e-12f)}, zeros[4] = {0};
     for (Size row = 0; row < rows; row++) {
         const float *from = plane.data + row * plane.stride;
-        FOR_VECTORS(size, peaks[turn] = maximum(magnitude(load(from + at, left)), peaks[turn]))
+        FOR_VECTORS(size, {
+            const Floats lanes = load(from + at, left);
+            peaks[turn] = maximum(magnitude(lanes), peaks[turn]);
+            zeros[turn] = multiply_add(lanes, splat(0), zeros[turn]);
+        })
     }
-    return steps / maximum_of_four(peaks);
+    return steps / maximum_of_four(peaks) + sum_of_four(zeros);
 }
 
 // Two vectors of a row, as one of pairs of neighbours.

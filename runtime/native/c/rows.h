@@ -23,17 +23,18 @@ static bool gather(const Step *step, Share share) {
 INLINE void quantise_row(const Step *step, const float *from, Size row, const float *next) {
     const Size width = step->inputs.columns;
     const float *smoothing = ROW(float, step->smoothing, 0);
-    Floats highs[4] = {0}, lows[4] = {0};
+    Floats highs[4] = {0}, lows[4] = {0}, zeros[4] = {0};
     FOR_VECTORS(width, {
         const Floats lanes = load(from + at, left) * load(smoothing + at, left);
         highs[turn] = maximum(highs[turn], lanes), lows[turn] = minimum(lows[turn], lanes);
+        zeros[turn] = multiply_add(lanes, splat(0), zeros[turn]);
         prefetch(next + at, sizeof lanes);
     })
     UNROLLED (int turn = 0; turn < 4; turn++) lows[turn] = -lows[turn];
     const float high = maximum_of_four(highs) * (1.0f / (255 - step->zero_point));
     const float low = maximum_of_four(lows) * (1.0f / step->zero_point);
     const float needed = high > low ? high : low, scale = needed < TINY_SCALE ? TINY_SCALE : needed;
-    *ROW(float, step->row_scales, row) = scale;
+    *ROW(float, step->row_scales, row) = scale + sum_of_four(zeros);  // NaN if any lane is
 
     const Floats inverse = splat(1 / scale), zero_point = splat((float)step->zero_point);
     uint8_t *to = ROW(uint8_t, step->quantised, row);

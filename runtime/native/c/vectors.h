@@ -47,8 +47,16 @@ INLINE float maximum_of_four(const Floats four[4]) {
     return maximum_of(maximum(maximum(four[0], four[1]), maximum(four[2], four[3])));
 }
 
+#ifdef __SANITIZE_ADDRESS__  // it does not see masked loads and stores, so they are shown to it
+#define TOUCH(start, floats) \
+    if ((floats) > 0 && (floats) < LANES) (void)((const volatile float *)(start))[(floats) - 1]
+#else
+#define TOUCH(start, floats) (void)0
+#endif
+
 // `left` is how many floats the row has from here on. It may be more than LANES, or none.
 INLINE Floats load(const float *from, Size left) {
+    TOUCH(from, left);
     if (__builtin_expect(left < LANES, 0)) return left > 0 ? load_few(from, left) : splat(0);
     Floats lanes;
     memcpy(&lanes, from, sizeof lanes);
@@ -56,6 +64,7 @@ INLINE Floats load(const float *from, Size left) {
 }
 
 INLINE void store(float *to, Floats lanes, Size left) {
+    TOUCH(to, left);
     if (__builtin_expect(left >= LANES, 1)) memcpy(to, &lanes, sizeof lanes);
     else if (left > 0) store_few(to, lanes, left);
 }

@@ -54,7 +54,8 @@ def pretrain(
             setup = set_up(source, paths, recipe, reading, cache, accelerator.device, progress)
         base, objective, model = setup.base, setup.objective, setup.model.to(accelerator.device)
         schedule = Steps(recipe, recipe.peak_rate(base.config, is_new=not source), setup.phases)
-        before = objective.dev_scores(model)
+        with accelerator.autocast():  # in the precision of the scores that it is compared with
+            before = objective.dev_scores(model)
         progress.note(
             f"Training {base.source.name} at a learning rate of {schedule.peak_rate:g}, "
             f"{describe_hardware(accelerator)}. Dev perplexity starts at {before['perplexity']:.2f}"

@@ -19,8 +19,9 @@ serve: setup  ## Export three public models and serve them; ARGS="--port 8000" a
 platform: setup  ## Start Redis, a fine-tuning worker and the server; ARGS go to the server
 	PATH="$(abspath $(BIN)):$$PATH" exec docs/deploy/platform.sh $(ARGS)
 
+# Many tests wait for a server, so two files run at once.
 test: setup  ## Run the tests
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: setup build/types/maskwell  ## Check style, types and the import layers
 	$(BIN)/ruff check .

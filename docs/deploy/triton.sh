@@ -16,7 +16,8 @@ if [ ! -d "$home" ]; then # unpacked and not installed, as it would downgrade Nu
   rm "$draft"/*.whl
   cp "$draft/$server/python_backend_stubs/${home##*-}/triton_python_backend_stub" "$draft/$server/backends/python/"
   chmod +x "$draft/$server/bin/tritonserver" "$draft/$server/backends/python/triton_python_backend_stub"
-  mv -T "$draft" "$home"
+  mv -T "$draft" "$home" 2>/dev/null || [ -d "$home" ] # another start may have got there first
+  rm -rf "$draft"
 fi
 
 # Otherwise the back end silently takes the system's libpython.

@@ -20,7 +20,7 @@ PLAIN = "Tin\nDr. Lee is well-known. She left.\n \n\nLead\nIt is soft."
     [
         ("a.txt", PLAIN.encode()),
         ("a.txt", PLAIN.replace("\n", "\r\n").encode("utf-16")),
-        ("a.gz", gzip.compress(PLAIN.encode())),
+        ("a.gz", gzip.compress(PLAIN.encode(), mtime=0)),
         (
             "wiki.tokens",
             b" \n = Tin = \n \n Dr. Lee is well @-@ known. \n \n She left. \n \n"

@@ -1,7 +1,8 @@
 """manifest.json: everything about a model version that its graph does not say.
 
 This is a stored format. A change that older releases cannot read raises `FORMAT_VERSION`, and
-`read_manifest` keeps opening every earlier version.
+`read_manifest` keeps opening every earlier version. Format 2 only adds fields, and their defaults
+say what format 1 meant.
 """
 
 import json
@@ -15,7 +16,7 @@ from ..tasks.settings import TaskSettings
 from .errors import ModelError
 from .layout import MANIFEST_FILE
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 Precision = Literal["fp32", "int8", "fp16"]
 Target = Literal["cpu", "cuda", "tensorrt"]
 

@@ -1,8 +1,9 @@
 """Text to token ids, and token ids to the windows that a model reads."""
 
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import accumulate, groupby
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +13,7 @@ Ids = NDArray[np.int64]
 Floats = NDArray[np.float32]
 
 _CHUNK_CHARS = 1 << 16
+_CHARS_PER_TOKEN = 6  # more than in most text, so that the first try is usually the last
 _CUT_WORD_TOKENS = 512  # a margin: a word that is cut in two is tokenised differently
 
 
@@ -67,27 +69,50 @@ class TextEncoder:
     def encode(self, text: str, enough: int | None = None) -> Encoding:
         """The tokens of `text`; or of its start only, if that alone has more than `enough`.
 
-        A token takes some 500 bytes here, so a huge text that will be cut or refused is not
+        A token takes some 500 bytes here, so a long text that will be cut or refused is not
         tokenised whole.
         """
-        if enough is not None and len(text) > _CHUNK_CHARS:
-            counted = 0
-            for end in range(_CHUNK_CHARS, len(text), _CHUNK_CHARS):
-                counted += len(self.encode(text[end - _CHUNK_CHARS : end]))
-                if counted > enough + 2 * _CUT_WORD_TOKENS:
-                    start = self.encode(text[:end])
-                    if len(start) > enough + _CUT_WORD_TOKENS:
-                        return start
+        if enough is not None:
+            for end in self._likely_ends(text, enough):
+                if len(start := self.encode(text[:end])) > enough + _CUT_WORD_TOKENS:
+                    return start
         # The batch call releases the GIL, which matters for long texts.
         encoding: Encoding = self._tokenizer.encode_batch([text], add_special_tokens=False)[0]
         return encoding
 
+    def encode_parts(self, texts: Sequence[str], enough: int | None) -> list[list[int]]:
+        """The ids of a text or a pair, each as `encode` gives them.
+
+        Of two texts that are both cut, the longer keeps the odd token, so more of them is read.
+        """
+        parts: list[list[int]] = [self.encode(text, enough).ids for text in texts]
+        if enough is not None and len(parts) > 1 and min(map(len, parts)) > enough:
+            return [self.encode(text, max(enough, _CHUNK_CHARS // 4)).ids for text in texts]
+        return parts
+
     def encode_end(self, text: str, count: int) -> list[int]:
-        """The ids of the last `count` tokens, without tokenising all of a huge text."""
-        ids: list[int] = self.encode(text[-_CHUNK_CHARS:]).ids
-        if len(text) > _CHUNK_CHARS and len(ids) < count + _CUT_WORD_TOKENS:
-            ids = self.encode(text).ids
+        """The ids of the last `count` tokens, without tokenising all of a long text."""
+        for size in self._likely_ends(text, count, is_reversed=True):
+            ids: list[int] = self.encode(text[-size:]).ids
+            if len(ids) > count + _CUT_WORD_TOKENS:
+                return ids[-count:]
+        ids = self.encode(text).ids
         return ids[-count:]
+
+    def _likely_ends(self, text: str, enough: int, is_reversed: bool = False) -> Iterator[int]:
+        """Ever more characters of `text`, each likely to hold over `enough` tokens and a margin."""
+        guess = _CHARS_PER_TOKEN * (enough + _CUT_WORD_TOKENS)
+        if guess < min(len(text), _CHUNK_CHARS):
+            yield guess
+        # A text can be sparse and then dense, so from here tokens are counted before they are kept.
+        counted, needed = 0, enough + 2 * _CUT_WORD_TOKENS
+        for end in range(_CHUNK_CHARS, len(text) if len(text) > enough else 0, _CHUNK_CHARS):
+            stop = len(text) - end + _CHUNK_CHARS if is_reversed else end
+            chunk = text[stop - _CHUNK_CHARS : stop]
+            counted += len(self._tokenizer.encode_batch_fast([chunk], add_special_tokens=False)[0])
+            if counted > needed:
+                yield end
+                needed = 2 * counted  # or the tries of a miscounted text would be quadratic
 
     def decode(self, ids: Sequence[int], *, skip_special: bool = False) -> str:
         text: str = self._tokenizer.decode(ids, skip_special_tokens=skip_special)
@@ -98,8 +123,18 @@ class TextEncoder:
         start = self.encode("a").ids
         return self.decode([*start, token])[len(self.decode(start)) :]
 
-    def encode_words(self, words: Sequence[str]) -> Encoding:
-        """Tokenise each word as if a space came before it, as taggers are trained."""
+    def encode_words(self, words: Sequence[str], enough: int | None = None) -> Encoding:
+        """Tokenise each word as if a space came before it, as taggers are trained.
+
+        As in `encode`, the tokens may be those of the start only, if that has more than `enough`.
+        """
+        if enough is not None:
+            for end in self._likely_ends(" ".join(words), enough):
+                starts = [0, *accumulate(len(word) + 1 for word in words)]
+                last = bisect_left(starts, end) - 1
+                start = self.encode_words([*words[:last], words[last][: end - starts[last]]])
+                if len(start) > enough + _CUT_WORD_TOKENS:
+                    return start
         encoding: Encoding = self._tokenizer.encode_batch(
             [[" " + word for word in words]], is_pretokenized=True, add_special_tokens=False
         )[0]

@@ -52,7 +52,9 @@ def predict(
         found = read_rows(input_path, predictor.manifest.settings, reading, progress.note)
         # Reading one row now shows an unreadable file before the output is overwritten.
         rows, pending = tee(chain(list(islice(found, 1)), found))
-        results = predictor.pipeline.stream((row.input for row in pending), parameters)
+        results = predictor.pipeline.stream(
+            (row.input for row in pending), parameters, keep_going=True
+        )
         if output or not sys.stdout.isatty():
             results = progress.track(results, "Predicting", None)
         with _open_output(output) as file:

@@ -11,7 +11,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ..tasks.tokens import Floats, Window
+from .cpu import lower_priority
 from .errors import NotFiniteError, closed_error, fail, forked_error, queue_full_error
+from .pace import Pace
 from .runner import Runner
 from .scheduling import Schedule
 from .watching import Watcher
@@ -32,10 +34,18 @@ class Batcher:
     """There is no timer: a free stream takes what is waiting, and batches grow with the load."""
 
     def __init__(
-        self, runner: Runner, *, streams: int, max_batch_tokens: int, max_queue_tokens: int
+        self,
+        runner: Runner,
+        *,
+        streams: int,
+        max_batch_tokens: int,
+        max_queue_tokens: int,
+        niceness: int = 0,
     ) -> None:
         self.watcher = Watcher()
+        self.pace = Pace(streams, max_batch_tokens)
         self._runner = runner
+        self._min_share_tokens: int = getattr(runner, "min_share_tokens", _MIN_SHARE_TOKENS)
         self._max_batch_tokens = max_batch_tokens
         self._max_queue_tokens = max_queue_tokens
         self._schedule: Schedule[_Job] = Schedule()
@@ -46,7 +56,9 @@ class Batcher:
         self._closed = False
         self._process_id = os.getpid()
         self._streams = [
-            threading.Thread(target=self._serve, name="maskwell-stream", daemon=True)
+            threading.Thread(
+                target=self._serve, args=[niceness], name="maskwell-stream", daemon=True
+            )
             for _ in range(streams)
         ]
         for stream in self._streams:
@@ -101,7 +113,8 @@ class Batcher:
             job.logits = {}
             job.windows = ()  # the future's callback keeps the job alive until the collector runs
 
-    def _serve(self) -> None:
+    def _serve(self, niceness: int) -> None:
+        lower_priority(niceness)
         while batch := self._next_batch():
             started = time.monotonic()
             self._run(batch)
@@ -115,7 +128,7 @@ class Batcher:
             if self._closed:
                 return []
             # Leave other idle streams their share, or a small request would use one core only.
-            share = max(-(-self._schedule.tokens // self._idle_streams), _MIN_SHARE_TOKENS)
+            share = max(-(-self._schedule.tokens // self._idle_streams), self._min_share_tokens)
             batch = self._schedule.take(min(share, self._max_batch_tokens))
             self._idle_streams -= 1
             self.watcher.queued(self._schedule.tokens)
@@ -129,8 +142,9 @@ class Batcher:
             return [(job, index, job.windows[index]) for job, index in batch]
 
     def _run(self, batch: list[tuple[_Job, int, Window]]) -> None:
+        started, windows = time.monotonic(), [window for _, _, window in batch]
         try:
-            outputs = self._runner.run([window for _, _, window in batch])
+            outputs = self._runner.run(windows)
             if not all(np.isfinite(logits).all() for logits in outputs):
                 raise NotFiniteError
         except Exception as error:
@@ -143,6 +157,7 @@ class Batcher:
                     self._run([entry for entry in batch if entry[0] is job])
             return
 
+        self.pace.record(sum(map(len, windows)), time.monotonic() - started)
         finished = []
         with self._lock:
             for (job, index, _), logits in zip(batch, outputs, strict=True):

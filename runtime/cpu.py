@@ -1,8 +1,10 @@
-"""How many cores this process can really use."""
+"""How many cores this process can really use, and which threads get them first."""
 
 import math
 import os
+import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 
@@ -13,6 +15,13 @@ def usable_cores(system_root: Path = Path("/")) -> int:
     else:
         cores = os.cpu_count() or 1
     return max(1, min([cores, *map(math.floor, _quotas(system_root))]))
+
+
+def lower_priority(niceness: int) -> None:
+    """Of this thread, and of those that it starts."""
+    if sys.platform == "linux":  # elsewhere, it would apply to the whole process
+        with suppress(OSError):
+            os.nice(niceness)
 
 
 def _quotas(system_root: Path) -> Iterator[float]:

@@ -27,6 +27,8 @@ class NotFiniteError(ModelError):
 class OverloadedError(MaskwellError):
     """The queue is full. The same request can succeed later."""
 
+    retry_after_s = 1
+
 
 def fail(future: Future[Any], error: Exception) -> None:
     with suppress(InvalidStateError):  # the caller has left

@@ -5,12 +5,18 @@ from typing import Any
 
 from ..tasks.base import Example, Scores
 from ..tasks.progress import Progress, check_examples
+from .errors import ModelError, NotFiniteError
 from .pipeline import Pipeline
 
 
 def score_examples(pipeline: Pipeline, examples: Sequence[Example], progress: Progress) -> Scores:
     task = pipeline.task
     check_examples(task, examples, progress)
-    stream = pipeline.stream((example.input for example in examples), task.scoring_parameters)
-    results: list[Any] = list(progress.track(stream, "Evaluating", len(examples)))
+    inputs = (example.input for example in examples)
+    stream = pipeline.stream(inputs, task.scoring_parameters, keep_going=True)
+    results: list[Any] = []
+    for result in progress.track(stream, "Evaluating", len(examples)):
+        if isinstance(result, NotFiniteError):
+            raise ModelError(f"{examples[len(results)].place or 'an example'}: {result}")
+        results.append(result)
     return {**task.score(examples, results), "examples": len(examples)}

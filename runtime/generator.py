@@ -13,7 +13,9 @@ from typing import Any
 
 from ..tasks.decoding import Prompt
 from ..tasks.settings import MOST_BEAMS
+from .cpu import lower_priority
 from .errors import ModelError, closed_error, fail, forked_error, queue_full_error
+from .pace import Pace
 from .seq2seq import DecodingBatch, Seq2SeqRunner, Text, slots_needed
 from .settings import RuntimeSettings
 from .watching import Watcher
@@ -32,9 +34,10 @@ class _Job:
 
 
 class Generator:
-    def __init__(self, runner: Seq2SeqRunner, settings: RuntimeSettings) -> None:
+    def __init__(self, runner: Seq2SeqRunner, settings: RuntimeSettings, niceness: int = 0) -> None:
         self.watcher = Watcher()
-        self._settings = settings
+        self.pace = Pace(settings.stream_count)
+        self._settings, self._niceness = settings, niceness
         slot_bytes = 2 * 4 * prod(runner.settings.cache)
         self._shared_slots = settings.max_cache_mb * 10**6 // settings.stream_count // slot_bytes
         # A text that is alone in its batch always fits.
@@ -107,6 +110,7 @@ class Generator:
             self._changed.notify_all()
 
     def _serve(self, index: int, batch: DecodingBatch) -> None:
+        lower_priority(self._niceness)
         jobs: dict[Text, _Job] = {}
         while True:
             with self._changed:
@@ -120,16 +124,11 @@ class Generator:
                 joining = self._admit(index, batch, jobs)
             started = time.monotonic()
             tokens = self._rows[index] + sum(len(text.prompt.source) for text in joining)
-            try:
-                for text in joining:
-                    batch.start(text)
-                ended = batch.step() if batch.texts else []
-            except Exception as error:
-                ended, batch.texts = batch.texts, []
-                for text in ended:
-                    text.error = error
+            ended = _start(batch, joining) + _step(batch)
             self.watcher.computed(tokens, time.monotonic() - started)
             for text in ended:
+                if not text.error:
+                    self.pace.record(slots_needed(text.prompt), text.seconds)
                 self._finish(jobs.pop(text), text)
         for job in jobs.values():
             fail(job.future, closed_error())
@@ -173,3 +172,31 @@ class Generator:
             elif not job.running and not job.waiting:
                 with suppress(InvalidStateError):  # the caller has left
                     job.future.set_result([prompt.search.output for prompt in job.prompts])
+
+
+def _start(batch: DecodingBatch, joining: list[Text]) -> list[Text]:
+    """Encode each text, and return those that failed, which leave the batch alone."""
+    for text in joining:
+        started = time.monotonic()
+        try:
+            batch.start(text)
+        except Exception as error:
+            text.error = error
+            batch.texts.remove(text)
+        text.seconds += time.monotonic() - started
+    return [text for text in joining if text.error]
+
+
+def _step(batch: DecodingBatch) -> list[Text]:
+    """Return the texts that have ended or failed."""
+    texts, started = batch.texts, time.monotonic()
+    try:
+        ended = batch.step() if texts else []
+    except Exception as error:
+        ended, batch.texts = texts, []
+        for text in ended:
+            text.error = error
+    seconds, rows = time.monotonic() - started, sum(text.prompt.search.width for text in texts)
+    for text in texts:
+        text.seconds += seconds * text.prompt.search.width / rows
+    return ended

@@ -11,6 +11,10 @@ Execute = Callable[[dict[str, Ids]], Floats]
 
 
 class PaddedRunner:
+    # A GPU runs one batch at a time, and a large one in little more than a small one's time.
+    streams = 2  # the second pads and copies while the first computes
+    batch_tokens = min_share_tokens = 4096
+
     def __init__(self, name: str, execute: Execute) -> None:
         self.name, self._execute = name, execute
 

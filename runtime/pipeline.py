@@ -13,14 +13,19 @@ from ..tasks.errors import InputError, LimitError, MaskwellError
 from ..tasks.tokens import Floats, Window
 from ..tasks.validation import Parameters
 from .batcher import Batcher
+from .errors import NotFiniteError
 from .generator import Generator
+from .pace import Pace
 from .runner import Runner
 from .seq2seq import Seq2SeqRunner
 from .settings import RuntimeSettings
-from .watching import Watcher
+from .watching import LaneWatcher, Watcher
 
 # A stream of inputs is read this far ahead, twice over: enough to keep every core busy.
 _CHUNK_TOKENS = 8192
+# A batch cannot be interrupted, so the kernel's scheduler is what lets a small request in. This
+# leaves the bulk lane a sixth of a core that both lanes want.
+_BULK_NICENESS = 7
 
 
 @dataclass(frozen=True)
@@ -40,7 +45,8 @@ class Pipeline:
     def __init__(self, task: AnyTask, runner: Runner, settings: RuntimeSettings) -> None:
         self.task = task
         self.runner = runner
-        self._batcher = self._start(settings)
+        self._settings = settings
+        self._lanes = [self._start(settings)]
 
     @property
     def problem(self) -> str | None:
@@ -53,17 +59,31 @@ class Pipeline:
         return False
 
     def watch(self, watcher: Watcher) -> None:
-        self._batcher.watcher = watcher
+        waiting = [0] * len(self._lanes)
+        for index, lane in enumerate(self._lanes):
+            lane.watcher = LaneWatcher(watcher, waiting, index)
 
-    def _start(self, settings: RuntimeSettings) -> Any:
-        batch_tokens = settings.max_batch_tokens
+    @property
+    def paces(self) -> list[Pace]:
+        """Of each lane."""
+        return [lane.pace for lane in self._lanes]
+
+    def add_bulk_lane(self) -> None:
+        """Lane 1: a queue whose streams give way to lane 0's. Call it before any work."""
+        self._lanes.append(self._start(self._settings, _BULK_NICENESS))
+
+    def _start(self, settings: RuntimeSettings, niceness: int = 0) -> Any:
+        streams, batch_tokens = settings.stream_count, settings.max_batch_tokens
+        if settings.streams is None:
+            streams = getattr(self.runner, "streams", streams)
         if "max_batch_tokens" not in settings.model_fields_set:
             batch_tokens = getattr(self.runner, "batch_tokens", batch_tokens)
         return Batcher(
             self.runner,
-            streams=settings.stream_count,
+            streams=streams,
             max_batch_tokens=batch_tokens,
             max_queue_tokens=settings.max_queue_tokens,
+            niceness=niceness,
         )
 
     def prepare(
@@ -88,8 +108,8 @@ class Pipeline:
                 tokens_left -= encoded.token_count
         return request
 
-    def submit(self, request: Request, *, wait: bool = True) -> Future[list[Floats]]:
-        future: Future[list[Floats]] = self._batcher.submit(self._work(request), wait=wait)
+    def submit(self, request: Request, *, wait: bool = True, lane: int = 0) -> Future[list[Floats]]:
+        future: Future[list[Floats]] = self._lanes[lane].submit(self._work(request), wait=wait)
         return future
 
     def _work(self, request: Request) -> Sequence[Any]:
@@ -109,17 +129,23 @@ class Pipeline:
             for encoded in request.inputs
         ]
 
-    def stream(self, inputs: Iterable[Any], parameters: Mapping[str, Any]) -> Iterator[Any]:
+    def stream(
+        self, inputs: Iterable[Any], parameters: Mapping[str, Any], *, keep_going: bool = False
+    ) -> Iterator[Any]:
         """Results in order, in flat memory.
 
-        A bad input yields its error instead of raising it, as does an input that is an error.
+        A bad input yields its error instead of raising it, as does an input that is an error. With
+        `keep_going`, so does one whose output is not finite.
         """
         running: deque[tuple[list[Encoded | MaskwellError], Request, Future[list[Floats]]]]
         running = deque()
 
         def oldest_results() -> Iterator[Any]:
             chunk, request, future = running.popleft()
-            results = iter(self.decode(request, future.result()))
+            if keep_going and isinstance(future.exception(), NotFiniteError):
+                results = self._one_by_one(request)
+            else:
+                results = iter(self.decode(request, future.result()))
             return (next(results) if isinstance(row, Encoded) else row for row in chunk)
 
         parsed = self.task.parameters_type.parse(parameters)
@@ -130,6 +156,14 @@ class Pipeline:
                 yield from oldest_results()
         while running:
             yield from oldest_results()
+
+    def _one_by_one(self, request: Request) -> Iterator[Any]:
+        alone = [Request([encoded], request.parameters) for encoded in request.inputs]
+        for each, future in zip(alone, list(map(self.submit, alone)), strict=True):
+            try:
+                yield self.decode(each, future.result())[0]
+            except NotFiniteError as error:
+                yield error
 
     def _chunks(
         self, inputs: Iterable[Any], parameters: Parameters
@@ -151,7 +185,8 @@ class Pipeline:
         yield chunk
 
     def close(self) -> None:
-        self._batcher.close()
+        for lane in self._lanes:
+            lane.close()
         if close_runner := getattr(self.runner, "close", None):
             close_runner()
 
@@ -161,8 +196,15 @@ class GenerationPipeline(Pipeline):
 
     runner: Seq2SeqRunner
 
-    def _start(self, settings: RuntimeSettings) -> Generator:
-        return Generator(self.runner, settings)
+    def add_bulk_lane(self) -> None:
+        """Each lane gets half of the cache."""
+        half = self._settings.model_copy(update={"max_cache_mb": self._settings.max_cache_mb // 2})
+        self._lanes.pop().close()
+        for niceness in (0, _BULK_NICENESS):
+            self._lanes.append(self._start(half, niceness))
+
+    def _start(self, settings: RuntimeSettings, niceness: int = 0) -> Generator:
+        return Generator(self.runner, settings, niceness)
 
     def _work(self, request: Request) -> list[Prompt]:
         task: Any = self.task

@@ -7,7 +7,9 @@ from ..tasks.tokens import Floats, Window
 
 
 class Runner(Protocol):
-    """It may also have `close`, and `batch_tokens` for the size of batch that suits it."""
+    """It may also have `close`, and what suits it of `streams`, `batch_tokens` and
+    `min_share_tokens`, below which work is not shared among streams.
+    """
 
     @property
     def name(self) -> str: ...

@@ -12,18 +12,21 @@ _SIMILAR_FACTOR = 2
 _SHORT_TOKENS = 32
 # Jobs examined per batch, so that choosing one costs the same however long the queue is.
 _LOOKAHEAD_JOBS = 64
+_OLDEST_LEADS_EVERY = 3  # batches
 
 
 class Schedule(Generic[JobT]):
     """Jobs take turns to lead a batch, and the others fill it with windows of similar length.
 
-    A job that has led goes to the back, so a large request cannot hold up a small one, and every
-    job leads within as many batches as there are jobs ahead of it.
+    A job that has led goes to the back, so a large request cannot hold up a small one. The oldest
+    job also leads out of turn, or one of several batches would wait out a long queue for each.
     """
 
     def __init__(self) -> None:
         # job -> its waiting (length, index) pairs, shortest first
         self._waiting: OrderedDict[JobT, list[tuple[int, int]]] = OrderedDict()
+        self._by_age: OrderedDict[JobT, None] = OrderedDict()
+        self._batches = 0
         self.tokens = 0
 
     def __bool__(self) -> bool:
@@ -31,9 +34,11 @@ class Schedule(Generic[JobT]):
 
     def add(self, job: JobT, lengths: Sequence[int]) -> None:
         self._waiting[job] = sorted((length, index) for index, length in enumerate(lengths))
+        self._by_age[job] = None
         self.tokens += sum(lengths)
 
     def drop(self, job: JobT) -> None:
+        self._by_age.pop(job, None)
         self.tokens -= sum(length for length, _ in self._waiting.pop(job, ()))
 
     def jobs(self) -> list[JobT]:
@@ -41,6 +46,9 @@ class Schedule(Generic[JobT]):
 
     def take(self, max_tokens: int) -> list[tuple[JobT, int]]:
         """The next batch, as (job, window index). Only a lone window can exceed `max_tokens`."""
+        self._batches += 1
+        if self._batches % _OLDEST_LEADS_EVERY == 0:
+            self._waiting.move_to_end(next(iter(self._by_age)), last=False)
         leader = next(iter(self._waiting))
         lead_length = self._waiting[leader][-1][0]  # longest first: a job then ends on short work
         longest = max(lead_length, _SHORT_TOKENS) * _SIMILAR_FACTOR
@@ -59,7 +67,7 @@ class Schedule(Generic[JobT]):
 
         self._waiting.move_to_end(leader)
         for job in {job for job, _ in batch if not self._waiting[job]}:
-            del self._waiting[job]
+            del self._waiting[job], self._by_age[job]
         return batch
 
 

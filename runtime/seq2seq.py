@@ -98,6 +98,7 @@ class Text:
     next_slot: int
     past: Ids  # [rows, earlier tokens]: the slots that each row attends to
     error: Exception | None = None
+    seconds: float = 0  # its share of its stream's time
 
 
 class DecodingBatch:

@@ -15,6 +15,7 @@ from .batcher import Batcher
 from .errors import ModelError, OverloadedError
 from .layout import GENERATION_OUTPUTS
 from .manifest import read_manifest
+from .pace import Pace
 from .pipeline import Pipeline, Request
 from .predictor import Predictor, read_task
 from .probes import check_probes
@@ -53,7 +54,7 @@ class _RemoteEncoder(Pipeline):
     def is_refused(self) -> bool:
         return self.runner.is_refused
 
-    def _start(self, settings: RuntimeSettings) -> Any:
+    def _start(self, settings: RuntimeSettings, niceness: int = 0) -> Any:
         return Batcher(
             self.runner,
             streams=_CALLS_IN_FLIGHT,
@@ -63,11 +64,12 @@ class _RemoteEncoder(Pipeline):
 
     def close(self) -> None:
         self.runner.close()  # first, which ends the calls that the streams wait for
-        self._batcher.close()
+        for lane in self._lanes:
+            lane.close()
 
 
 class _RemoteGeneration(_RemoteEncoder):
-    def _start(self, settings: RuntimeSettings) -> Any:
+    def _start(self, settings: RuntimeSettings, niceness: int = 0) -> Any:
         return _Calls(self.runner)
 
     def _work(self, request: Request) -> Any:
@@ -79,7 +81,9 @@ class _Calls:
 
     def __init__(self, runner: TritonRunner) -> None:
         self.watcher = Watcher()
+        self.pace = Pace(_CALLS_IN_FLIGHT)
         self._runner = runner
+        self._running: set[Future[list[Any]]] = set()
         self._places = threading.Semaphore(_MOST_GENERATIONS)
 
     def submit(self, request: Request, *, wait: bool) -> Future[list[Any]]:
@@ -89,6 +93,8 @@ class _Calls:
             return future
         if not self._places.acquire(blocking=wait):
             raise OverloadedError("the queue is full; retry shortly")
+        self._running.add(future)
+        future.add_done_callback(self._running.discard)
         future.add_done_callback(lambda _: self._places.release())
         threading.Thread(target=self._call, args=[request, future], daemon=True).start()
         return future
@@ -98,6 +104,7 @@ class _Calls:
 
     def _call(self, request: Request, future: Future[list[Any]]) -> None:
         started, (token, ids, lengths) = time.monotonic(), GENERATION_OUTPUTS
+        calls_at_start = len(self._running)
         parameters = request.parameters.model_dump(exclude_none=True)
         options = json.dumps({"parameters": parameters, "stream": bool(request.listener)})
         with suppress(InvalidStateError):  # the caller has left
@@ -107,7 +114,12 @@ class _Calls:
                 future.add_done_callback(lambda _: call.cancel())
                 for reply in connection.replies(call):
                     if ids in reply:
-                        self.watcher.computed(len(reply[ids]), time.monotonic() - started)
+                        seconds = time.monotonic() - started
+                        self.watcher.computed(len(reply[ids]), seconds)
+                        # The calls beside this one shared its time.
+                        calls = max((calls_at_start + len(self._running)) / 2, _CALLS_IN_FLIGHT)
+                        tokens = sum(encoded.token_count for encoded in request.inputs)
+                        self.pace.record(tokens, seconds * _CALLS_IN_FLIGHT / calls)
                         return future.set_result(
                             np.split(reply[ids], np.cumsum(reply[lengths][:-1]))
                         )

@@ -8,7 +8,11 @@ from hypothesis import strategies as st
 
 from maskwell.runtime.batcher import Batcher
 from maskwell.runtime.errors import ModelError, OverloadedError
+from maskwell.runtime.padding import PaddedRunner
+from maskwell.runtime.pipeline import Pipeline, Request
 from maskwell.runtime.scheduling import Schedule
+from maskwell.runtime.settings import RuntimeSettings
+from maskwell.tasks.base import Encoded
 from maskwell.tasks.tokens import Window
 
 from .support import wait_until
@@ -44,7 +48,7 @@ def test_similar_lengths_are_grouped():
 def test_no_job_starves_while_others_keep_arriving(jobs, length):
     schedule = scheduled([*jobs, [length]])
     served = set()
-    for turn in range(len(jobs) + 1):
+    for turn in range(2 * len(jobs) + 2):
         schedule.add(f"newer {turn}", [8] * 50)
         served |= {job for job, _ in schedule.take(384)}
     assert len(jobs) in served
@@ -53,6 +57,13 @@ def test_no_job_starves_while_others_keep_arriving(jobs, length):
 def test_a_large_request_does_not_hold_up_a_small_one():
     schedule = scheduled([[100] * 1000, [100]])
     assert (1, 0) in schedule.take(384) + schedule.take(384)
+
+
+def test_a_request_of_several_batches_does_not_wait_out_a_long_queue_for_each():
+    schedule, turns = scheduled([[100] * 4, *[[100]] * 500]), []
+    for _ in range(9):
+        turns += schedule.take(100)
+    assert sorted(index for job, index in turns if job == 0) == [0, 1, 2, 3]
 
 
 class Echo:
@@ -138,3 +149,21 @@ def test_one_request_is_shared_among_idle_streams():
         runner.released.set()
         assert [rows[0, 0] for rows in future.result(30)] == [0, 1, 2, 3]
     assert list(map(len, runner.batches)) == [2, 2]
+
+
+@pytest.mark.parametrize(
+    ("given", "streams", "sizes"),
+    [({}, 2, [32]), ({"streams": 1, "max_batch_tokens": 1024}, 1, [16, 16])],
+)
+def test_a_gpu_gets_few_streams_and_large_batches(given, streams, sizes):
+    seen, before = [], set(threading.enumerate())
+
+    def execute(tensors):
+        seen.append(len(tensors["input_ids"]))
+        return np.zeros((seen[-1], 1))
+
+    settings = RuntimeSettings(threads=16, **given)
+    with closing(Pipeline(None, PaddedRunner("gpu", execute), settings)) as pipeline:
+        assert len(set(threading.enumerate()) - before) == streams
+        pipeline.run(Request([Encoded([window(1, 64)] * 32)], None))
+    assert seen == sizes

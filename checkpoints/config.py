@@ -13,6 +13,7 @@ from .source import CheckpointError, Source
 # What fine-tuning adds to config.json. These are part of the stored format.
 THRESHOLD_KEY = "maskwell_null_threshold"
 DOCUMENTS_KEY = "maskwell_document_context"
+INSIDE_WORDS_KEY = "maskwell_inside_words"
 TAGGER_KEY = "maskwell_tagger"
 GENERATION_KEY = "maskwell_generation"
 TAGGER_DEPTH = 2
@@ -46,6 +47,7 @@ class ModelConfig(BaseModel):
     attention_probs_dropout_prob: float = 0.1
     null_threshold: float = Field(default=0.0, alias=THRESHOLD_KEY, allow_inf_nan=False)
     document_context: bool = Field(default=False, alias=DOCUMENTS_KEY)
+    inside_words: bool = Field(default=False, alias=INSIDE_WORDS_KEY)
     tagger: TaggerConfig | None = Field(default=None, alias=TAGGER_KEY)
 
     @model_validator(mode="after")
@@ -201,7 +203,8 @@ def task_settings(config: ModelConfig, head: Head, output_count: int) -> TaskSet
     labels = tuple(config.id2label.get(index, f"LABEL_{index}") for index in range(output_count))
     if head in ("token", "tagger"):
         usual = new_settings("ner", config.max_length, labels)
-        return usual.model_copy(update={"document_context": config.document_context})
+        reading = config.model_dump(include={"document_context", "inside_words"})
+        return usual.model_copy(update=reading)
     task: TaskName = "classification"
     if config.problem_type == "multi_label_classification":
         task = "multi-label"

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, Literal, NamedTuple
 
@@ -10,14 +10,22 @@ import numpy as np
 from pydantic import Field
 
 from .base import Agreement, Encoded, Example, Scores, Task, softmax
+from .sentences import find_cuts
 from .settings import NerSettings
 from .tags import OUTSIDE, Chunk, chunk_tags, split_tag
 from .tokens import Floats, Ids
 from .validation import Parameters, check_text
-from .windows import WindowPlan, check_budget, default_overlap, plan_windows
-from .words import split_words
+from .windows import PartsPlan, WindowPlan, check_budget, default_overlap, plan_windows
+from .word_tokens import WordTokens, tokenise_pieces, tokenise_words
 
 Entities = list[dict[str, Any]]
+
+# In tokens. Less than the shortest is a list's number or an initial. More than the longest is a
+# table or text with no stops, which is read in windows of about a sentence's length.
+_SHORTEST_SENTENCE = 8
+_LONGEST_SENTENCE = 96
+_RUN_WINDOW = 64
+_RUN_OVERLAP = 16
 
 
 class NerParameters(Parameters):
@@ -26,6 +34,9 @@ class NerParameters(Parameters):
     )
     ignore_labels: list[str] = Field(default=[OUTSIDE], description="Types to leave out.")
     stride: int | None = Field(default=None, ge=0, description="Tokens that windows share.")
+    split: Literal["sentences", "none"] = Field(
+        default="sentences", description="'none' reads a text in the model's longest windows."
+    )
 
 
 class TaggedWords(NamedTuple):
@@ -38,10 +49,11 @@ class TaggedWords(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class EncodedWords(Encoded):
     text: str
-    plan: WindowPlan
+    plan: PartsPlan
     words: Ids  # [words, 2]: start and end in the text
     first_tokens: Ids  # [words]
     token_counts: Ids  # [words]
+    line_starts: list[int]  # the words before which every entity ends
 
 
 class Ner(Task[NerSettings, NerParameters, EncodedWords]):
@@ -56,42 +68,53 @@ class Ner(Task[NerSettings, NerParameters, EncodedWords]):
         self, item: object, parameters: NerParameters, max_tokens: int | None = None
     ) -> EncodedWords:
         text = check_text(item, "an input")
-        words = split_words(text, None if max_tokens is None else max_tokens + 1)
-        check_budget(len(words), max_tokens)  # early, as tokenising many words takes much memory
-        encoding = self.encoder.encode_words([text[start:end] for start, end in words])
-        ids = encoding.ids
+        tokenise = tokenise_pieces if self.settings.inside_words else tokenise_words
+        tokens = tokenise(self.encoder, text, max_tokens)
+        cuts, line_starts = [0], []
+        if self.settings.document_context:
+            tokens = self._with_line_marks(text, tokens)
+        elif parameters.split == "sentences":
+            cuts, line_starts = _cut(text, tokens)
+        plan = self._plan([*cuts, len(tokens.ids)], parameters)
         template = self.encoder.single
-        # A word of control characters has no token, and so no tag.
-        pieces = np.bincount(np.array(encoding.word_ids, np.int64))
-        [tagged] = pieces.nonzero()
-        token_counts = pieces[tagged]
-        first_tokens = token_counts.cumsum() - token_counts
-        spans = np.array(words, np.int64).reshape(-1, 2)[tagged]
-        if self.settings.document_context and len(spans):
-            # Headlines and table rows have no full stop, so the model is shown where lines end.
-            gaps = (text[end:start] for (_, end), (start, _) in pairwise(spans.tolist()))
-            opens_line = np.array([False, *("\n" in gap for gap in gaps)])
-            ids = np.insert(ids, first_tokens[opens_line], template.fill([]).ids[-1]).tolist()
-            first_tokens = first_tokens + np.cumsum(opens_line)
-        overlap = parameters.stride
-        if overlap is None:
-            room = self.settings.max_length - template.special_count
-            overlap = default_overlap(self.settings.overlap, room)
-        plan = plan_windows(
-            len(ids),
-            window=self.settings.max_length,
-            reserved=template.special_count,
-            overlap=overlap,
-            max_tokens=max_tokens,
-        )
+        check_budget(plan.token_count(template.special_count), max_tokens)
         return EncodedWords(
-            windows=[template.fill(ids[span]) for span in plan],
+            windows=[template.fill(tokens.ids[span]) for span in plan],
             text=text,
             plan=plan,
-            words=spans,
-            first_tokens=first_tokens,
-            token_counts=token_counts,
+            words=tokens.words,
+            first_tokens=tokens.first_tokens,
+            token_counts=tokens.token_counts,
+            line_starts=line_starts,
         )
+
+    def _with_line_marks(self, text: str, tokens: WordTokens) -> WordTokens:
+        """Headlines and table rows have no full stop, so the model is shown where lines end."""
+        if not len(tokens.words):
+            return tokens
+        gaps = (text[end:start] for (_, end), (start, _) in pairwise(tokens.words.tolist()))
+        opens_line = np.array([False, *("\n" in gap for gap in gaps)])
+        mark = self.encoder.single.fill([]).ids[-1]
+        ids = np.insert(tokens.ids, tokens.first_tokens[opens_line], mark).tolist()
+        return replace(tokens, ids=ids, first_tokens=tokens.first_tokens + np.cumsum(opens_line))
+
+    def _plan(self, edges: list[int], parameters: NerParameters) -> PartsPlan:
+        reserved = self.encoder.single.special_count
+        whole = self.settings.max_length
+        overlap = parameters.stride
+        if overlap is None:
+            overlap = default_overlap(self.settings.overlap, whole - reserved)
+        is_by_sentence = parameters.split == "sentences" and not self.settings.document_context
+        is_short = is_by_sentence and parameters.stride is None and whole > _RUN_WINDOW + reserved
+
+        def plan(length: int) -> WindowPlan:
+            if is_short and length > min(_LONGEST_SENTENCE, whole - reserved):
+                return WindowPlan(length, _RUN_WINDOW, _RUN_OVERLAP)
+            return plan_windows(
+                length, window=whole, reserved=reserved, overlap=overlap, max_tokens=None
+            )
+
+        return PartsPlan([plan(end - start) for start, end in pairwise(edges)])
 
     def decode(
         self, encoded: EncodedWords, logits: Sequence[Floats], parameters: NerParameters
@@ -107,7 +130,7 @@ class Ner(Task[NerSettings, NerParameters, EncodedWords]):
         if strategy == "none":
             chunks = [Chunk(split_tag(tag)[1], word, word + 1) for word, tag in enumerate(tags)]
         else:
-            chunks = chunk_tags(tags)
+            chunks = chunk_tags(tags, set(encoded.line_starts))
 
         ignored = set(parameters.ignore_labels)
         entities = []
@@ -130,6 +153,10 @@ class Ner(Task[NerSettings, NerParameters, EncodedWords]):
     def score(self, examples: Sequence[Example], results: Sequence[Entities]) -> Scores:
         correct = expected = found = 0
         for example, entities in zip(examples, results, strict=True):
+            if self.settings.inside_words:  # a part of a name must not pass for the whole
+                whole = [each for each in entities if _fits_words(each, example)]
+                found += len(entities) - len(whole)
+                entities = whole
             chunks = on_words(entities, example.target.word_starts)
             correct += len(chunks.intersection(example.target.entities))
             expected += len(example.target.entities)
@@ -147,6 +174,32 @@ class Ner(Task[NerSettings, NerParameters, EncodedWords]):
             same += len(a & b)
             total += max(len(a), len(b))  # a changed, lost or added entity each counts once
         return Agreement(same, total)
+
+
+def _cut(text: str, tokens: WordTokens) -> tuple[list[int], list[int]]:
+    """The token at which each sentence starts, and the word at which each line does."""
+    lines, sentences = find_cuts(text)
+    if len(lines) + len(sentences) < 2:
+        return [0], []
+    starts = tokens.words[:, 0]
+    line_starts = set(np.searchsorted(starts, lines).tolist())
+    sentence_starts = np.searchsorted(starts, sentences).tolist()
+    edges = [0]
+    for word in sorted({*line_starts, *sentence_starts} - {0, len(starts)}):
+        token = int(tokens.first_tokens[word])
+        if word in line_starts or token - edges[-1] >= _SHORTEST_SENTENCE:
+            edges.append(token)
+    return edges, sorted(line_starts)
+
+
+def _fits_words(entity: dict[str, Any], example: Example) -> bool:
+    """Whether each of its edges is at a word's start in the file, or has only spaces before one."""
+    starts = example.target.word_starts
+    for edge in (entity["start"], entity["end"]):
+        following = bisect_left(starts, edge)
+        if example.input[edge : starts[following] if following < len(starts) else None].strip():
+            return False
+    return True
 
 
 def _pool_pieces(chances: Floats, encoded: EncodedWords, strategy: str) -> Floats:

@@ -39,6 +39,7 @@ class NerSettings(_Settings):
     task: Literal["ner"] = "ner"
     labels: tuple[str, ...] = Field(min_length=1)
     document_context: bool = Field(default=False, description="Trained and scored on documents.")
+    inside_words: bool = Field(default=False, description="Each piece of a word takes a tag.")
 
 
 class ChoiceSettings(_Settings):

@@ -22,6 +22,10 @@ IGNORED = -100  # a token that has no tag to learn
 _REPAIRED = "were moved to the one place where their text is"
 _MID_WORD = "start or end inside a word; check their offsets"
 _DROPPED = "could not be placed in their context, and their questions are left out"
+_MID_TOKEN = (
+    "start or end inside one of the model's tokens, and cannot be found exactly; a model of their "
+    "language may cut them better"
+)
 
 
 class Supervised(NamedTuple):
@@ -31,9 +35,9 @@ class Supervised(NamedTuple):
 
 
 def supervise(
-    task: AnyTask, examples: Sequence[Example], notify: Callable[[str], None]
+    task: AnyTask, examples: Sequence[Example], notify: Callable[[str], None], **given: Any
 ) -> list[Supervised]:
-    kind, parameters = task.settings.task, task.parameters_type()
+    kind, parameters = task.settings.task, task.parameters_type.parse(given)
     items: list[Supervised] = []
     faults: Counter[str | None] = Counter()
     for example in examples:
@@ -46,14 +50,16 @@ def supervise(
         elif kind == "ner":
             skipped = task.encoder.single.specials_before_last_text
             items += _tag_targets(encoded, example.target, task.settings.labels, skipped)
+            if task.settings.inside_words:
+                faults[_MID_TOKEN] += _count_mid_token(encoded, example.target)
         elif kind == "multiple-choice":
             items.append(Supervised(encoded.windows, np.array([example.target], np.int64)))
         else:
             target = _label_target(kind, example.target, task.settings.labels)
             items.append(Supervised(encoded.windows, target))
-    for fault in (_REPAIRED, _MID_WORD, _DROPPED):
+    for fault in (_REPAIRED, _MID_WORD, _DROPPED, _MID_TOKEN):
         if faults[fault]:
-            notify(f"{faults[fault]:,} of the answers {fault}")
+            notify(f"{faults[fault]:,} of the {'entities' if kind == 'ner' else 'answers'} {fault}")
     if not items:
         raise DataError("no answer could be found in its context; check the answers and offsets")
     return items
@@ -94,6 +100,12 @@ def _span_targets(encoded: EncodedQuestion, span: tuple[int, int] | None) -> Ite
             yield Supervised([window], inside[[0, -1]] - part.start + encoded.context_start)
         else:
             yield Supervised([window], np.zeros(2, np.int64))
+
+
+def _count_mid_token(encoded: EncodedWords, gold: TaggedWords) -> int:
+    reachable = np.isin([*gold.word_starts, len(encoded.text)], [*encoded.words.flat])
+    reachable[-1] = True
+    return sum(not (reachable[start] and reachable[end]) for _, start, end in gold.entities)
 
 
 def _tag_targets(

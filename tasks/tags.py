@@ -1,6 +1,6 @@
 """Per-word tags to entities, for the IOB1, IOB2, IOBES and BILOU schemes and for bare types."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple
 
 OUTSIDE = "O"
@@ -20,13 +20,16 @@ def split_tag(tag: str) -> tuple[str, str]:
     return (tag, "ENTITY") if tag in ("B", "I") else ("I", tag)
 
 
-def chunk_tags(tags: Sequence[str]) -> list[Chunk]:
-    """Group words as the CoNLL scorer does. Runs of `O` are chunks too, of the kind `O`."""
+def chunk_tags(tags: Sequence[str], breaks: Container[int] = ()) -> list[Chunk]:
+    """Group words as the CoNLL scorer does. Runs of `O` are chunks too, of the kind `O`.
+
+    A word in `breaks` continues nothing.
+    """
     chunks: list[Chunk] = []
     is_open = False
     for index, tag in enumerate(tags):
         prefix, kind = split_tag(tag)
-        if is_open and prefix in "IE" and kind == chunks[-1].kind:
+        if is_open and prefix in "IE" and kind == chunks[-1].kind and index not in breaks:
             chunks[-1] = Chunk(kind, chunks[-1].start, index + 1)
         else:
             chunks.append(Chunk(kind, index, index + 1))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 
@@ -25,6 +26,10 @@ class WindowPlan:
 
     def _starts(self) -> range:
         return range(0, max(self.length - self.overlap, 1), self.room - self.overlap)
+
+    def token_count(self, reserved: int) -> int:
+        """Of all windows, if each also has `reserved` other tokens."""
+        return self.length + len(self) * reserved + (len(self) - 1) * self.overlap
 
     def owners(self) -> Ids:
         """For each token, the window that gives it the most context (BERT's rule)."""
@@ -50,6 +55,31 @@ class WindowPlan:
         return merged
 
 
+@dataclass(frozen=True, slots=True)
+class PartsPlan:
+    """A plan for each part of a text, so that no window reaches from one part into the next."""
+
+    parts: list[WindowPlan]
+
+    @property
+    def length(self) -> int:
+        return sum(part.length for part in self.parts)
+
+    def __iter__(self) -> Iterator[slice]:
+        offset = 0
+        for part in self.parts:
+            yield from (slice(offset + span.start, offset + span.stop) for span in part)
+            offset += part.length
+
+    def token_count(self, reserved: int) -> int:
+        return sum(part.token_count(reserved) for part in self.parts)
+
+    def merge(self, outputs: Sequence[Floats], skipped: int) -> Floats:
+        rest = iter(outputs)
+        merged = [part.merge(list(islice(rest, len(part))), skipped) for part in self.parts]
+        return np.concatenate(merged)
+
+
 def plan_windows(
     length: int, *, window: int, reserved: int, overlap: int, max_tokens: int | None
 ) -> WindowPlan:
@@ -68,7 +98,7 @@ def plan_windows(
             f"{reserved} are reserved, which must be more than the overlap of {overlap}; "
             "use a smaller overlap or a longer window"
         )
-    check_budget(length + len(plan) * reserved + (len(plan) - 1) * plan.overlap, max_tokens)
+    check_budget(plan.token_count(reserved), max_tokens)
     return plan
 
 

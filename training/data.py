@@ -10,6 +10,7 @@ from ..tasks.base import AnyTask, Example
 from ..tasks.errors import DataError, quote
 from ..tasks.progress import Progress, check_examples
 from ..tasks.readers.cells import fold_label
+from ..tasks.readers.entities import Tagged
 from ..tasks.readers.files import convert_rows, read_examples, read_labelled_rows
 from ..tasks.readers.labels import find_labels
 from ..tasks.readers.options import ReadOptions
@@ -22,6 +23,7 @@ from .recipe import Recipe
 
 _DEV_SHARE = 0.1
 _MOST_DEV_EXAMPLES = 5000
+_SLIPS = 0.05  # of the spans
 _SHOWN_LABELS = 12
 _ENOUGH_DOCUMENTS = 5  # with fewer, a whole one would be too much to hold out
 
@@ -42,7 +44,10 @@ def load_data(
     options: ReadOptions,
     progress: Progress,
     recipe: Recipe,
+    *,
+    reads_whole_texts: bool = False,
 ) -> TrainingData:
+    """`reads_whole_texts` is for an NER run that began so, and must go on with the same windows."""
     max_length = base.config.max_length
     rows = read_labelled_rows(train_path, new_settings(name, max_length), options, progress.note)
     labels = find_labels(name, [row.label for row in rows], train_path)
@@ -69,6 +74,10 @@ def load_data(
                 "or leave out --document-context"
             )
         settings = settings.model_copy(update={"document_context": True})
+    if name == "ner" and not reads_whole_texts:
+        was_inside = keeps_head and base.config.inside_words
+        inside = _tags_inside_words([row.label for row in rows], recipe, progress, was_inside)
+        settings = settings.model_copy(update={"inside_words": inside})
     task = build_task(settings, TextEncoder(base.tokenizer))
 
     examples, documents = convert_rows(train_path, rows, settings, progress.note)
@@ -83,7 +92,25 @@ def load_data(
         shown = [f"{quote(label)} {count:,}" for label, count in counts.most_common(_SHOWN_LABELS)]
         more = f" and {len(counts) - len(shown)} more" if len(counts) > len(shown) else ""
         progress.note(f"Labels: {', '.join(shown)}{more}")
-    return TrainingData(task, keeps_head, supervise(task, train, progress.note), dev)
+    parameters = {"split": "none"} if reads_whole_texts else {}
+    return TrainingData(task, keeps_head, supervise(task, train, progress.note, **parameters), dev)
+
+
+def _tags_inside_words(
+    rows: Sequence[Tagged], recipe: Recipe, progress: Progress, inherited: bool
+) -> bool:
+    """Many languages write particles onto a name. A few such spans are only slips of the mouse."""
+    if recipe.inside_words is not None:
+        return recipe.inside_words
+    inside = sum(row.inside_words for row in rows)
+    spans = sum(tag.startswith("B-") for row in rows for tag in row.tags)
+    if inside <= _SLIPS * spans:
+        return inherited
+    progress.note(
+        f"{inside:,} of the {spans:,} spans start or end inside a word, so the model will tag each "
+        "piece of a word; if their offsets are slips, set 'inside_words: false' in a --recipe"
+    )
+    return True
 
 
 def hold_out(

@@ -10,7 +10,7 @@ import torch
 from accelerate import Accelerator
 from torch import nn
 
-from ..checkpoints.config import DOCUMENTS_KEY, THRESHOLD_KEY
+from ..checkpoints.config import DOCUMENTS_KEY, INSIDE_WORDS_KEY, THRESHOLD_KEY
 from ..tasks.base import Example, Scores
 from ..tasks.generation import Generation
 from ..tasks.progress import Progress
@@ -38,7 +38,7 @@ from .pretrained import (
 )
 from .recipe import Recipe
 from .report import write_report
-from .run_state import RunState
+from .run_state import RunState, stopped_identity
 from .search import Trial, search
 from .tagger import FeatureStore
 from .workspace import (
@@ -81,7 +81,12 @@ def finetune(
             data = load_pairs(base, train_path, dev_path, reading, progress, recipe)
         else:
             check_is_encoder(base.source, base.config)
-            data = load_data(task, base, train_path, dev_path, reading, progress, recipe)
+            # A run whose identity lacks this key began before NER read by sentence.
+            stopped = stopped_identity(output) if task == "ner" else None
+            whole = stopped is not None and "inside_words" not in stopped
+            data = load_data(
+                task, base, train_path, dev_path, reading, progress, recipe, reads_whole_texts=whole
+            )
         trials = _plan(base, data, recipe)
         first = trials[0].schedule
         rates = ", ".join(f"{rate:g}" for rate in recipe.learning_rates_for(base.config))
@@ -186,6 +191,8 @@ class _Job:
         write_report(output, state, task.main_score, analyse(task, self._data.dev, results), runs)
 
         extra: dict[str, Any] = {DOCUMENTS_KEY: True} if self._recipe.document_context else {}
+        if getattr(task.settings, "inside_words", False):
+            extra[INSIDE_WORDS_KEY] = True
         if task.settings.task == "qa":
             extra[THRESHOLD_KEY] = scores["null_threshold"]
         if isinstance(model, Seq2Seq) and isinstance(self._base, Seq2SeqBase):
@@ -210,7 +217,7 @@ class _Job:
 
 def _digest(data: TrainingData) -> str:
     # Runs stopped before documents could be joined must keep their digest.
-    settings = data.task.settings.model_dump_json(exclude={"document_context"})
+    settings = data.task.settings.model_dump_json(exclude={"document_context", "inside_words"})
     digest = hashlib.sha256(settings.encode())
     for item in data.items:
         for window in item.windows:

@@ -13,6 +13,7 @@ from tokenizers import Tokenizer
 
 from ..checkpoints.config import (
     DOCUMENTS_KEY,
+    INSIDE_WORDS_KEY,
     TAGGER_KEY,
     THRESHOLD_KEY,
     ModelConfig,
@@ -79,7 +80,7 @@ def load_pretrained(base: Base, auto_class: Any, **changes: Any) -> Any:
     """The checkpoint as a transformers model, less what we recorded about its old head."""
     silence_transformers()
     config = transformers.AutoConfig.from_pretrained(base.source.folder)
-    for name in (TAGGER_KEY, DOCUMENTS_KEY, THRESHOLD_KEY):
+    for name in (TAGGER_KEY, DOCUMENTS_KEY, INSIDE_WORDS_KEY, THRESHOLD_KEY):
         vars(config).pop(name, None)
     config.update(changes)
     return auto_class.from_pretrained(

@@ -103,6 +103,7 @@ class Recipe(LoopSettings):
     patience: PositiveInt | None = None  # epochs without a better dev score; None never stops
     frozen: Layers | None = None
     document_context: bool = False
+    inside_words: bool | None = None  # NER; by default, as the file's spans need
 
     languages: tuple[_Language, _Language] | None = None  # of the source and of the target
     both_directions: bool = False
@@ -123,8 +124,10 @@ class Recipe(LoopSettings):
             raise InputError("two directions need two languages; name them: --languages en,de")
         if task == "generation" and "betas" not in self.model_fields_set:
             self = self.model_copy(update={"betas": _GENERATION_BETAS})
-        if task != "ner" and (self.frozen or self.document_context):
-            raise InputError("frozen and document_context are for --task ner; leave them out")
+        if task != "ner" and (self.frozen or self.document_context or self.inside_words):
+            raise InputError(
+                "frozen, document_context and inside_words are for --task ner; leave them out"
+            )
         if self.document_context and "batch_size" not in self.model_fields_set:
             return self.model_copy(update={"batch_size": _DOCUMENTS_PER_BATCH})
         return self

@@ -43,21 +43,31 @@ def save_state(state: RunState, folder: Path) -> None:
     draft.replace(folder / STATE_FILE)
 
 
+def stopped_identity(output: Path) -> dict[str, Any] | None:
+    """Of the run, or of a search's first run, that was stopped in `output`."""
+    paths = (output / STATE_FILE, *sorted(output.glob(f"{STATE_FILE}.*/{STATE_FILE}")))
+    return next((_read(path, mmap=True).identity for path in paths if path.exists()), None)
+
+
 def load_state(folder: Path, identity: dict[str, Any]) -> RunState:
     """The state of the run that was stopped in `folder`, or that of a new run."""
     path = folder / STATE_FILE
     if not path.exists():
         return RunState(identity)
-    try:
-        saved = torch.load(path, map_location="cpu", weights_only=True)
-    except (RuntimeError, EOFError, OSError, pickle.UnpicklingError):
-        raise TrainingError(f"{path} is damaged; delete it to start again") from None
-    if saved.pop("format_version") > FORMAT_VERSION:
-        raise TrainingError(f"{path} was written by a later release; upgrade Maskwell")
-    state = RunState(**saved)
+    state = _read(path)
     if changed := [name for name, value in state.identity.items() if identity.get(name) != value]:
         raise TrainingError(
             f"{folder} holds a stopped run that differs in {', '.join(changed)}; repeat its "
             "command to resume it, or choose another --output"
         )
     return state
+
+
+def _read(path: Path, mmap: bool = False) -> RunState:
+    try:
+        saved = torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
+    except (RuntimeError, EOFError, OSError, pickle.UnpicklingError):
+        raise TrainingError(f"{path} is damaged; delete it to start again") from None
+    if saved.pop("format_version") > FORMAT_VERSION:
+        raise TrainingError(f"{path} was written by a later release; upgrade Maskwell")
+    return RunState(**saved)

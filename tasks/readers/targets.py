@@ -25,7 +25,7 @@ def target_converter(settings: TaskSettings, values: Sequence[Any], notify: Noti
     if settings.task == "qa":
         return _gold_answers
     if isinstance(settings, NerSettings):
-        _check_tags(values, settings.labels, notify)
+        _check_tags(values, settings, notify)
         return lambda value: _tagged_words(value, settings.labels)
     if settings.task == "generation":
         return _references
@@ -141,9 +141,9 @@ def _tagged_words(value: Tagged, labels: Sequence[str]) -> TaggedWords:
     return TaggedWords(value.word_starts, entities)
 
 
-def _check_tags(values: Sequence[Tagged], labels: Sequence[str], notify: Notify) -> None:
+def _check_tags(values: Sequence[Tagged], settings: NerSettings, notify: Notify) -> None:
     sentences = [value.tags for value in values]
-    known = {split_tag(label)[1] for label in labels} - {OUTSIDE}
+    known = {split_tag(label)[1] for label in settings.labels} - {OUTSIDE}
     used = {split_tag(tag)[1] for tags in sentences for tag in tags} - {OUTSIDE}
     if used and not used & known:
         raise DataError(
@@ -153,7 +153,8 @@ def _check_tags(values: Sequence[Tagged], labels: Sequence[str], notify: Notify)
     notify(f"the tag scheme is {detect_scheme(sentences)}")
     if used - known:
         notify(f"the model cannot find {quote_all(sorted(used - known))}: these count as misses")
-    if inside_words := sum(value.inside_words for value in values):
+    inside_words = sum(value.inside_words for value in values)
+    if inside_words and not settings.inside_words:
         notify(
             f"{inside_words:,} of the spans start or end inside a word, and the model tags whole "
             "words; check their offsets"

@@ -78,9 +78,9 @@ def run_server(settings: ServerSettings) -> int:
                 # BentoML would restart a worker that cannot load its models for ever.
                 if startup_error.exists():
                     raise MaskwellError(startup_error.read_text("utf-8"))
-                if (models := _served_models(local, settings)) is not None:
+                if (listed := _list_models(local, settings)) is not None:
                     shutil.rmtree(startup_error.parent, ignore_errors=True)
-                    _announce(f"[{local}]" if ":" in local else local, settings, models)
+                    _announce(f"[{local}]" if ":" in local else local, settings, listed)
                     break
                 time.sleep(_POLL_INTERVAL_S)
             return _exit_status(process)
@@ -109,18 +109,21 @@ def _exit_status(process: "subprocess.Popen[bytes]") -> int:
     return 128 - status if status < 0 else status  # as a shell reports a signal
 
 
-def _served_models(host: str, settings: ServerSettings) -> list[dict[str, Any]] | None:
+def _list_models(host: str, settings: ServerSettings) -> dict[str, Any] | None:
     headers = {"Authorization": f"Bearer {settings.api_keys[0]}"} if settings.api_keys else {}
     try:
         with closing(HTTPConnection(host, settings.port, timeout=1)) as connection:
             connection.request("GET", "/models", headers=headers)
-            return list(json.load(connection.getresponse())["models"])
+            listed = json.load(connection.getresponse())
+            return {key: listed[key] for key in ("models", "broken")}
     except (OSError, HTTPException, ValueError, KeyError):
         return None
 
 
-def _announce(host: str, settings: ServerSettings, models: Sequence[Mapping[str, Any]]) -> None:
-    url = f"http://{host}:{settings.port}"
+def _announce(host: str, settings: ServerSettings, listed: Mapping[str, Any]) -> None:
+    url, models = f"http://{host}:{settings.port}", listed["models"]
+    for each in listed["broken"]:
+        ConsoleProgress().note(f"Warning: {each['problem']}")
     also = f", and gRPC at {host}:{settings.grpc_port}" if settings.grpc_port else ""
     if settings.triton:
         say(f"Listening at {url}{also}. It is ready whenever Triton has these models")

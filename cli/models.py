@@ -2,7 +2,8 @@
 
 import json
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Annotated, Any
 
 import typer
@@ -20,19 +21,25 @@ def list_versions(
     as_json: Annotated[bool, typer.Option("--json", help="With the fidelity reports.")] = False,
     repository: options.RepositoryPath = options.DEFAULT_REPOSITORY,
 ) -> None:
-    """Show each version's task, precision, scores and origin."""
+    """Show each version's state, task, precision, scores and origin, and what is broken."""
+    from ..runtime.describing import describe_model
+    from ..runtime.health import Health
     from ..runtime.repository import Repository
-    from ..runtime.versions import describe_versions
 
-    store = Repository(repository)
-    found = {each: describe_versions(store, each) for each in ([name] if name else store.names())}
+    store, found = Repository(repository), []
+    store.check_exists()
+    for each in [name] if name else store.names():
+        try:
+            found.append(describe_model(Health(store, each)))
+        except OSError as error:
+            found.append({"name": each, "versions": [], "problem": f"{error}; restore the folder"})
     if as_json:
-        print(json.dumps([{"name": each, "versions": found[each]} for each in found]))
+        print(json.dumps(found))
     elif not found:
         ConsoleProgress().note(f"{repository} holds no models")
     else:
         headings = ["Name", "Version", "State", "Task", "Precision", "Scores", "Exported", "Origin"]
-        show_table(headings, [_row(each, entry) for each in found for entry in found[each]])
+        show_table(headings, [row for model in found for row in _rows(model)])
 
 
 @models.command()
@@ -41,13 +48,33 @@ def rollback(
     to: Annotated[
         int | None, typer.Option(metavar="VERSION", help="Any version, a rolled-back one too.")
     ] = None,
+    expected: Annotated[
+        int | None, typer.Option(metavar="VERSION", help="Change nothing unless this one is live.")
+    ] = None,
+    change_task: Annotated[
+        bool, typer.Option("--change-task", help="Let --to name a version for another task.")
+    ] = False,
     repository: options.RepositoryPath = options.DEFAULT_REPOSITORY,
 ) -> None:
-    """Make the version before the live one live. Nothing is deleted."""
+    """Make the version before the live one live, once it has loaded. Nothing is deleted."""
+    from ..runtime.errors import ConflictError
+    from ..runtime.health import Health
     from ..runtime.repository import Repository
-    from ..runtime.versions import roll_back
+    from ..runtime.versions import TaskChangeError, roll_back
 
-    say(f"Version {roll_back(Repository(repository), name, to)} of {name} is live")
+    store = Repository(repository)
+    health = Health(store, name)
+    go_back = partial(roll_back, store, name, to, expected=expected, health=health)
+    try:
+        version = go_back(change_task=change_task)
+    except TaskChangeError as error:
+        if not sys.stdin.isatty():
+            raise ConflictError(f"{error.cause}; to go ahead, add --change-task") from None
+        typer.confirm(f"{error.cause}. Go ahead?", abort=True, err=True)
+        version = go_back(change_task=True)
+    for problem in health.problems:
+        ConsoleProgress().note(f"Passed over: {problem}")
+    say(f"Version {version} of {name} is live")
 
 
 @models.command()
@@ -56,7 +83,7 @@ def remove(
     yes: Annotated[bool, typer.Option("--yes", help="Do not ask, even at a terminal.")] = False,
     repository: options.RepositoryPath = options.DEFAULT_REPOSITORY,
 ) -> None:
-    """Delete a model with all its versions, or one version that is not live."""
+    """Delete a model with all its versions, or one that is neither live nor the last to work."""
     from ..runtime import versions
     from ..runtime.repository import Repository, split_version
 
@@ -69,10 +96,14 @@ def remove(
     say(f"Removed {what}")
 
 
-def _row(name: str, entry: Mapping[str, Any]) -> list[object]:
-    first = [name, entry["version"], entry["state"]]
-    if "problem" in entry:
-        return [*first, *"----", entry["problem"]]
-    scores = (f"{k} {v:.2f}" for k, v in entry["scores"].items() if k not in _NOT_SCORES)
-    origin = [entry["origin"]["exported_at"][:16].replace("T", " "), entry["origin"]["source"]]
-    return [*first, entry["task"], entry["precision"], ", ".join(scores) or "-", *origin]
+def _rows(model: Mapping[str, Any]) -> Iterator[list[object]]:
+    if "problem" in model:
+        yield [model["name"], "-", "broken", *"----", model["problem"]]
+    for entry in model["versions"]:
+        first = [model["name"], entry["version"], entry["state"]]
+        if "problem" in entry:
+            yield [*first, *"----", entry["problem"]]
+            continue
+        scores = (f"{k} {v:.2f}" for k, v in entry["scores"].items() if k not in _NOT_SCORES)
+        origin = [entry["origin"]["exported_at"][:16].replace("T", " "), entry["origin"]["source"]]
+        yield [*first, entry["task"], entry["precision"], ", ".join(scores) or "-", *origin]

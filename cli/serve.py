@@ -1,5 +1,6 @@
 """maskwell serve"""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -58,6 +59,9 @@ def serve(
         admin_key=admin_key,
         fine_tuning=fine_tuning or None,
     )
+    store = Repository(repository)
+    if repository.exists() or not (models or settings.fine_tuning):  # else an export makes it
+        store.check_exists()
     settings = settings.model_copy(update={"host": check_address(settings.host, settings.port)})
     if settings.grpc_port:
         check_address(settings.host, settings.grpc_port, "--grpc-port")
@@ -73,7 +77,6 @@ def serve(
         if wanted.setdefault(check_name(name), source) != source:
             raise InputError(f"{name} is given two sources; give each model its own name")
 
-    store = Repository(repository)
     for name, source in wanted.items():
         if _lacks(store, name, source):
             _export_apart(source, name, repository)
@@ -82,16 +85,19 @@ def serve(
 
 def _lacks(repository: "Repository", name: str, source: str) -> bool:
     from ..checkpoints.source import canonical_name
-    from ..runtime.versions import describe_versions
+    from ..runtime.errors import ModelError
+    from ..runtime.manifest import read_manifest
 
-    versions = describe_versions(repository, name) if repository.versions(name) else []
-    sources = {each["origin"]["source"] for each in versions if "origin" in each}
+    sources, of_source = {}, ""
+    for version in repository.versions(name):
+        with suppress(ModelError):
+            sources[version] = read_manifest(repository.find(name, version)).origin.source
     # A folder that has been deleted since is still recorded under its full path.
     names = {canonical_name(source), str(Path(source).expanduser().resolve())}
-    if names.isdisjoint(sources):
+    if names.isdisjoint(sources.values()):
         return True
-    live = next(each for each in versions if each["state"] == "live")
-    of_source = f"; its live version is of {live['origin']['source']}" if "origin" in live else ""
+    with suppress(ModelError, KeyError):  # the server says what is broken
+        of_source = f"; its live version is of {sources[repository.standing(name)[0]]}"
     ConsoleProgress().note(f"{name} is already exported{of_source}")
     return False
 

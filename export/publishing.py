@@ -38,7 +38,7 @@ def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
 def check_destination(repository: Repository, name: str) -> None:
     """Fail now, and not after minutes of work."""
     check_is_ours(repository, name)
-    repository.history(name)
+    repository.highest(name)
     folder = (repository.root / name).absolute()
     existing = next(path for path in (folder, *folder.parents) if path.exists())
     if not existing.is_dir() or not os.access(existing, os.W_OK):

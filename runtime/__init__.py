@@ -2,6 +2,7 @@
 
 from ..tasks.errors import InputError, MaskwellError
 from .errors import ModelError, UnknownModelError
-from .predictor import Predictor, load
+from .health import load
+from .predictor import Predictor
 
 __all__ = ["InputError", "MaskwellError", "ModelError", "Predictor", "UnknownModelError", "load"]

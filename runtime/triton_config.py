@@ -6,6 +6,7 @@ from pathlib import Path
 from .layout import OPTIONS_INPUT, PADDED_INPUTS, TRITON_CONFIG_FILE
 from .storage import replace_text
 
+NO_CONTROL_REMEDY = "start it with --model-control-mode=explicit, or restart it"
 _ROLLBACK_LINE = re.compile(r"^version_policy .*  # set by a rollback\n", re.MULTILINE)
 
 

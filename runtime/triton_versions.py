@@ -17,6 +17,7 @@ from tritonclient.grpc import model_config_pb2, service_pb2
 from .errors import ModelError
 from .layout import TRITON_CONFIG_FILE
 from .storage import locked
+from .triton_config import NO_CONTROL_REMEDY
 
 _ASK_S = 5
 _LOAD_S = 600
@@ -37,7 +38,7 @@ class LoadedVersions:
             except grpc.RpcError as error:
                 cause = " ".join(error.details().partition("\n\nAt:")[0].split())
                 if _NOT_ALLOWED in cause:
-                    cause = "start it with --model-control-mode=explicit, or restart it"
+                    cause = NO_CONTROL_REMEDY
                 elif error.code() == grpc.StatusCode.UNAVAILABLE:
                     raise
                 raise ModelError(

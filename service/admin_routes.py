@@ -5,24 +5,33 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from pydantic import PositiveInt
+from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from ..runtime.errors import ConflictError, ModelError
+from ..runtime.describing import describe_model
+from ..runtime.errors import ModelError
+from ..runtime.health import Health
 from ..runtime.repository import Repository, split_version
-from ..runtime.versions import describe_versions, remove, roll_back
+from ..runtime.versions import remove, roll_back
 from ..tasks.validation import Parameters
 from .bodies import parse_object
 from .calls import log
 from .errors import error_response, json_response
 from .handlers import Handlers
+from .listings import damage_of
 
 Action = Callable[[Request, Handlers], Awaitable[Any]]
 
 
-class _Rollback(Parameters):
+class _Promotion(Parameters):
+    change_task: bool = False
+
+
+class _Rollback(_Promotion):
     version: PositiveInt | None = None
+    expected: PositiveInt | None = None
 
 
 def admin_route(method: str, path: str, action: Action, handlers: Callable[[], Handlers]) -> Route:
@@ -46,33 +55,69 @@ def admin_route(method: str, path: str, action: Action, handlers: Callable[[], H
     return Route(path, endpoint, methods=[method])
 
 
+async def allows_task_change(request: Request) -> bool:
+    """For a route that promotes, and whose body is empty or {"change_task": true}."""
+    return _Promotion.parse(await _optional_body(request, '{"change_task": true}')).change_task
+
+
+async def _optional_body(request: Request, example: str) -> dict[str, Any]:
+    body = await request.body()
+    return parse_object(body, f"send {example}") if body.strip() else {}
+
+
+class _ServedHealth(Health):
+    """As this worker finds it, on Triton or a GPU too. Made on the event loop, and used off it."""
+
+    def __init__(self, handlers: Handlers, name: str) -> None:
+        super().__init__(Repository(handlers.settings.repository), name)
+        self._catalog, self._loop = handlers.catalog, asyncio.get_running_loop()
+        self._faults = {
+            x["version"]: x["problem"] for x in self._catalog.broken if x["name"] == name
+        }
+        served = self._catalog.live.get(name)
+        self._served = None if not served or served.pipeline.is_refused else served
+
+    def known_problem(self, version: int) -> str | None:
+        return self._faults.get(version) or damage_of(self._folder(version))
+
+    def answers(self, version: int) -> bool:
+        return version == self.answering() or super().answers(version)
+
+    def answering(self) -> int | None:
+        return self._served.version if self._served else None
+
+    def task(self, version: int) -> str:
+        is_served = self._served and self._served.version == version  # its manifest may be lost
+        return self._served.task if self._served and is_served else super().task(version)
+
+    def _try(self, version: int) -> str | None:
+        trying = self._catalog.try_version(self.name, version)
+        return asyncio.run_coroutine_threadsafe(trying, self._loop).result()
+
+
 async def _list(request: Request, handlers: Handlers) -> dict[str, Any]:
-    name, repository = request.path_params["name"], Repository(handlers.settings.repository)
-    versions = await asyncio.to_thread(describe_versions, repository, name)
-    faults = {x["version"]: x["problem"] for x in handlers.catalog.broken if x["name"] == name}
-    for each in versions:
-        if each["version"] in faults:
-            each["problem"] = faults[each["version"]]
-    return {"name": name, "versions": versions}
+    health = _ServedHealth(handlers, request.path_params["name"])
+    return await asyncio.to_thread(describe_model, health)
 
 
 async def _roll_back(request: Request, handlers: Handlers) -> dict[str, Any]:
-    body = await request.body()
-    asked = _Rollback.parse(parse_object(body, 'send {"version": N}') if body.strip() else {})
-    name, repository = request.path_params["name"], Repository(handlers.settings.repository)
-    version = await asyncio.to_thread(roll_back, repository, name, asked.version)
+    asked = _Rollback.parse(await _optional_body(request, '{"version": N, "expected": N}'))
+    health = _ServedHealth(handlers, name := request.path_params["name"])
+    # Not in asyncio's threads: the catalog needs those while this one waits for it.
+    version = await run_in_threadpool(
+        roll_back, health.repository, name, **asked.model_dump(), health=health
+    )
     log("rolled_back", model=name, version=version)
-    await handlers.catalog.refresh()
+    await handlers.catalog.refresh(name)
     return await _list(request, handlers)
 
 
 async def _remove(request: Request, handlers: Handlers) -> dict[str, Any]:
     name, version = split_version(request.path_params["name"])
-    if (serving := handlers.catalog.live.get(name)) and serving.version == version:
-        raise ConflictError(f"version {version} of {name} is serving; roll back to another first")
-    await asyncio.to_thread(remove, Repository(handlers.settings.repository), name, version)
+    health = _ServedHealth(handlers, name)
+    await run_in_threadpool(remove, health.repository, name, version, health)
     log("removed", model=name, version=version)
-    await handlers.catalog.refresh()
+    await handlers.catalog.refresh(name)
     return {"removed": request.path_params["name"]}
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import bentoml
 from bentoml._internal.server.http import traffic
 
+from ..runtime.repository import Repository
 from ..tasks.errors import MaskwellError
 from .access import Entrance
 from .bodies import CheckBodies
@@ -80,6 +81,8 @@ class Maskwell:
         log_to_stderr()
         self._grpc: GrpcServer | None = None
         try:
+            if STARTUP_ERROR_VARIABLE not in os.environ:  # `maskwell serve` has checked it
+                Repository(_settings.repository).check_exists()
             self.handlers = Handlers(Catalog(_settings), _settings)
         except MaskwellError as error:
             _refuse_to_start(str(error))
@@ -93,8 +96,8 @@ class Maskwell:
         except OSError as error:
             _refuse_to_start(str(error))
             raise
-        if problems := [x["problem"] for x in catalog.broken if x["name"] not in catalog.live]:
-            _refuse_to_start(problems[0])
+        if catalog.broken and not catalog.live:  # it could answer nothing
+            _refuse_to_start("\n".join(each["problem"] for each in catalog.broken))
         if _settings.grpc_port:
             self._grpc = GrpcServer(self.handlers)
             await self._grpc.start(_settings.host, _settings.grpc_port)

@@ -1,6 +1,9 @@
 """Prometheus metrics. Every label is a loaded model's, or comes from a fixed set."""
 
+import math
 import os
+import time
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import psutil
@@ -10,6 +13,7 @@ from prometheus_client import (
     Counter,
     Gauge,
     Histogram,
+    Metric,
     generate_latest,
     multiprocess,
 )
@@ -44,6 +48,30 @@ _CACHE = Counter("maskwell_cache_lookups", "Inputs looked up in Redis.", [*_MODE
 _RESULTS = Counter("maskwell_results", "Inputs that were answered.", _MODEL)
 _NO_ANSWERS = Counter("maskwell_no_answers", "Questions that got no answer.", _MODEL)
 _CUT_TEXTS = Counter("maskwell_cut_texts", "Inputs that were cut.", _MODEL)
+# Workers tell each other through it, and it is left out of a scrape.
+_SHOWN_NAME = "maskwell_shown_until"
+_SHOWN_UNTIL = Gauge(_SHOWN_NAME, "A Unix time.", _MODEL, multiprocess_mode="livemax")
+
+
+class ShownVersions:
+    """Which versions' series a scrape holds. With several processes, none can be removed."""
+
+    def __init__(self, linger_s: float) -> None:
+        self._linger_s = linger_s  # so that a replaced version's last counts are scraped
+        self._until: dict[tuple[str, int], float] = {}
+
+    def update(self, held: set[tuple[str, int]], exists: Callable[[str, int], bool]) -> None:
+        now = time.time()
+        for key in held | self._until.keys():
+            if key in held:
+                until = math.inf
+            else:
+                until = min(self._until[key], now + self._linger_s) if exists(*key) else 0
+            if until != self._until.get(key):
+                _SHOWN_UNTIL.labels(*key).set(until)
+                self._until[key] = until
+            if until < now:
+                del self._until[key]
 
 
 class ModelMetrics(Watcher):
@@ -80,13 +108,30 @@ class ModelMetrics(Watcher):
                 self._cut_texts.inc()
 
 
+class _WithoutRetired:
+    def __init__(self, registry: CollectorRegistry) -> None:
+        self._registry = registry
+
+    def collect(self) -> Iterable[Metric]:
+        families, now = {each.name: each for each in self._registry.collect()}, time.time()
+        times = families.pop(_SHOWN_NAME).samples if _SHOWN_NAME in families else []
+        shown = {("", "")} | {_version_of(each.labels) for each in times if each.value > now}
+        for family in families.values():
+            family.samples = [x for x in family.samples if _version_of(x.labels) in shown]
+        return families.values()
+
+
+def _version_of(labels: dict[str, str]) -> tuple[str, str]:
+    return labels.get("model", ""), labels.get("version", "")
+
+
 def exposition() -> bytes:
     """Of all the workers, which BentoML gives one folder to count in."""
     if not (folder := os.environ.get("PROMETHEUS_MULTIPROC_DIR")):
-        return generate_latest(REGISTRY)
+        return generate_latest(_WithoutRetired(REGISTRY))
     for path in Path(folder).glob("gauge_live*.db"):  # a killed worker's would stay for ever
         if not psutil.pid_exists(process_id := int(path.stem.rpartition("_")[2])):
             multiprocess.mark_process_dead(process_id)
     registry = CollectorRegistry()
     multiprocess.MultiProcessCollector(registry)
-    return generate_latest(registry)
+    return generate_latest(_WithoutRetired(registry))

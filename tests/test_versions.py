@@ -58,9 +58,10 @@ def test_a_rollback_goes_either_way_and_deletes_nothing(root, repository):
     assert (roll_back(store, "mine"), live(root), tritons_choice()) == (1, 1, [1])
     with pytest.raises(ConflictError, match="no version before 1"):
         roll_back(store, "mine")
-    assert (roll_back(store, "mine", 3), live(root), tritons_choice()) == (3, 3, [])
+    assert roll_back(store, "mine", 3, change_task=True) == 3
+    assert (live(root), tritons_choice()) == (3, [])
     assert snapshot(root / "mine/3") == before
-    roll_back(store, "mine", 1)
+    roll_back(store, "mine", 1, change_task=True)
     assert (add(repository / "ner", root, "mine"), live(root), tritons_choice()) == (4, 4, [])
     assert roll_back(store, "mine") == 1  # and not to those that were rolled back
 
@@ -103,7 +104,7 @@ def test_the_models_command(root):
     assert_refused(models("remove", ".."), "cannot name a model")
     assert_refused(models("remove", "theirs"), "left alone")
     assert models("remove", "mine").returncode == 0
-    assert [path.name for path in root.iterdir()] == ["theirs"]
+    assert [path.name for path in root.glob("*/")] == ["theirs"]
 
 
 @contextmanager
@@ -264,7 +265,7 @@ def test_the_routes_of_versions_need_the_admin_key(root):
         assert http.delete("%2E%2E").status_code == 422
         assert http.delete("/mine:3").is_success
         assert http.delete("mine").is_success
-        assert (ask(server, "mine").status_code, list(root.iterdir())) == (404, [])
+        assert (ask(server, "mine").status_code, list(root.glob("*/"))) == (404, [])
 
 
 def test_without_an_admin_key_they_are_off_and_a_start_falls_back(root):

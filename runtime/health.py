@@ -1,0 +1,98 @@
+"""Which of a model's versions work. The live one is the highest of those not rolled back."""
+
+import os
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+
+from . import predictor
+from .damage import find_damage
+from .errors import ModelError
+from .manifest import read_manifest
+from .repository import DEFAULT_REPOSITORY, Repository
+
+
+class Health:
+    """As a server that started here and now would find it. Each version is tried once."""
+
+    def __init__(self, repository: Repository, name: str) -> None:
+        self.repository, self.name = repository, name
+        self._tried: dict[int, str | None] = {}
+
+    @property
+    def problems(self) -> list[str]:
+        """Of the versions that were tried."""
+        return [problem for problem in self._tried.values() if problem]
+
+    def problem(self, version: int) -> str | None:
+        """Why it cannot be loaded from its files."""
+        if version not in self._tried:
+            self._tried[version] = self._try(version)
+        return self._tried[version]
+
+    def known_problem(self, version: int) -> str | None:
+        """What can be told without another load."""
+        return self._tried.get(version) or find_damage(self._folder(version))
+
+    def answers(self, version: int) -> bool:
+        return not self.problem(version)
+
+    def live(self) -> int | None:
+        return next(filter(self.answers, self.repository.standing(self.name)), None)
+
+    def answering(self) -> int | None:
+        """The live one. A running server takes a moment to get there."""
+        return self.live()
+
+    def task(self, version: int) -> str:
+        return read_manifest(self._folder(version)).settings.task
+
+    def _try(self, version: int) -> str | None:
+        if damage := find_damage(self._folder(version)):
+            return damage
+        try:
+            # A GPU may be another machine's, or filled by the server.
+            if read_manifest(self._folder(version)).target == "cpu":
+                predictor.load(self.name, self.repository.root, version=version).close()
+        except ModelError as error:
+            return str(error)
+        return None
+
+    def _folder(self, version: int) -> Path:
+        return self.repository.root / self.name / str(version)
+
+
+def load(
+    name: str,
+    repository: str | os.PathLike[str] = DEFAULT_REPOSITORY,
+    *,
+    version: int | None = None,
+    threads: int | None = None,
+) -> predictor.Predictor:
+    """Load a model's live version, or the given one, and check it against its stored probes.
+
+    As a server does, it passes over a broken version, and then warns.
+    """
+    if version is not None:
+        return predictor.load(name, repository, version=version, threads=threads)
+    return load_live(name, Path(repository), lambda x: warnings.warn(x, stacklevel=4), threads)
+
+
+def load_live(
+    name: str, root: Path, note: Callable[[str], None], threads: int | None = None
+) -> predictor.Predictor:
+    repository, problems = Repository(root), list[str]()
+    repository.find(name)
+    for version in repository.standing(name):
+        try:
+            loaded = predictor.load(name, root, version=version, threads=threads)
+        except ModelError as error:
+            damage = find_damage(folder := root / name / str(version))
+            problems.append(damage or str(error))
+            if not damage and read_manifest(folder).target != "cpu":
+                break  # it may well be live where the GPU is
+        else:
+            for problem in problems:
+                note(f"Version {version} of {name} is used, because {problem}")
+            return loaded
+    raise ModelError(problems[0])

@@ -17,6 +17,7 @@ from .models import models
 from .predict import predict
 from .pretrain import pretrain
 from .serve import serve
+from .training import limit_spinning
 from .worker import worker
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -45,6 +46,7 @@ def _root(
 def main() -> None:
     # Texts are tokenised one at a time, so the tokenizer's own pool would only take up threads.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    limit_spinning()
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that we clean up
     if isinstance(sys.stdout, io.TextIOWrapper):  # a path or a label may not fit an ASCII locale
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -58,6 +58,7 @@ def redis(port):
 def worker(repository, redis_port, environment):
     arguments = ["worker", "--repository", repository, "--redis", f"redis://127.0.0.1:{redis_port}"]
     arguments.append("--save-every=0.2")
+    environment = {"MASKWELL_JOB_PRIORITY": "normal"} | environment  # other tests would starve it
     with tempfile.NamedTemporaryFile() as log:
         process = subprocess.Popen(
             [*COMMAND, *arguments], stdout=log, stderr=log, env=os.environ | environment

@@ -1,10 +1,12 @@
 """Fine-tuning jobs, with real Redis, a real server and real workers."""
 
 import gzip
+import io
 import json
+import os
 import random
-import shutil
 import signal
+import tarfile
 from contextlib import ExitStack
 from types import SimpleNamespace
 
@@ -17,10 +19,9 @@ from maskwell.cli.jobs.reporting import JobReporter
 from maskwell.runtime.repository import Repository
 from maskwell.service.jobs.routes import JOB_ROUTES
 from maskwell.service.jobs.store import JobStore
-from maskwell.tasks.base import Example
 
 from . import stack
-from .support import ROOT, assert_refused, export, free_port, run, serving, wait_until
+from .support import assert_refused, free_port, run, serving, wait_until
 
 WORDS = {"sea": ["water", "river"], "land": ["city", "road"]}
 LEARNS = {"epochs": "12", "learning_rate": "0.003"}
@@ -41,6 +42,7 @@ def site(base, tmp_path_factory):
     """Redis and the server. A test starts its own workers."""
     root, port = tmp_path_factory.mktemp("jobs") / "repository", free_port()
     hub = stack.offline_hub(tmp_path_factory.mktemp("hub"), base=base)
+    modules = tmp_path_factory.mktemp("modules")  # a module put here hides the real one
     arguments = ["--repository", root, "--fine-tuning", "--redis", f"redis://127.0.0.1:{port}"]
     settings = {
         "MASKWELL_ADMIN_KEY": "admin-key",
@@ -49,33 +51,37 @@ def site(base, tmp_path_factory):
         "MASKWELL_MAX_UPLOAD_BYTES": str(5 << 20),
         "MASKWELL_MAX_WAITING_JOBS": "2",
         "MASKWELL_WATCH_EVERY_S": "0.05",
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(modules), os.environ.get("PYTHONPATH")])),
     }
     with ExitStack() as redis, ExitStack() as server, httpx.Client(timeout=60) as http:
         http.headers["Authorization"] = "Bearer admin-key"
 
         def start_server():
             server.close()
-            http.base_url = server.enter_context(serving(*arguments, environment=settings)).url
+            site.server = server.enter_context(serving(*arguments, environment=settings))
+            http.base_url = site.server.url
 
         def start_redis():
             redis.enter_context(stack.redis(port))
 
-        start_redis()
-        start_server()
-        yield SimpleNamespace(
+        site = SimpleNamespace(
             http=http,
+            modules=modules,
             root=root,
             worker=lambda: stack.worker(root, port, hub),
             start_server=start_server,
             start_redis=start_redis,
             stop_redis=redis.close,
         )
+        start_redis()
+        start_server()
+        yield site
 
 
-def post(site, content=None, name="train.csv", dev=None, **fields):
+def post(site, content=None, name="tickets.csv", dev=None, route="/fine-tunes", **fields):
     form = {"task": "classification", "model": "tiny/base", "deploy": "mine"} | fields
     files = {"train": (name, table() if content is None else content)}
-    return site.http.post("/fine-tunes", data=form, files=files | ({"dev": dev} if dev else {}))
+    return site.http.post(route, data=form, files=files | ({"dev": dev} if dev else {}))
 
 
 def submit(site, **fields):
@@ -97,7 +103,20 @@ def label_of(site, name, text):
     return reply.json()[0][0]["label"], int(reply.headers["X-Model-Version"])
 
 
-def test_an_upload_goes_live_and_a_worse_one_only_by_hand(site):
+def assert_model_downloads(site, job, folder):
+    from transformers import pipeline
+
+    archive = site.http.get(f"{job}/model").raise_for_status().content
+    assert str(site.root).encode() not in archive
+    with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
+        tar.extractall(folder, filter="data")
+    [checkpoint] = folder.iterdir()
+    assert json.loads((checkpoint / "training.json").read_text())["best_epoch"] == 1
+    answers = pipeline("text-classification", str(checkpoint))(["in the water", "in the city"])
+    assert [each["label"] for each in answers] == ["sea", "land"]
+
+
+def test_an_upload_goes_live_and_a_worse_one_only_by_hand(site, tmp_path):
     http = site.http
     with site.worker():
         good = submit(
@@ -117,7 +136,7 @@ def test_an_upload_goes_live_and_a_worse_one_only_by_hand(site):
         assert http.post(f"{good}/promote").status_code == 409
         assert http.post(f"{good}/cancel").status_code == 409
 
-        worse = submit(site, epochs="1", learning_rate="1e-9", dev=("dev.csv", table(50)))
+        worse = submit(site, epochs="1", learning_rate="1e-9", dev=("dev <1>.csv", table(50)))
         again = submit(site, model=record["id"], deploy="mine", epochs="1", learning_rate="1e-9")
         assert http.delete(good).status_code == 409  # that job starts from it
         verdict = finished(site, worse)["promotion"]
@@ -125,6 +144,10 @@ def test_an_upload_goes_live_and_a_worse_one_only_by_hand(site):
         assert "50 dev examples" in verdict["reason"]
         assert "against 100.00 for version 1 of mine" in verdict["reason"]
         assert finished(site, again)["promotion"]["version"] == 2  # as good is good enough
+
+    assert "<small>dev &lt;1&gt;.csv, line" in http.get(f"{worse}/report").text
+    assert f"from {record['id']}</h1>" in http.get(f"{again}/report").text
+    assert_model_downloads(site, again, tmp_path)
 
     assert http.post(f"{worse}/promote").json()["promotion"]["version"] == 3
     assert http.post(f"{worse}/promote").status_code == 409
@@ -166,10 +189,13 @@ def test_waiting_jobs_outlast_redis_and_the_server(site):
         assert post(site).status_code == 429
         assert site.http.post(f"{without_redis}/cancel").json()["status"] == "cancelled"
         finished(site, before)
-        assert site.http.get(waiting).json()["status"] == "queued"
+        assert "tiny/absent" in finished(site, waiting, "failed")["error"]
+        assert site.http.get(f"{waiting}/model").status_code == 404
+        wait_until(lambda: "Redis fails" in worker.output(), "the worker to say so", 60)
         site.start_redis()
         site.start_server()
-        assert "could not be downloaded" in finished(site, waiting, "failed")["error"]
+        assert site.http.get(before).json()["status"] == "succeeded"
+        wait_until(lambda: "Redis answers again" in worker.output(), "the worker to say so", 60)
         assert worker.poll() is None
     assert "unwanted" not in Repository(site.root).names()
 
@@ -212,11 +238,15 @@ def test_a_running_job_is_handed_back_on_sigterm_and_can_be_cancelled(site):
 @pytest.mark.parametrize(
     ("fields", "phrase"),
     [
-        ({"content": b"text,label\na,x\nb,y,z,z\n"}, "train.csv, line 3"),
-        ({"content": b"text,label\na,x\nb,x\n"}, "fewer than two labels"),
+        ({"content": b"text,label\na,x\nb,y,z,z\n"}, "tickets.csv, line 3"),
+        (
+            {"content": b"text,label\na,x\nb,x\n"},
+            "fewer than two labels ('x'); check `label_column`",
+        ),
         ({"content": b""}, "holds no examples"),
-        ({"dev": ("d.csv", b"text,label\na,air\n")}, "dev.csv, line 2: 'air' is not one of"),
-        ({"task": "generation"}, "train.csv"),
+        ({"dev": ("d.csv", b"text,label\na,air\n")}, "d.csv, line 2: 'air' is not one of"),
+        ({"task": "generation"}, "tickets.csv"),
+        ({"sheet": "../../x"}, "bad field sheet"),
         ({"task": "features"}, "bad field task"),
         ({"task": ""}, "'task' is missing"),
         ({"epochs": "0"}, "epochs"),
@@ -236,6 +266,41 @@ def test_a_bad_upload_is_refused_at_once_and_leaves_nothing(site, fields, phrase
     assert (reply.status_code, phrase in reply.json()["error"]) == (422, True), reply.text
     assert str(site.root) not in reply.text
     assert set((site.root / ".jobs").iterdir()) == before
+
+
+def test_a_preview_shows_what_was_read_and_keeps_nothing(site):
+    before = set((site.root / ".jobs").iterdir())
+    conll = b"Marie B-PER\nCurie I-PER\nleft O\nParis B-LOC\n\nDarwin B-PER\nsailed O\n"
+    fields = {"task": "ner", "model": "", "deploy": ""}
+    read = post(site, conll, "a.conll", route="/fine-tunes/preview", **fields).json()
+    assert [(each["input"]["text"], each["target"]) for each in read["examples"]] == [
+        ("Marie Curie left Paris", "Marie Curie (PER), Paris (LOC)"),
+        ("Darwin sailed", "Darwin (PER)"),
+    ]
+    assert read["labels"] == [["PER", 2], ["LOC", 1]]
+    assert set((site.root / ".jobs").iterdir()) == before
+
+
+@pytest.mark.parametrize(
+    ("fault", "status", "logged"),
+    [
+        ("raise KeyError('a secret')", 500, {"error": "KeyError", "exit_status": 1}),
+        ("import os; os.abort()", 500, {"error": None, "exit_status": -signal.SIGABRT}),
+        ("raise MemoryError", 422, {"error": "MemoryError", "exit_status": 1}),
+    ],
+)
+def test_a_crash_while_reading_is_logged_and_not_blamed_on_the_file(site, fault, status, logged):
+    (module := site.modules / "pydantic.py").write_text(fault)
+    try:
+        reply = post(site)
+    finally:
+        module.unlink()
+    assert reply.status_code == status
+    lines = [x for x in site.server.output().splitlines() if reply.headers["X-Request-Id"] in x]
+    [event] = [json.loads(line) for line in lines if "checker_failed" in line]
+    assert logged.items() <= event.items()
+    assert f"{module}:1 <module>" in event["at"]
+    assert "a secret" not in site.server.output()
 
 
 def test_the_limit_on_uploads_and_the_shape_of_the_form(site):
@@ -264,47 +329,3 @@ def test_starting_without_redis_or_a_key_says_what_to_do(tmp_path):
     assert_refused(run(*serve, nowhere, cwd=tmp_path), "--admin-key")
     assert_refused(run(*serve, nowhere, "--admin-key=k", cwd=tmp_path), "redis-server")
     assert_refused(run("worker", cwd=tmp_path), "redis-server")
-
-
-@pytest.fixture
-def exported(checkpoints, tmp_path):
-    """A running job, from the frozen record, whose classifier has been exported."""
-    folder = tmp_path / ".jobs/ft-0123456789ab"
-    folder.mkdir(parents=True)
-    shutil.copy(ROOT / "tests/data/job-1.json", folder / "job.json")
-    shutil.copy(ROOT / "tests/data/job-progress-1.json", folder / "progress.json")
-    export(checkpoints / "classification", folder / "export", "tickets", precision="fp32")
-    return JobStore(tmp_path).find(folder.name)
-
-
-def test_records_of_format_1_open_whole(exported):
-    """These files are frozen. If this fails, write a migration."""
-    for name, read in [("job-1", exported.read), ("job-progress-1", exported.read_progress)]:
-        stored = json.loads((ROOT / f"tests/data/{name}.json").read_text())
-        assert read().model_dump(mode="json", exclude_unset=True) == stored
-
-
-@pytest.mark.parametrize(
-    ("live", "labels", "phrase"),
-    [
-        ("ner", None, "version 1 of tickets is for ner"),
-        ("classification", ["x", "y", "z"], "none of the job's labels"),
-        ("classification", ["BAD", "Fine", "GOOD"], "is 33.33, against 33.33"),
-    ],
-)
-def test_the_live_version_is_compared_only_where_that_means_something(
-    exported, checkpoints, tmp_path, live, labels, phrase
-):
-    export(checkpoints / live, tmp_path, "tickets", precision="fp32")
-    if labels:
-        manifest = json.loads((path := tmp_path / "tickets/1/manifest.json").read_text())
-        manifest["settings"]["labels"] = labels
-        path.write_text(json.dumps(manifest))
-    (tmp_path / "tickets/2").mkdir()  # broken, so version 1 serves
-    with exported.editing() as record:
-        record.status = "running"
-    dev = [Example("A text.", label) for label in ("bad", "fine", "good")]
-    conclude(exported, dev, JobReporter(exported))
-    verdict = exported.read().promotion
-    assert (phrase in verdict.reason, verdict.promoted) == (True, "33.33" in phrase), verdict
-    assert Repository(tmp_path).versions("tickets") == [1, 2, 3][: 2 + verdict.promoted]

@@ -14,10 +14,15 @@ from ...service.jobs.record import JobRecord, Promotion
 from ...service.jobs.store import Job
 from ...tasks.base import Example, Scores
 from ...tasks.classification import Classification
-from ...tasks.errors import DataError, MaskwellError
+from ...tasks.errors import DataError, MaskwellError, quote_all
 from ...tasks.label_metrics import multi_label_scores
+from ...tasks.readers.options import Notify
 from ...tasks.readers.targets import target_converter
+from ...tasks.settings import TaskSettings
+from ...tasks.tags import OUTSIDE, split_tag
 from .reporting import JobReporter
+
+_WITH_CLASSES = ("classification", "multi-label")
 
 
 class _OvertakenError(Exception):
@@ -63,6 +68,7 @@ def _judge(
                 # The gate may have scored only a sample, so both are scored here, alike.
                 scores = score_examples(candidate.pipeline, dev, reporter)
                 to_beat = _score_live(current, dev, reporter)[name]
+                lost = _lost_labels(current.manifest.settings, candidate.manifest.settings)
         except MaskwellError as error:
             reason = f"the live version could not be scored for comparison: {job.plain(error)}"
             return scores, Promotion(promoted=False, reason=reason)
@@ -70,7 +76,34 @@ def _judge(
         f"its {name} on the {scores.pop('examples'):,} dev examples is {scores[name]:.2f}, "
         f"against {to_beat:.2f} for {title}"
     )
-    return scores, Promotion(promoted=scores[name] >= to_beat, reason=reason)
+    is_no_worse = scores[name] >= to_beat
+    if lost:
+        reason = f"it lacks the labels {quote_all(lost)}, which {title} has; {reason}"
+    elif is_no_worse and scores[name] <= 0:
+        reason = f"{reason}, which does not show that it works"
+    return scores, Promotion(promoted=is_no_worse and scores[name] > 0 and not lost, reason=reason)
+
+
+def _lost_labels(live: TaskSettings, new: TaskSettings) -> list[str]:
+    """What callers get from the live version, and could never get from the new one."""
+    had, has = getattr(live, "labels", ()), getattr(new, "labels", ())
+    if live.task == "ner":
+        kinds = [{split_tag(tag)[1] for tag in tags} for tags in (had, has)]
+        return sorted(kinds[0] - kinds[1] - {OUTSIDE})
+    if live.task not in _WITH_CLASSES:
+        return []
+    kept = _respell(has, live, lambda _: None).values()
+    return [label for label in had if label not in kept]
+
+
+def _respell(labels: Sequence[str], model: TaskSettings, notify: Notify) -> dict[str, str]:
+    """The model's name for each of these labels that it has."""
+    as_single = model.model_copy(update={"task": "classification"})
+    convert, renamed = target_converter(as_single, labels, notify), {}
+    for label in labels:
+        with suppress(DataError):
+            renamed[label] = convert(label)
+    return renamed
 
 
 def _load_serving(repository: Repository, name: str) -> Predictor:
@@ -90,17 +123,12 @@ def _load_serving(repository: Repository, name: str) -> Predictor:
 
 def _score_live(model: Predictor, dev: Sequence[Example], reporter: JobReporter) -> Scores:
     """It may spell the labels differently, and a label that it lacks counts as a miss."""
-    if model.task not in ("classification", "multi-label"):
+    if model.task not in _WITH_CLASSES:
         return score_examples(model.pipeline, dev, reporter)
     task, is_single = cast(Classification, model.pipeline.task), model.task == "classification"
     used = sorted({x for each in dev for x in ([each.target] if is_single else each.target)})
-    as_single = task.settings.model_copy(update={"task": "classification"})
-    convert, renamed = target_converter(as_single, used, reporter.note), {}
-    for label in used:
-        with suppress(DataError):
-            renamed[label] = convert(label)
-    if not renamed:
-        raise DataError("it has none of the job's labels")
+    if not (renamed := _respell(used, task.settings, reporter.note)):
+        raise DataError(f"it has none of the job's labels, but {quote_all(task.settings.labels)}")
     if is_single:
         examples = [each._replace(target=renamed.get(each.target, each.target)) for each in dev]
         return score_examples(model.pipeline, examples, reporter)

@@ -28,7 +28,7 @@ from .reporting import JobReporter
 
 def run(store: JobStore, job: Job, save_every_s: float) -> None:
     record, reporter = job.read(), JobReporter(job)
-    if not (job.checkpoint / "config.json").exists():
+    if not job.has_model:
         source = record.model
         if JOB_ID.fullmatch(source):
             source = str(store.find(source).checkpoint)
@@ -36,8 +36,7 @@ def run(store: JobStore, job: Job, save_every_s: float) -> None:
         finetune(
             record.task,
             source,
-            job.folder / record.files["train"].stored_as,
-            job.upload(record, "dev"),
+            *job.sources(record),
             job.checkpoint,
             recipe=Recipe.checked(record.settings.recipe_keys() | {"save_every_s": save_every_s}),
             reading=record.settings.reading(),
@@ -54,8 +53,8 @@ def run(store: JobStore, job: Job, save_every_s: float) -> None:
 
 def _read_dev(job: Job, record: JobRecord, checkpoint: Checkpoint) -> list[Example]:
     """The part that training held out follows from the file alone."""
-    given = job.upload(record, "dev")
-    path = given or job.folder / record.files["train"].stored_as
+    train, given = job.sources(record)
+    path = given or train
     rows = read_labelled_rows(path, checkpoint.settings, record.settings.reading(), _ignore)
     examples, documents = convert_rows(path, rows, checkpoint.settings, _ignore)
     return examples if given else hold_out(record.task, examples, documents)[1]
@@ -84,12 +83,12 @@ def _stop_when_input_ends() -> None:
     os.kill(os.getpid(), signal.SIGTERM)  # training saves first
 
 
-def _main(repository: str, job_id: str, save_every_s: str) -> None:
+def main(repository: str, job_id: str, save_every_s: float) -> None:
     threading.Thread(target=_stop_when_input_ends, daemon=True).start()
     store = JobStore(Path(repository))
     job = store.find(job_id)
     try:
-        run(store, job, float(save_every_s))
+        run(store, job, save_every_s)
     except KeyboardInterrupt:
         sys.exit(130)
     except Exception as error:
@@ -101,7 +100,3 @@ def _main(repository: str, job_id: str, save_every_s: str) -> None:
         with job.editing() as record:
             if not record.is_finished:
                 record.finish("failed", message)
-
-
-if __name__ == "__main__":
-    _main(*sys.argv[1:])

@@ -1,80 +1,62 @@
-"""Reading an upload as training will, in a process of its own.
+"""Having an upload read in a process of its own.
 
 A large or compressed file then takes neither the server's memory nor its event loop's time.
 """
 
 import asyncio
 import json
+import logging
+import re
+import signal
 import sys
-from pathlib import Path
+from typing import Any
 
-from ...runtime.repository import Repository
-from ...tasks.errors import InputError, MaskwellError
-from ...tasks.readers.files import convert_rows, read_examples, read_labelled_rows
-from ...tasks.readers.labels import find_labels
-from ...tasks.readers.options import Notify
-from ...tasks.registry import new_settings
-from ...tasks.settings import DecodingDefaults, GenerationSettings, SpecialTokens, TaskSettings
-from .record import TrainedTask
+from ...tasks.errors import InputError
+from ..calls import current_call, log
 from .store import Job
 
-_ANY_LENGTH = 512  # the readers use nothing of a model but its task and labels
+_FRAME = re.compile(r'^  File "(.+)", line (\d+),? in (\S+)\n(?:    .*\n)*([\w.]+(?=:|$))?', re.M)
 
 
-async def check_files(draft: Job) -> list[str]:
-    """The readers' notes, or their error."""
+class CheckerError(Exception):
+    """Our fault, and not the file's."""
+
+
+async def check_files(draft: Job) -> dict[str, Any]:
+    """What `previewing.preview` gives, or the readers' error."""
     process = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-P", "-m", __name__, draft.folder),
+        *(sys.executable, "-P", "-X", "faulthandler", "-m", f"{__package__}.previewing"),
+        draft.folder,
         stdin=asyncio.subprocess.DEVNULL,
         stdout=asyncio.subprocess.PIPE,
-        stderr=asyncio.subprocess.DEVNULL,  # a traceback could quote the user's text
+        stderr=asyncio.subprocess.PIPE,
     )
     try:
-        output, _ = await process.communicate()
+        output, complaints = await process.communicate()
     finally:
         if process.returncode is None:
             process.kill()
     if process.returncode:
-        raise InputError("the file could not be read; it may be damaged, or too large for memory")
-    verdict = json.loads(output)
+        raise _crash(process.returncode, complaints.decode(errors="replace"))
+    verdict: dict[str, Any] = json.loads(output)
     if "error" in verdict:
         raise InputError(verdict["error"])
-    return list(verdict["notes"])
+    return verdict
 
 
-def _read(draft: Job, notify: Notify) -> None:
-    record = draft.read()
-    train, options = draft.folder / record.files["train"].stored_as, record.settings.reading()
-    rows = read_labelled_rows(train, _settings(record.task), options, notify)
-    labels: tuple[str, ...] = ()
-    if record.task != "generation":
-        labels = find_labels(record.task, [row.label for row in rows], train)
-    settings = _settings(record.task, labels)
-    convert_rows(train, rows, settings, notify)
-    notify(f"train has {len(rows):,} examples")
-    if dev := draft.upload(record, "dev"):
-        notify(f"dev has {len(read_examples(dev, settings, options, notify)):,} examples")
-
-
-def _settings(task: TrainedTask, labels: tuple[str, ...] = ()) -> TaskSettings:
-    if task != "generation":
-        return new_settings(task, _ANY_LENGTH, labels)
-    return GenerationSettings(
-        max_length=_ANY_LENGTH,
-        special=SpecialTokens(start=0, end=0),
-        defaults=DecodingDefaults(max_new_tokens=_ANY_LENGTH),
-        cache=(1, 1, 1),
+def _crash(status: int, stderr: str) -> Exception:
+    """Only the exception's type and frames are logged, as its message can quote the user's text."""
+    frames = _FRAME.findall(stderr)
+    kind = frames[-1][3] if frames else ""
+    log(
+        "checker_failed",
+        logging.ERROR,
+        request_id=current_call().request_id,
+        exit_status=status,
+        error=kind or None,
+        at=[f"{file}:{line} {function}" for file, line, function, _ in frames],
     )
-
-
-def _main(folder: Path) -> None:
-    draft, notes = Job(folder, Repository(folder)), list[str]()
-    try:
-        _read(draft, notes.append)
-        print(json.dumps({"notes": list(dict.fromkeys(map(draft.plain, notes)))}))
-    except MaskwellError as error:
-        print(json.dumps({"error": draft.plain(error)}))
-
-
-if __name__ == "__main__":
-    _main(Path(sys.argv[1]))
+    # The kernel kills for memory, and a reader written in Rust aborts with these words.
+    if status == -signal.SIGKILL or kind.endswith("MemoryError") or "memory allocation" in stderr:
+        return InputError("reading the file took more memory than the server has; send less")
+    return CheckerError()

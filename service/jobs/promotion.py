@@ -36,10 +36,29 @@ def promote_by_hand(job: Job) -> None:
         promote(job, record, f"promoted by hand, although {record.promotion.reason}")
 
 
+def version_state(job: Job, live: int | None) -> str | None:
+    """What has become of the version that the job published, if it did."""
+    record, repository = job.read(), job.repository
+    if not (record.promotion and record.promotion.promoted):
+        return None
+    version = record.promotion.version
+    if version is None or version not in repository.versions(record.deploy):
+        return "deleted"
+    with suppress(ModelError):
+        if not _is_from(job, read_manifest(repository.find(record.deploy, version)).origin.source):
+            return "deleted"  # release 1 used a deleted model's numbers again
+        if version not in repository.standing(record.deploy):
+            return "rolled-back"
+    return "live" if version == live else "earlier" if live and live > version else "not-loaded"
+
+
+def _is_from(job: Job, source: str) -> bool:
+    return source.endswith(f"/{job.id}/{job.checkpoint.name}")
+
+
 def _published_version(job: Job, name: str) -> int | None:
     for version in job.repository.versions(name):
         with suppress(ModelError):
-            source = read_manifest(job.repository.find(name, version)).origin.source
-            if source.endswith(f"/{job.id}/{job.checkpoint.name}"):
+            if _is_from(job, read_manifest(job.repository.find(name, version)).origin.source):
                 return version
     return None

@@ -7,7 +7,10 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveFloat
 
 from ...tasks.readers.options import Format, ReadOptions
 
-FORMAT_VERSION = 1
+# Format 2 adds the settings `sheet` and `dev_sheet`, so a record of format 1 is read as it is.
+FORMAT_VERSION = 2
+_PROGRESS_VERSION = 1
+_SHEET_NAME = r"^[^/\x00]{1,100}$"  # it becomes the end of a path
 Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 TrainedTask = Literal[
     "classification", "multi-label", "regression", "multiple-choice", "ner", "qa", "generation"
@@ -34,12 +37,15 @@ class JobSettings(BaseModel):
     text_column: str | None = None
     pair_column: str | None = None
     label_column: str | None = None
+    sheet: str | None = Field(default=None, pattern=_SHEET_NAME)
+    dev_sheet: str | None = Field(default=None, pattern=_SHEET_NAME)  # of dev, or else of train
 
     def reading(self) -> ReadOptions:
         return ReadOptions(**self.model_dump(include=set(ReadOptions.__annotations__)))
 
     def recipe_keys(self) -> dict[str, Any]:
-        keys = self.model_dump(exclude=set(ReadOptions.__annotations__), exclude_none=True)
+        of_files = {*ReadOptions.__annotations__, "sheet", "dev_sheet"}
+        keys = self.model_dump(exclude=of_files, exclude_none=True)
         return keys | ({"languages": self.languages.split(",")} if self.languages else {})
 
 
@@ -66,7 +72,9 @@ class JobRecord(BaseModel):
     notes: list[str] = []  # what the readers said about the files
     created_at: str = Field(default_factory=now)
     finished_at: str | None = None
-    crashes: int = 0  # of its own process; a worker that is stopped or killed does not count
+    crashes: int = (
+        0  # of its process or its start; a worker that is stopped or killed does not count
+    )
     error: str | None = None
     scores: dict[str, float] = {}  # of the export, on dev
     promotion: Promotion | None = None
@@ -80,7 +88,7 @@ class JobRecord(BaseModel):
 
 
 class JobProgress(BaseModel):
-    format_version: int = FORMAT_VERSION
+    format_version: int = _PROGRESS_VERSION
     stage: str = ""
     done: int = 0
     total: int | None = None

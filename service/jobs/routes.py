@@ -8,17 +8,18 @@ from typing import Any
 
 from redis import RedisError
 from starlette.requests import Request
-from starlette.responses import Response
+from starlette.responses import Response, StreamingResponse
 
-from ...runtime.errors import UnknownModelError
 from ...tasks.errors import MaskwellError
 from ..admin_routes import Action
 from ..calls import log
 from ..errors import RoutesOffError, json_response
 from ..handlers import Handlers
-from .promotion import promote_by_hand
+from .downloads import pack_model, read_report
+from .promotion import promote_by_hand, version_state
+from .queue import Queue
 from .store import Job, JobStore
-from .submission import submit
+from .submission import preview, submit
 
 _MOST_LOG_BYTES = 1 << 20
 _PLAIN = {"X-Content-Type-Options": "nosniff"}
@@ -45,14 +46,16 @@ async def _create(request: Request, handlers: Handlers) -> Response:
 
 
 def _wake_a_worker(url: str, store: JobStore, job_id: str) -> None:
-    from .queue import enqueue, open_queue  # a server without jobs need not import RQ
-
-    queue = open_queue(url, store)
+    queue = Queue(url, store)
     try:
-        with queue.connection:
-            enqueue(queue, job_id)
-    except RedisError as error:  # the workers find it on disk when Redis is back
+        with queue.redis:
+            queue.announce(job_id)
+    except RedisError as error:  # the workers find it on the disk, a little later
         log("redis_down", logging.WARNING, error=type(error).__name__)
+
+
+async def _preview(request: Request, handlers: Handlers) -> dict[str, Any]:
+    return await preview(request, _store(handlers), handlers.settings)
 
 
 async def _list(_: Request, handlers: Handlers) -> dict[str, Any]:
@@ -74,7 +77,14 @@ async def _list(_: Request, handlers: Handlers) -> dict[str, Any]:
 
 
 async def _show(request: Request, handlers: Handlers) -> dict[str, Any]:
-    return await asyncio.to_thread(_job(request, handlers).describe)
+    described = await asyncio.to_thread((job := _job(request, handlers)).describe)
+    served = handlers.catalog.live.get(described["deploy"])
+    return described | {
+        "live": {"version": served.version, "task": served.task} if served else None,
+        "version_state": await asyncio.to_thread(
+            version_state, job, served.version if served else None
+        ),
+    }
 
 
 async def _cancel(request: Request, handlers: Handlers) -> dict[str, Any]:
@@ -107,21 +117,28 @@ async def _show_log(request: Request, handlers: Handlers) -> Response:
 
 
 async def _show_report(request: Request, handlers: Handlers) -> Response:
-    job = _job(request, handlers)
-    try:
-        page = await asyncio.to_thread(job.report.read_bytes)
-    except FileNotFoundError:
-        raise UnknownModelError(f"{job.id} has no report; it comes when training ends") from None
+    page = await asyncio.to_thread(read_report, _job(request, handlers))
     return Response(page, 200, _PLAIN | _SANDBOXED, "text/html")
+
+
+async def _send_model(request: Request, handlers: Handlers) -> Response:
+    size, pieces = await asyncio.to_thread(pack_model, job := _job(request, handlers))
+    headers = {
+        "Content-Length": str(size),
+        "Content-Disposition": f'attachment; filename="{job.id}.tar"',
+    }
+    return StreamingResponse(pieces, 200, _PLAIN | headers, "application/x-tar")
 
 
 JOB_ROUTES: list[tuple[str, str, Action]] = [
     ("POST", "/fine-tunes", _create),
     ("GET", "/fine-tunes", _list),
+    ("POST", "/fine-tunes/preview", _preview),
     ("GET", "/fine-tunes/{id}", _show),
     ("DELETE", "/fine-tunes/{id}", _delete),
     ("POST", "/fine-tunes/{id}/cancel", _cancel),
     ("POST", "/fine-tunes/{id}/promote", _promote),
     ("GET", "/fine-tunes/{id}/log", _show_log),
     ("GET", "/fine-tunes/{id}/report", _show_report),
+    ("GET", "/fine-tunes/{id}/model", _send_model),
 ]

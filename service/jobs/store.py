@@ -13,7 +13,8 @@ from ...runtime.errors import ConflictError, OverloadedError, UnknownModelError
 from ...runtime.repository import Repository
 from ...runtime.storage import flush, locked, replace_text
 from ...tasks.errors import MaskwellError, quote
-from .record import FORMAT_VERSION, JobProgress, JobRecord
+from .record import FORMAT_VERSION, JobProgress, JobRecord, Upload
+from .wording import hide_paths, name_fields
 
 JOB_ID = re.compile(r"ft-[0-9a-f]{12}")
 _DRAFT_PREFIX = "upload-"
@@ -51,6 +52,7 @@ class Job:
 
     def write(self, record: JobRecord) -> None:
         self._run_lock.touch()
+        record.format_version = FORMAT_VERSION
         replace_text(self._record, record.model_dump_json(indent=1) + "\n")
 
     @contextmanager
@@ -85,16 +87,31 @@ class Job:
         draft.write_text(progress.model_dump_json(), "utf-8")
         draft.replace(self._progress)
 
-    def upload(self, record: JobRecord, part: Any) -> Path | None:
-        return self.folder / record.files[part].stored_as if part in record.files else None
+    def sources(self, record: JobRecord) -> tuple[Path, Path | None]:
+        """The training and dev data as the readers take them, where a sheet follows a `#`."""
+        files, settings = record.files, record.settings
+
+        def path(upload: Upload, sheet: str | None) -> Path:
+            return self.folder / (f"{upload.stored_as}#{sheet}" if sheet else upload.stored_as)
+
+        dev = files.get("dev", files["train"] if settings.dev_sheet else None)
+        return path(files["train"], settings.sheet), path(dev, settings.dev_sheet) if dev else None
+
+    @property
+    def has_model(self) -> bool:
+        return (self.checkpoint / "config.json").exists()  # training saves it last
 
     def is_published(self, record: JobRecord) -> bool:
         """Publishing is one rename out of this folder, so no kill can make it happen twice."""
         return self.export.is_dir() and not (self.export / record.deploy / "1").exists()
 
     def plain(self, message: object) -> str:
-        """A message that names the job's files, without the server's folders."""
-        return str(message).replace(f"{self.folder}/", "")
+        """A message that names the user's files and the form's fields, and no server's folder."""
+        record = None
+        with suppress(MaskwellError, OSError):
+            record = self.read()
+        text = hide_paths(name_fields(str(message)), self.folder, record)
+        return text.replace(f"{self.repository.root}/", "")
 
     def describe(self) -> dict[str, Any]:
         record, progress = self.read(), self.read_progress()
@@ -103,6 +120,7 @@ class Job:
             "settings": record.settings.model_dump(exclude_defaults=True),
             "files": {part: upload.name for part, upload in record.files.items()},
             "has_report": self.report.is_file(),
+            "has_model": self.has_model,
             "progress": progress.model_dump(include={"stage", "done", "total"}),
             **progress.model_dump(include={"steps", "losses", "dev_scores"}),
         }
@@ -140,7 +158,7 @@ class JobStore:
         """Oldest first, and without those that this release cannot read."""
         records = []
         for folder in self._root.glob("ft-*"):
-            with suppress(MaskwellError):
+            with suppress(MaskwellError, OSError):
                 records.append(self.find(folder.name).read())
         return sorted(records, key=lambda record: record.created_at)
 

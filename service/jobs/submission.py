@@ -3,8 +3,8 @@
 import asyncio
 import re
 import shutil
-from collections.abc import Sequence
-from contextlib import AsyncExitStack, ExitStack
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -16,7 +16,7 @@ from starlette.requests import Request
 from starlette.types import Message
 
 from ...runtime.errors import ModelError
-from ...runtime.repository import check_name
+from ...runtime.repository import Repository, check_name
 from ...runtime.versions import check_is_ours
 from ...tasks.errors import InputError, LimitError, explain, quote, quote_all
 from ..errors import DeadlineError, MalformedRequestError
@@ -27,6 +27,7 @@ from .store import JOB_ID, Job, JobStore, UnknownJobError, new_job_id
 
 _REQUIRED, _FILES = ("task", "model", "deploy", "train"), ("train", "dev")
 _FIELDS = (*_REQUIRED, "dev", *JobSettings.model_fields)
+_UNUSED_BY_PREVIEWS = {"model": "unused", "deploy": "unused"}
 _HUB_ID = re.compile(r"([A-Za-z0-9][\w.-]{0,95}/)?[A-Za-z0-9][\w.-]{0,95}", re.ASCII)
 _SUFFIX = re.compile(r"(\.[a-z0-9]{1,8})?(\.gz)?$")
 _MOST_FIELD_BYTES = 4096
@@ -36,25 +37,42 @@ _EXAMPLE = "as in: curl -F task=classification -F model=HUB_ID -F deploy=NAME -F
 
 async def submit(request: Request, store: JobStore, settings: ServerSettings) -> Job:
     await asyncio.to_thread(store.check_room, settings.max_waiting_jobs)
+    async with _checked_draft(request, store, settings, is_preview=False) as (draft, record, read):
+        record.notes = read["notes"]
+        return await asyncio.to_thread(store.accept, draft, record, settings.max_waiting_jobs)
+
+
+async def preview(request: Request, store: JobStore, settings: ServerSettings) -> dict[str, Any]:
+    """How the same form's files would be read. Nothing is kept."""
+    async with _checked_draft(request, store, settings, is_preview=True) as (_, _, read):
+        return read
+
+
+@asynccontextmanager
+async def _checked_draft(
+    request: Request, store: JobStore, settings: ServerSettings, *, is_preview: bool
+) -> AsyncIterator[tuple[Job, JobRecord, dict[str, Any]]]:
     async with AsyncExitStack() as stack:
         try:
             async with asyncio.timeout(settings.timeout_s):
                 form = await _read_form(request, settings.max_upload_bytes)
                 stack.push_async_callback(form.close)
-                fields = _given_fields(form)
+                fields = _given_fields(form, _UNUSED_BY_PREVIEWS if is_preview else {})
                 uploads = {part: fields.pop(part) for part in _FILES if part in fields}
                 record = _record(fields, uploads)
-                _check_base(record.model, store, settings.allowed_bases)
                 drafts = ExitStack()  # on threads, as a draft waits for a lock and is deleted
                 stack.push_async_callback(asyncio.to_thread, drafts.close)
                 draft = await asyncio.to_thread(drafts.enter_context, store.drafting())
+                if not is_preview:
+                    _check_base(record.model, store, settings.allowed_bases)
+                    await asyncio.to_thread(_check_deploy, draft.repository, record.deploy)
                 await asyncio.to_thread(_save, draft, record, uploads)
-                record.notes = await check_files(draft)
+                read = await check_files(draft)
         except TimeoutError:
             raise DeadlineError(
                 f"the upload was not received and read within {settings.timeout_s:g} s; send less"
             ) from None
-        return await asyncio.to_thread(store.accept, draft, record, settings.max_waiting_jobs)
+        yield draft, record, read
 
 
 async def _read_form(request: Request, most_bytes: int) -> FormData:
@@ -84,7 +102,7 @@ async def _read_form(request: Request, most_bytes: int) -> FormData:
         raise MalformedRequestError(f"the form is faulty ({cause}); send it {_EXAMPLE}") from None
 
 
-def _given_fields(form: FormData) -> dict[str, Any]:
+def _given_fields(form: FormData, overrides: dict[str, str]) -> dict[str, Any]:
     """A browser also sends the fields that were left empty."""
     fields: dict[str, Any] = {}
     for name, value in form.multi_items():
@@ -98,6 +116,7 @@ def _given_fields(form: FormData) -> dict[str, Any]:
         if is_file != (name in _FILES):
             raise InputError(f"{name} must be {'text' if is_file else 'a file'}, {_EXAMPLE}")
         fields[name] = value
+    fields |= overrides
     if missing := [name for name in _REQUIRED if name not in fields]:
         raise InputError(f"{quote_all(missing)} is missing; send it, {_EXAMPLE}")
     return fields
@@ -119,7 +138,7 @@ def _record(fields: dict[str, Any], uploads: dict[Any, UploadFile]) -> JobRecord
         raise InputError(f"bad field {explain(error)}") from None
     check_name(record.deploy)
     if settings.languages and record.task != "generation":
-        raise InputError("languages is for the task generation; leave it out")
+        raise InputError("`languages` is for the task generation; leave it out")
     return record
 
 
@@ -140,11 +159,14 @@ def _check_base(model: str, store: JobStore, allowed: Sequence[str]) -> None:
         raise InputError(f"this server does not train {model}; choose from {quote_all(allowed)}")
 
 
-def _save(draft: Job, record: JobRecord, uploads: dict[Any, UploadFile]) -> None:
+def _check_deploy(repository: Repository, name: str) -> None:
     try:
-        check_is_ours(draft.repository, record.deploy)
+        check_is_ours(repository, name)
     except ModelError as error:
-        raise InputError(error) from None
+        raise InputError(str(error).removeprefix(f"{repository.root}/")) from None
+
+
+def _save(draft: Job, record: JobRecord, uploads: dict[Any, UploadFile]) -> None:
     for part, upload in uploads.items():
         with (draft.folder / record.files[part].stored_as).open("wb") as file:
             shutil.copyfileobj(upload.file, file)

@@ -1,0 +1,79 @@
+"""A job's report and its trained checkpoint, as they leave the server."""
+
+import html
+import io
+import json
+import os
+import tarfile
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import BinaryIO
+
+from ...runtime.errors import UnknownModelError
+from .store import Job
+from .wording import hide_paths
+
+_CHUNK_BYTES = 1 << 20
+_NAMING_PATHS = ("config.json", "training.json")
+
+
+def read_report(job: Job) -> bytes:
+    try:
+        page = job.report.read_text("utf-8", "replace")
+    except FileNotFoundError:
+        raise UnknownModelError(f"{job.id} has no report; it comes when training ends") from None
+    return hide_paths(page, job.folder, job.read(), _as_in_html).encode()
+
+
+def pack_model(job: Job) -> tuple[int, Iterator[bytes]]:
+    """A tar archive's size, and its bytes a piece at a time.
+
+    The files are opened first, so that deleting the job cannot cut a download short.
+    """
+    if not job.has_model:
+        raise UnknownModelError(f"{job.id} has no model; it comes when training ends")
+    members: list[tuple[bytes, BinaryIO, int]] = []
+    with ExitStack() as stack:
+        for path in sorted(job.checkpoint.iterdir()):
+            if path.is_file() and not path.name.startswith((".", "run-state")):
+                file = stack.enter_context(_open(job, path))
+                entry = tarfile.TarInfo(f"{job.id}/{path.name}")
+                entry.size, entry.mtime = file.seek(0, os.SEEK_END), int(path.stat().st_mtime)
+                members.append((entry.tobuf(), file, entry.size))
+        opened = stack.pop_all()
+    ending = bytes(2 * tarfile.BLOCKSIZE)
+
+    def pieces() -> Iterator[bytes]:
+        with opened:
+            for header, file, size in members:
+                yield header
+                file.seek(0)
+                while chunk := file.read(_CHUNK_BYTES):
+                    yield chunk
+                yield _padding(size)
+        yield ending
+
+    sizes = (len(header) + size + len(_padding(size)) for header, _, size in members)
+    return sum(sizes) + len(ending), pieces()
+
+
+def _open(job: Job, path: Path) -> BinaryIO:
+    if path == job.report:
+        return io.BytesIO(read_report(job))
+    if path.name in _NAMING_PATHS:
+        text = hide_paths(path.read_text("utf-8"), job.folder, job.read(), _as_in_json)
+        return io.BytesIO(text.encode())
+    return path.open("rb")
+
+
+def _as_in_html(name: str) -> str:
+    return html.escape(name).replace("&#x27;", "&#39;").replace("&quot;", "&#34;")  # as Jinja does
+
+
+def _as_in_json(name: str) -> str:
+    return json.dumps(name)[1:-1]
+
+
+def _padding(size: int) -> bytes:
+    return bytes(-size % tarfile.BLOCKSIZE)

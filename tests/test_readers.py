@@ -8,9 +8,24 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from maskwell.tasks.errors import DataError
-from maskwell.tasks.readers.files import read_examples, read_rows, sample_inputs
+from maskwell.tasks.readers.files import (
+    convert_rows,
+    read_examples,
+    read_labelled_rows,
+    read_rows,
+    sample_inputs,
+)
+from maskwell.tasks.readers.labels import find_labels
 from maskwell.tasks.readers.options import ReadOptions
-from maskwell.tasks.settings import ClassificationSettings, NerSettings, QaSettings
+from maskwell.tasks.registry import new_settings
+from maskwell.tasks.settings import (
+    ClassificationSettings,
+    DecodingDefaults,
+    GenerationSettings,
+    NerSettings,
+    QaSettings,
+    SpecialTokens,
+)
 
 from .tiny import TAGS
 
@@ -19,6 +34,12 @@ MULTI = ClassificationSettings(task="multi-label", labels=("late", "damaged"), m
 NUMBER = ClassificationSettings(task="regression", labels=("score",), max_length=512)
 NER = NerSettings(labels=TAGS, max_length=512)
 QA = QaSettings(max_length=512)
+GENERATION = GenerationSettings(
+    max_length=512,
+    special=SpecialTokens(start=0, end=0),
+    defaults=DecodingDefaults(max_new_tokens=512),
+    cache=(1, 1, 1),
+)
 
 
 class Files:
@@ -35,10 +56,23 @@ class Files:
         found = read_examples(path, settings, ReadOptions(**options), self.notes.append)
         return [(example.input, example.target) for example in found]
 
+    def learn(self, name, content, task, **options):
+        """The labels and the targets, as training finds them."""
+        path, note = self.write(name, content), self.notes.append
+        rows = read_labelled_rows(path, new_settings(task, 512), ReadOptions(**options), note)
+        labels = find_labels(task, [row.label for row in rows], path)
+        found, _ = convert_rows(path, rows, new_settings(task, 512, labels), note)
+        return labels, [example.target for example in found]
+
     def rows(self, name, content, settings=SINGLE, **options):
         path = self.write(name, content)
         found = read_rows(path, settings, ReadOptions(**options), self.notes.append)
         return [(r.number, r.place if isinstance(r.input, DataError) else r.input) for r in found]
+
+
+def entities_of(text, target):
+    starts = [*target.word_starts, len(text)]
+    return [(text[starts[a] : starts[b]].strip(), kind) for kind, a, b in target.entities]
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,4 @@
-"""Workbooks, Parquet and legacy encodings, written by other libraries than those that read them."""
+"""Workbooks and Parquet, written by other libraries than those that read them."""
 
 import json
 
@@ -11,7 +11,7 @@ from maskwell.tasks.errors import DataError
 from maskwell.tasks.readers.files import read_examples
 from maskwell.tasks.readers.options import ReadOptions
 
-from .test_readers import MULTI, NER, SINGLE, Files
+from .test_readers import MULTI, NER, SINGLE
 
 
 def read(path, settings=SINGLE, **options):
@@ -69,23 +69,3 @@ def test_parquet_labels_take_their_saved_names_and_not_the_models_order(tmp_path
     path.write_bytes(path.read_bytes()[:-20])
     with pytest.raises(DataError, match="not whole Parquet"):
         read(path, NER)
-
-
-def test_windows_1252_is_recognised_however_late_its_first_accent_comes(tmp_path):
-    files = Files(tmp_path)
-    content = "text,label\n" + "plain,0\n" * 20_000 + "It’s a café for 5 €,1\n"
-    assert files.examples("a.csv", content.encode("cp1252"))[-1] == ("It’s a café for 5 €", "POS")
-    assert "Windows-1252" in files.notes[0]
-
-
-@pytest.mark.parametrize(
-    "content",
-    [
-        "text,label\nДоставка опоздала на неделю,0\n".encode("cp1251"),
-        "text,label\n配達が一週間遅れました,0\n".encode("shift_jis"),
-        "text,label\ncafé,1\nthé,1\n".encode() + b"caf\xe9,0\n",
-    ],
-)
-def test_other_encodings_are_not_mistaken_for_it(tmp_path, content):
-    with pytest.raises(DataError, match="--encoding"):
-        Files(tmp_path).examples("a.csv", content)

@@ -12,7 +12,7 @@ from maskwell.tasks.readers.labels import find_labels
 from maskwell.tasks.readers.options import ReadOptions
 from maskwell.tasks.registry import new_settings
 
-from .test_readers import NER, Files
+from .test_readers import NER, Files, entities_of
 
 CHOICE = new_settings("multiple-choice", 512)
 ITEM = {"context": "It rains.", "question": "She", "choices": ["runs", "sings, twice"]}
@@ -61,11 +61,6 @@ def test_unclear_choices_say_why(files, name, content, message):
         files.examples(name, content, CHOICE)
 
 
-def entities_of(text, target):
-    starts = [*target.word_starts, len(text)]
-    return [(text[starts[a] : starts[b]].strip(), kind) for kind, a, b in target.entities]
-
-
 @pytest.mark.parametrize(
     "fields",
     [
@@ -103,7 +98,8 @@ def test_any_spans_come_back_as_the_same_text(files, text, cuts):
         ([[0, 11, "PER"], [6, 11, "LOC"]], "overlaps"),
         ([[6, 12, "PER"]], "does not fit"),
         ([{"start": 0, "end": 4, "label": "PER", "text": "Marie"}], "has 'Mari' there"),
-        (["B-PER", "I-PER"], "not a span"),
+        ([[0, 5]], "not a span"),
+        (["B-PER", "I-PER", "O"], "2 words and 3 tags"),
     ],
 )
 def test_bad_spans_say_why(files, spans, message):

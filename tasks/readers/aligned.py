@@ -5,7 +5,8 @@ from itertools import zip_longest
 from pathlib import Path
 
 from ..errors import DataError
-from .lines import check_decoded, open_lines
+from .decoding import check_decoded
+from .lines import open_lines
 from .options import Notify, Record
 
 

@@ -1,15 +1,18 @@
 """Single values, as people and programs spell them."""
 
-import json
+import math
 import re
-from contextlib import suppress
+import unicodedata
 from typing import Any
 
 _BOOLEANS = {"false": 0, "true": 1, "no": 0, "yes": 1}
+_WHOLE_NUMBER = re.compile(r"(-?[0-9]+)\.0*")  # as pandas and spreadsheets write one
 
 
 def fold_label(value: Any) -> str:
-    return str(value).strip().casefold().removesuffix(".0")
+    """What the spellings of one label share."""
+    text = " ".join(unicodedata.normalize("NFC", str(value)).casefold().split())
+    return whole[1] if (whole := _WHOLE_NUMBER.fullmatch(text)) else text
 
 
 def as_index(value: Any) -> int | None:
@@ -17,12 +20,10 @@ def as_index(value: Any) -> int | None:
     return int(text) if re.fullmatch("[0-9]{1,9}", text) else _BOOLEANS.get(text)
 
 
-def unpack_json(value: Any) -> Any:
-    """A list or an object that a table had to hold as text. Anything else is unchanged."""
-    if isinstance(value, str) and value.startswith(('["', "[{", "[[", "[]", '{"')):
-        with suppress(ValueError, RecursionError):
-            return json.loads(value)
-    return value
+def is_blank(value: Any) -> bool:
+    if isinstance(value, float):
+        return math.isnan(value)  # pandas' empty cell
+    return value is None or value == [] or (isinstance(value, str) and not value.strip())
 
 
 def is_strings(value: Any) -> bool:

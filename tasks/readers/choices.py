@@ -5,8 +5,9 @@ from string import ascii_lowercase
 from typing import Any, NamedTuple
 
 from ..errors import DataError, quote
-from .cells import as_index, fold_label, unpack_json
+from .cells import as_index, fold_label
 from .options import Notify, Record
+from .printed import unpack
 
 _RACE_LISTS = {"questions": "question", "options": "options", "answers": "answer"}
 
@@ -18,12 +19,13 @@ class Answered(NamedTuple):
 
 def split_questions(records: Iterable[Record]) -> Iterator[Record]:
     """RACE keeps all the questions on a passage in one record."""
-    for number, place, fields in records:
-        if isinstance(fields, DataError) or not isinstance(fields.get("questions"), list):
-            yield Record(number, place, fields)
+    for record in records:
+        number, place, fields = record[:3]
+        if isinstance(fields, DataError) or not isinstance(unpack(fields.get("questions")), list):
+            yield record
             continue
-        lists = {one: fields[many] for many, one in _RACE_LISTS.items() if many in fields}
-        count = len(fields["questions"])
+        lists = {one: unpack(fields[many]) for many, one in _RACE_LISTS.items() if many in fields}
+        count = len(lists["question"])
         if any(not isinstance(each, list) or len(each) != count for each in lists.values()):
             remedy = "give each question one list of options and one answer"
             yield Record(number, place, DataError(f"its lists differ in length; {remedy}"))
@@ -36,11 +38,13 @@ def split_questions(records: Iterable[Record]) -> Iterator[Record]:
 
 def read_choices(cells: list[Any]) -> list[Any]:
     """From a column for each choice, or from one that lists them."""
-    choices = unpack_json(cells[0]) if len(cells) == 1 else cells
+    choices = unpack(cells[0], may_be_prose=False) if len(cells) == 1 else cells
     if isinstance(choices, dict):  # {"label": [...], "text": [...]}, as in ARC
         choices = choices.get("text")
     if not isinstance(choices, list):
         raise DataError(f'{quote(cells[0])} is not a list of choices; write ["one", "another"]')
+    # Prodigy's options and Label Studio's are objects.
+    choices = [x.get("text", x.get("value")) if isinstance(x, dict) else x for x in choices]
     choices = [str(each) if type(each) in (int, float) else each for each in choices]
     while choices and choices[-1] in (None, ""):  # a row may have fewer than the table
         choices.pop()

@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 from ..errors import DataError, quote, quote_all
 from ..settings import TaskSettings
+from .label_studio import BOOKKEEPING
 from .options import ReadOptions
+from .tools import RESPONSES
 
 # Usual names, in order of preference, as `_simplify` writes them.
 _TEXTS = (
@@ -17,8 +19,8 @@ _PAIRS = (
     "1string+2string texta+textb text1+text2 sentencea+sentenceb query+passage"
 )
 _INPUTS = {
-    "qa": "question+context question+passage",
-    "ner": f"text+spans text+entities tokens words {_TEXTS}",
+    "qa": "question+context question+passage question+text",
+    "ner": f"text+spans text+entities text+ents text+annotation tokens words {_TEXTS}",
     "multiple-choice": "context+question article+question passage+question sent1+sent2 "
     f"context ctx startphrase premise question {_TEXTS}",
     "generation": f"source src dialogue article document context prompt {_TEXTS}",
@@ -28,7 +30,7 @@ _INPUTS = {
 }
 _TARGETS = {
     "qa": "answers answer answertext",
-    "ner": "spans entities tags nertags labels label",
+    "ner": "spans entities tags nertags labels label ents",
     "multiple-choice": "label answer answerkey correct gold target",
     "generation": "target tgt summary summary1+summary2+summary3 highlights response translation "
     "output",
@@ -60,6 +62,9 @@ class _Header:
         self.names = names
         self._task = task
         self._known = {_simplify(name): name for name in reversed(names) if _simplify(name)}
+        self._questions = [name for name in names if name.endswith(RESPONSES)]
+        self._known |= {_simplify(name.removesuffix(RESPONSES)): name for name in self._questions}
+        self._is_studio = {"annotation_id", "annotator"} <= set(names)
 
     def given(self, name: str) -> str:
         if name not in self.names and _simplify(name) not in self._known:
@@ -78,14 +83,31 @@ class _Header:
         return ()
 
     def others(self, *taken: str) -> tuple[str, ...]:
-        return tuple(name for name in self.names if name and name not in taken)
+        unused = {"", *taken, *((*BOOKKEEPING, "id") if self._is_studio else ())}
+        return tuple(name for name in self.names if name not in unused)
+
+    def annotated(self) -> tuple[str, ...]:
+        """The label's column in a tool's export, if only one can be it."""
+        if self._questions:
+            found = tuple(self._questions)
+        elif self._is_studio and (inputs := self.usual(_INPUTS)):
+            # A control that has the name of an input takes its column, and the input is renamed.
+            found = tuple(x for x in self.others(*inputs) if not x.startswith("_data_"))
+            if self._task == "multiple-choice":
+                patterns = (_CHOICE_LIST, _ONE_CHOICE)
+                found = tuple(x for x in found if not any(y.fullmatch(x) for y in patterns))
+        elif self._task == "generation" and set(self.others("id", "Comments")) == {"text", "label"}:
+            found = ("label",)  # doccano's
+        else:
+            found = ("annotation",) if {"annotation", "status"} <= set(self.names) else ()
+        return found if len(found) == 1 else ()
 
 
 def choose_columns(
     names: Sequence[str], settings: TaskSettings, options: ReadOptions, labelled: bool
 ) -> Columns:
     header, task = _Header(names, settings.task), settings.task
-    targets = header.usual(_TARGETS)
+    targets = header.usual(_TARGETS) or header.annotated()
     if options.label_column and task in ("multi-label", "generation"):
         targets = header.given_list(options.label_column)
     elif options.label_column:

@@ -1,55 +1,115 @@
-"""CoNLL files: a word on each line with its tag last, and a blank line between sentences."""
+"""CoNLL files: a word on each line with its tag, and a blank line between sentences."""
 
 import re
 from collections.abc import Iterator
-from itertools import groupby
+from itertools import chain, islice
 
 from ..errors import DataError
-from .lines import Lines, check_decoded
-from .options import Record
+from ..tags import OUTSIDE
+from .conll_layout import BRACKET, IN_MISC, TAG, Layout, find_layout, split_cells
+from .decoding import check_decoded
+from .entities import spell_tag
+from .lines import Lines
+from .options import Notify, ReadOptions, Record
 
-_TAG = re.compile(r"O|[BI]|[BIESLU][-_]\S+")
-_SEPARATOR = re.compile(r"[ \t]+")  # not all white space: a no-break space can be part of a word
+_SAMPLED_LINES = 5000
+_DOCUMENT = ("-DOCSTART-", "#begin document")
+_NO_WORD = re.compile(r"\d+[-.]\d+")  # CoNLL-U's number for a contraction, or an unspoken word
 
-
-def looks_like_conll(head: list[str]) -> bool:
-    rows = [_cells(line) for line in head if not _is_boundary(line)]
-    tagged = sum(len(cells) > 1 and _TAG.fullmatch(cells[-1]) is not None for cells in rows)
-    return tagged > 0.8 * len(rows)
-
-
-def read_conll(lines: Lines) -> Iterator[Record]:
-    groups = groupby(enumerate(lines, 1), key=lambda entry: _is_boundary(entry[1]))
-    number, document = 0, None
-    for is_boundary, entries in groups:
-        if not is_boundary:
-            number += 1
-            yield _sentence(number, list(entries), document)
-        elif any(line.startswith("-DOCSTART-") for _, line in entries):
-            document = number  # a document is known by the count of sentences before it
+_Word = tuple[int, list[str]]  # its line's number, and its cells
 
 
-def _sentence(number: int, entries: list[tuple[int, str]], document: int | None) -> Record:
-    rows = [_cells(line) for _, line in entries]
-    is_tagged = any(len(cells) > 1 for cells in rows)
-    for (line_number, line), cells in zip(entries, rows, strict=True):
-        try:
-            check_decoded(line)
-            if is_tagged and len(cells) == 1:
-                raise DataError("a word or its tag is missing; write both on each line")
-        except DataError as error:
-            return Record(number, f"line {line_number}", error)
-    tags = {"tags": [cells[-1] for cells in rows]} if is_tagged else {}
-    fields = {"tokens": [cells[0] for cells in rows], "document": document, **tags}
-    return Record(number, f"line {entries[0][0]}", fields)
+def read_conll(lines: Lines, options: ReadOptions, notify: Notify) -> Iterator[Record]:
+    source = iter(lines)
+    sample = list(islice(source, _SAMPLED_LINES))
+    layout = find_layout(sample, options)
+    tags = "" if layout.tag is None else f", tags from column {layout.tag + 1}"
+    notify(f"words are read from column {layout.word + 1}{tags}")
+    for number, (document, words) in enumerate(_sentences(chain(sample, source), layout), 1):
+        if fault := _first_fault(words, layout):
+            yield Record(number, f"line {fault[0]}", fault[1])
+            continue
+        tokens = [cells[layout.word] for _, cells in words]
+        fields = {options.text_column or "tokens": tokens, "document": document}
+        if layout.tag is not None and len(words[0][1]) > 1:
+            fields[options.label_column or "tags"] = _tags(words, layout)
+        yield Record(number, f"line {words[0][0]}", fields, lines=[line for line, _ in words])
 
 
-def _cells(line: str) -> list[str]:
-    return _SEPARATOR.split(line.strip(" \t\r\n"))
+def _sentences(lines: Iterator[str], layout: Layout) -> Iterator[tuple[int | None, list[_Word]]]:
+    """Each with its document, which is known by the count of sentences before it."""
+    words: list[_Word] = []
+    count, document, awaits_header = 0, None, layout.has_header
+    names: dict[int, str] = {}  # of the sentence, which may stand on its first word alone
+    for number, line in enumerate(chain(lines, [""]), 1):
+        cells = split_cells(line, layout.separator)
+        is_numbered_document = layout.number is not None and line.startswith("# newdoc")
+        begins_document = line.startswith(_DOCUMENT) or is_numbered_document
+        is_word = bool(cells) and not begins_document and not _is_comment(line, cells, layout)
+        own = {at: cells[at] for at in layout.sentence if is_word and any(cells[at : at + 1])}
+        if words and (not is_word or not own.items() <= names.items()):
+            yield document, words
+            words, count = [], count + 1
+        names |= own
+        if begins_document:
+            document = count
+        if is_word and awaits_header:
+            awaits_header = False
+        elif is_word and not (layout.number == 0 and _NO_WORD.fullmatch(cells[0])):
+            words.append((number, cells))
 
 
-def _is_boundary(line: str) -> bool:
-    """A blank line, a document marker or a comment. `#` with a tag after it is a word."""
-    if not line.strip() or line.startswith("-DOCSTART-"):
+def _is_comment(line: str, cells: list[str], layout: Layout) -> bool:
+    """`#` with a tag in its place is a word, and so is a hashtag."""
+    if not line.startswith("#"):
+        return False
+    if layout.word:
         return True
-    return line.startswith("# ") and not _TAG.fullmatch(_cells(line)[-1])
+    if cells[0] != "#":
+        return line.startswith("# ")
+    if layout.tag is None or len(cells) == 1:
+        return len(cells) > 1 or layout.tag is not None
+    return len(cells) > layout.width or not TAG.fullmatch(spell_tag(_tag_cell(cells, layout)))
+
+
+def _tag_cell(cells: list[str], layout: Layout) -> str:
+    if layout.tag is None or layout.tag == layout.width - 1:
+        return cells[-1]
+    return cells[layout.tag] if layout.tag < len(cells) else ""
+
+
+def _first_fault(words: list[_Word], layout: Layout) -> tuple[int, DataError] | None:
+    is_tagged = layout.tag is not None and any(len(cells) > 1 for _, cells in words)
+    for line, cells in words:
+        try:
+            check_decoded("".join(cells))
+            lacks_tag = is_tagged and (len(cells) == 1 or not _tag_cell(cells, layout))
+            if lacks_tag or not any(cells[layout.word : layout.word + 1]):
+                raise DataError("a word or its tag is missing; write both on each line")
+            if is_tagged and layout.separator != "\t" and _is_too_wide(cells, layout):
+                raise DataError(
+                    f"it has {len(cells)} columns, and most lines have {layout.width}; put tabs "
+                    "between the columns if a word holds a space or a comma"
+                )
+        except DataError as error:
+            return line, error
+    return None
+
+
+def _is_too_wide(cells: list[str], layout: Layout) -> bool:
+    return layout.style == "tags" and any(cells[layout.width :])  # CoNLL-2012's width varies
+
+
+def _tags(words: list[_Word], layout: Layout) -> list[str]:
+    cells = [_tag_cell(each, layout) for _, each in words]
+    if layout.style == "misc":
+        return [found[1] if (found := IN_MISC.search(cell)) else OUTSIDE for cell in cells]
+    if layout.style == "tags":
+        return cells
+    tags, inside = [], OUTSIDE
+    for cell in cells:
+        bracket = BRACKET.fullmatch(cell)
+        kind = bracket and bracket["kind"]
+        tags.append(f"B-{kind}" if kind else inside if bracket else cell)
+        inside = OUTSIDE if cell.endswith(")") else f"I-{kind}" if kind else inside
+    return tags

@@ -9,8 +9,9 @@ from typing import Literal
 
 from ..errors import DataError
 from ..settings import FeatureSettings
+from .decoding import check_decoded
 from .files import read_rows
-from .lines import Lines, binary_format, check_decoded, open_lines
+from .lines import Lines, binary_format, open_lines
 from .options import Notify, ReadOptions
 from .workbooks import split_sheet
 

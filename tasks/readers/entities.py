@@ -1,7 +1,9 @@
 """NER labels, given as a tag per word or as character spans."""
 
+import re
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from functools import lru_cache
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -10,9 +12,12 @@ from ..errors import DataError, quote
 from ..ner import TaggedWords
 from ..tags import OUTSIDE, Chunk
 from ..words import split_words
-from .cells import as_index, is_strings, unpack_json
+from .cells import as_index, is_blank, is_strings
+from .printed import unpack
 
 _KIND_FIELDS = ("label", "type", "entity_group", "entity", "tag", "labels")
+_PREFIXED = re.compile(r"([BIESLUM])([-_].+)", re.IGNORECASE)
+_SUFFIXED = re.compile(r"(.+)[-_]([BIES])")
 
 
 class Tagged(NamedTuple):
@@ -21,19 +26,59 @@ class Tagged(NamedTuple):
     inside_words: int = 0  # spans with an edge where a served word has none
 
 
-def read_tags(words: list[str], tags: Any) -> Tagged:
-    """The words are taken to be joined by single spaces."""
-    tags = unpack_json(tags)
-    if not is_strings(tags) or len(words) != len(tags):
+@lru_cache(maxsize=1024)
+def spell_tag(tag: str) -> str:
+    """b-PER and PER-B as B-PER, BMES's M-PER as I-PER, and o and _ as O."""
+    tag = tag.strip()
+    if prefixed := _PREFIXED.fullmatch(tag):
+        return prefixed[1].upper().replace("M", "I") + prefixed[2]
+    if suffixed := _SUFFIXED.fullmatch(tag):
+        return f"{suffixed[2]}-{suffixed[1]}"
+    return OUTSIDE if tag in ("o", "_") else tag
+
+
+def read_tags(words: list[str], tags: Any, known: Collection[str]) -> Tagged:
+    """The words are taken to be joined by single spaces. `known` are a model's own tags."""
+    tags = _listed(tags)
+    if not is_strings(tags) or (tags and all(x.isdigit() and x not in known for x in tags)):
         raise DataError(
             "NER needs a list of words and as many tags, written as names like 'B-PER' and not "
             "as numbers; use CoNLL, or JSON lines with 'tokens' and 'tags'"
         )
-    return Tagged(list(accumulate((len(word) + 1 for word in words), initial=0))[:-1], tags)
+    if len(words) != len(tags):
+        raise DataError(f"it has {len(words)} words and {len(tags)} tags; give each word one tag")
+    starts = list(accumulate((len(word) + 1 for word in words), initial=0))[:-1]
+    return Tagged(starts, [tag if tag in known else spell_tag(tag) for tag in tags])
+
+
+def read_entities(text: str, label: Any, known: Collection[str]) -> Tagged:
+    """Spans; or a tag for each word between spaces, or else for each character."""
+    tags = _listed(label)
+    if not tags or not is_strings(tags) or (isinstance(label, str) and tags[0][:1] in "[({"):
+        return read_spans(text, label)
+    words = list(re.finditer(r"\S+", text))
+    if len(words) != len(tags) == len(text):
+        words = list(re.finditer(".", text, re.DOTALL))
+    tagged = read_tags([word[0] for word in words], tags, known)
+    return tagged._replace(word_starts=[word.start() for word in words])
+
+
+def _listed(tags: Any) -> Any:
+    """From a list, printed or not, or from tags between spaces or commas."""
+    tags = unpack(tags, may_be_prose=False)
+    return tags.replace(",", " ").split() if isinstance(tags, str) else tags
+
+
+def from_utf16(text: str, offset: int) -> int:
+    """Java and JavaScript count an emoji as two characters."""
+    units = text[:offset].encode("utf-16-le", "surrogatepass")[: 2 * offset]
+    return len(units.decode("utf-16-le", "surrogatepass")) + offset - len(units) // 2
 
 
 def read_spans(text: str, spans: Any) -> Tagged:
-    spans = unpack_json(spans) or []
+    spans = [] if is_blank(spans) else unpack(spans, may_be_prose=False) or []
+    if isinstance(spans, dict) and "entities" in spans:  # spaCy's annotations
+        spans = spans["entities"]
     if not isinstance(spans, list):
         raise DataError(f'{quote(spans)} is not a list of spans; write [[0, 5, "PER"], ...]')
     entities = sorted({_span(text, each) for each in spans})
@@ -67,20 +112,34 @@ def _span(text: str, span: Any) -> tuple[int, int, str]:
             kind[0] if isinstance(kind, list) and len(kind) == 1 else kind,
         ]
     is_triple = isinstance(parts, list) and len(parts) == 3
+    if is_triple and as_index(parts[0]) is None:  # Argilla puts the type first
+        parts = [*parts[1:], parts[0]]
     start, end = map(as_index, parts[:2]) if is_triple else (None, None)
     if start is None or end is None or not (isinstance(parts[2], str) and parts[2].strip()):
         raise DataError(
             f"{quote(span)} is not a span; write [start, end, type], or an object with 'start', "
             "'end' and 'label'. For a tag per word, give the words as a list in 'tokens'"
         )
+    if not _is_quoted(text[start:end], quoted):
+        moved = from_utf16(text, start), from_utf16(text, end)
+        start, end = moved if _is_quoted(text[slice(*moved)], quoted) else (start, end)
     found = text[start:end]
-    if end > len(text) or not found.strip() or quoted not in (None, found):
+    if end > len(text) or not found.strip() or not _is_quoted(found, quoted):
         raise DataError(
             f"the span {quote(span)} does not fit the text, which has {quote(found)} there; "
             "count characters from 0, with the end excluded"
         )
     start += len(found) - len(found.lstrip())
     return start, start + len(found.strip()), parts[2].strip()
+
+
+def _is_quoted(found: str, quoted: Any) -> bool:
+    """Label Studio trims what it quotes, and writes a line break as a backslash and n."""
+    return quoted is None or str(quoted).strip() in (
+        found.strip(),
+        re.sub("[\r\n]", r"\\n", found.strip()),
+        re.sub("[\r\n]", r"\\n", found).strip(),
+    )
 
 
 def join_sentences(sentences: Sequence[Example]) -> Example:

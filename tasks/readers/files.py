@@ -6,29 +6,22 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import groupby
 from pathlib import Path
-from typing import Any, NamedTuple
 
 from ..base import NO_LABELS, Example
 from ..errors import DataError, InputError
 from ..settings import TaskSettings
-from ..validation import check_text
-from .cells import unpack_json
-from .choices import Answered, read_choices, split_questions
+from .choices import split_questions
 from .columns import Columns, choose_columns
-from .entities import join_sentences, read_spans, read_tags
+from .entities import join_sentences
 from .formats import read_records
-from .options import Notify, ReadOptions
-from .targets import target_converter
+from .gold import LeftOut, drop_minus_one, settle
+from .label_lists import split_labels
+from .options import Notify, ReadOptions, Row
+from .rows import rows_of
+from .targets import TagError, target_converter
+from .tools import read_export
 
 _SAMPLE_SIZE = 500
-
-
-class Row(NamedTuple):
-    number: int
-    place: str
-    input: Any  # in its wire shape, or the DataError that says why it cannot be read
-    label: Any = None  # as the file spells it
-    document: str | None = None  # the article or document that it comes from, if the file says
 
 
 def read_rows(
@@ -48,19 +41,29 @@ def read_rows(
     def check_header(names: Sequence[str]) -> None:
         notify(columns_of(tuple(names)).describe())
 
-    records = read_records(path, settings, options, labelled, check_header, notify)
-    if settings.task == "multiple-choice":
-        records = split_questions(records)
+    left_out, any_kept = LeftOut(), False
     try:
-        for number, place, fields in records:
+        records = read_records(path, settings, options, labelled, check_header, notify)
+        records = read_export(records, settings.task, options.label_column, labelled)
+        if settings.task == "multiple-choice":
+            records = split_questions(records)
+        for record in records:
             try:
-                if isinstance(fields, DataError):
-                    raise fields
-                item, label = _pick(fields, columns_of(tuple(fields)), settings)
-                document = fields.get("document", fields.get("title"))
-                yield Row(number, place, item, label, None if document is None else str(document))
+                if isinstance(record.fields, DataError):
+                    raise record.fields
+                is_skipped = labelled and record.skipped
+                rows = (
+                    []
+                    if is_skipped
+                    else rows_of(record, columns_of(tuple(record.fields)), settings)
+                )
             except (DataError, InputError) as error:
-                yield Row(number, place, DataError(str(error)))
+                rows = [Row(record.number, record.place, DataError(str(error)))]
+            if not rows:
+                left_out.add(record.skipped or "unlabelled", record.place)
+            any_kept |= bool(rows)
+            yield from rows
+        left_out.report(any_kept, notify)
     except DataError as error:
         raise DataError(f"{path}: {error}") from None
 
@@ -78,7 +81,17 @@ def read_labelled_rows(
     path: Path, settings: TaskSettings, options: ReadOptions, notify: Notify
 ) -> list[Row]:
     """A whole labelled file. A bad row is an error: a score must describe all of the file."""
-    return _all_good(path, list(read_rows(path, settings, options, notify, labelled=True)))
+    rows = _all_good(path, list(read_rows(path, settings, options, notify, labelled=True)))
+    known = getattr(settings, "labels", ())
+    try:
+        if settings.task == "multi-label":
+            lists = split_labels([row.label for row in rows], known, notify)
+            rows = [row._replace(label=each) for row, each in zip(rows, lists, strict=True)]
+        if settings.task == "classification":
+            rows = drop_minus_one(rows, known, notify)
+        return settle(rows, settings.task, notify)
+    except DataError as error:
+        raise DataError(f"{path}: {error}") from None
 
 
 def convert_rows(
@@ -93,6 +106,8 @@ def convert_rows(
             place = f"{path}, {row.place}"
             examples.append(Example(row.input, convert(row.label), place))
     except DataError as error:
+        if isinstance(error, TagError) and row.lines:
+            place = f"{path}, line {row.lines[error.word]}"
         raise DataError(f"{place}: {error}") from None
     documents = [row.document for row in rows]
     if not getattr(settings, "document_context", False) or set(documents) == {None}:
@@ -121,31 +136,3 @@ def _all_good(path: Path, rows: list[Row]) -> list[Row]:
         if isinstance(row.input, DataError):
             raise DataError(f"{path}, {row.place}: {row.input}")
     return rows
-
-
-def _pick(fields: dict[str, Any], columns: Columns, settings: TaskSettings) -> tuple[Any, Any]:
-    """A record's input, and its label."""
-    texts = [fields[name] for name in columns.inputs]
-    labels = {name: fields[name] for name in columns.targets}
-    label = labels[columns.targets[0]] if len(labels) == 1 else labels
-    if settings.task == "qa":
-        return {"question": texts[0], "context": texts[1]}, label
-    if settings.task == "multiple-choice":
-        choices = read_choices([fields[name] for name in columns.choices])
-        item = {"context": "", **dict(zip(("context", "question"), texts, strict=False))}
-        return item | {"choices": choices}, Answered(choices, label)
-    if settings.task == "generation":  # a source may be a list of sentences or turns
-        parts = [part for text in texts for part in (text if isinstance(text, list) else [text])]
-        source = " ".join(check_text(part, "the source") for part in parts)
-        return source, list(labels.values()) if len(labels) > 1 else label
-    if settings.task == "ner":
-        words = unpack_json(texts[0])
-        if not isinstance(words, list):
-            text = check_text(texts[0], "the text")
-            return text, read_spans(text, label) if labels else None
-        # Words become a text, so that scoring takes the same path as a request.
-        text = " ".join(check_text(word, "a word") for word in words)
-        return text, read_tags(words, label) if labels else None
-    if len(texts) == 2:
-        return {"text": texts[0], "text_pair": texts[1]}, label
-    return check_text(texts[0], "the text"), label

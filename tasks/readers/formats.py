@@ -7,12 +7,15 @@ from ..errors import DataError
 from ..settings import TaskSettings
 from .aligned import read_aligned, split_aligned
 from .columns import choose_columns
-from .conll import looks_like_conll, read_conll
+from .conll import read_conll
+from .conll_layout import looks_like_conll
 from .json_files import is_json_lines, read_json, read_json_lines
-from .lines import Lines, binary_format, check_decoded, open_lines
+from .line_formats import find_parser, plain_text, read_lines
+from .lines import Lines, binary_format, open_lines
 from .options import Format, Notify, ReadOptions, Record
 from .parquet import read_parquet
 from .tables import CheckHeader, read_table
+from .webanno import FIRST_LINE, read_webanno
 from .workbooks import read_workbook, split_sheet
 
 _SUFFIXES: dict[str, Format] = {
@@ -22,6 +25,7 @@ _SUFFIXES: dict[str, Format] = {
     ".jsonl": "jsonl",
     ".ndjson": "jsonl",
     ".conll": "conll",
+    ".conllu": "conll",
 }
 
 
@@ -50,11 +54,37 @@ def read_records(
             if any(line.strip() for line in lines):
                 raise DataError("it begins with hundreds of blank lines; remove them")
             return
-        kind = options.format or _detect(path, lines.head, settings, options, labelled)
-        if kind in ("csv", "tsv"):
-            yield from read_table(lines, "," if kind == "csv" else "\t", checker, notify)
-        else:
-            yield from _READERS[kind](lines)
+        yield from _read_text_file(path, lines, settings, options, labelled, checker, notify)
+
+
+def _read_text_file(
+    path: Path,
+    lines: Lines,
+    settings: TaskSettings,
+    options: ReadOptions,
+    labelled: bool,
+    check_header: CheckHeader | None,
+    notify: Notify,
+) -> Iterator[Record]:
+    if not options.format:
+        if lines.head[0].startswith(FIRST_LINE):
+            return read_webanno(lines, options.label_column, notify)
+        if labelled and lines.head[0].startswith("<?xml"):
+            raise DataError("it is XML, which is not read; export CoNLL, WebAnno TSV or JSON lines")
+        if parser := find_parser(lines.head, settings.task):
+            return read_lines(lines, parser)
+    match options.format or _detect(path, lines.head, settings, options, labelled):
+        case "csv":
+            return read_table(lines, ",", options.separator, check_header, notify)
+        case "tsv":
+            return read_table(lines, "\t", options.separator, check_header, notify)
+        case "conll":
+            return read_conll(lines, options, notify)
+        case "jsonl":
+            return read_json_lines(lines)
+        case "json":
+            return read_json(lines)
+    return read_lines(lines, plain_text)
 
 
 def _detect(
@@ -62,15 +92,16 @@ def _detect(
 ) -> Format:
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     first = next(line for line in head if line.strip()).strip()
-    if settings.task == "ner" and suffix != ".csv" and looks_like_conll(head):
+    is_json = first.startswith(('{"', '[{"', '["', '[["'))
+    if settings.task == "ner" and not is_json and looks_like_conll(head):
         return "conll"
     is_array = first == "[" or first.startswith('[{"')  # often saved as .jsonl by mistake
     if suffix in _SUFFIXES and not is_array:
         return _SUFFIXES[suffix]
     if suffix == ".json" or is_array or first == "{" or first.startswith('{"'):
         return "jsonl" if is_json_lines(head) else "json"
-    needs_columns = labelled or settings.task in ("qa", "multiple-choice") or options.text_column
-    if needs_columns or _is_header(first, settings):
+    needs_columns = labelled or settings.task in ("qa", "multiple-choice")
+    if needs_columns or options.text_column or options.separator or _is_header(first, settings):
         return "tsv" if "\t" in first else "csv"
     return "text"
 
@@ -83,16 +114,3 @@ def _is_header(line: str, settings: TaskSettings) -> bool:
     except DataError:
         return False
     return len(names) > 1 and not any(name.startswith(" ") for name in names)
-
-
-def _read_text(lines: Lines) -> Iterator[Record]:
-    for number, line in enumerate(lines, 1):
-        if line.strip():
-            try:
-                check_decoded(line)
-                yield Record(number, f"line {number}", {"text": line.rstrip("\r\n")})
-            except DataError as error:
-                yield Record(number, f"line {number}", error)
-
-
-_READERS = {"jsonl": read_json_lines, "json": read_json, "conll": read_conll, "text": _read_text}

@@ -1,4 +1,4 @@
-"""JSON lines, JSON arrays and SQuAD's nested JSON."""
+"""JSON lines, JSON arrays, and the nested JSON of SQuAD and spaCy."""
 
 import json
 from collections.abc import Iterator
@@ -6,7 +6,9 @@ from typing import Any
 
 from ..errors import DataError
 from ..validation import kind_of
-from .lines import Lines, check_decoded
+from .decoding import check_decoded
+from .limits import MAX_NESTING, check_nesting, too_deep
+from .lines import Lines
 from .options import Record
 
 
@@ -20,7 +22,7 @@ def is_json_lines(head: list[str]) -> bool:
             if filled[0].lstrip().startswith("["):
                 return False
         else:
-            return not (isinstance(value, list) or _is_wrapper(value))
+            return not (isinstance(value, list) or _is_wrapper(value) or _is_annotated(value))
     return False
 
 
@@ -36,20 +38,25 @@ def read_json_lines(lines: Lines) -> Iterator[Record]:
 
 def read_json(lines: Lines) -> Iterator[Record]:
     """A whole document, which unlike the other formats is held in memory."""
-    document = _parse("".join(lines))
+    document = _parse(lines.whole())
     if _is_wrapper(document):
         document = document["data"]
+    elif _is_annotated(document):
+        document = document["annotations"]
     values = document if isinstance(document, list) else [document]
     if any(isinstance(value, dict) and "paragraphs" in value for value in values):
-        values = list(_squad_questions(values))
+        values = list(_paragraph_records(values))
     for number, value in enumerate(values, 1):
         yield Record(number, f"record {number}", _fields(value))
 
 
-def _squad_questions(articles: list[Any]) -> Iterator[dict[str, Any]]:
+def _paragraph_records(articles: list[Any]) -> Iterator[dict[str, Any]]:
     for number, article in enumerate(articles, 1):
         try:
             for paragraph in article["paragraphs"]:
+                if "sentences" in paragraph and "qas" not in paragraph:
+                    yield from _spacy_sentences(paragraph, number)
+                    continue
                 for question in paragraph["qas"]:
                     unanswerable = question.get("is_impossible") is True
                     yield {
@@ -65,24 +72,44 @@ def _squad_questions(articles: list[Any]) -> Iterator[dict[str, Any]]:
             ) from None
 
 
+def _spacy_sentences(paragraph: dict[str, Any], document: int) -> Iterator[dict[str, Any]]:
+    """The training format of spaCy 2."""
+    for sentence in paragraph["sentences"]:
+        words, tags = (
+            [token.get(name) for token in sentence["tokens"]] for name in ("orth", "ner")
+        )
+        yield {"tokens": words, "tags": tags, "document": document}
+
+
 def _is_wrapper(value: Any) -> bool:
     return isinstance(value, dict) and isinstance(value.get("data"), list)
+
+
+def _is_annotated(value: Any) -> bool:
+    """spaCy's pairs, as NER Annotator saves them."""
+    return isinstance(value, dict) and value.keys() == {"classes", "annotations"}
 
 
 def _parse(text: str) -> Any:
     check_decoded(text)
     try:
-        return json.loads(text)
+        value = json.loads(text)
     except RecursionError:
-        raise DataError("the JSON is nested too deeply; flatten it") from None
+        raise too_deep() from None
     except ValueError as error:
         cause = str(error).replace("line 1 column", "column")
         raise DataError(f"this is not valid JSON ({cause}); correct it") from None
+    if text.count("[") + text.count("{") > MAX_NESTING:
+        check_nesting(value)
+    return value
 
 
 def _fields(value: Any) -> dict[str, Any] | DataError:
     if isinstance(value, str):
         return {"text": value}
+    match value:
+        case [str(text), dict(annotations)]:  # spaCy's pair
+            return annotations | {"text": text}
     if not isinstance(value, dict):
         return DataError(f"a record must be an object or a string, not {kind_of(value)}")
     inputs = value.get("inputs")  # a request body serves as a record too

@@ -7,8 +7,7 @@ from typing import Any
 from ..errors import DataError, quote_all
 from ..settings import TaskName
 from ..tags import OUTSIDE, split_tag
-from .cells import fold_label
-from .targets import label_list
+from .cells import as_index, fold_label
 
 
 def find_labels(task: TaskName, values: Sequence[Any], path: Path) -> tuple[str, ...]:
@@ -24,10 +23,9 @@ def find_labels(task: TaskName, values: Sequence[Any], path: Path) -> tuple[str,
     if task == "multi-label" and all(isinstance(value, dict) for value in values):
         return tuple(dict.fromkeys(name for value in values for name in value))  # a column each
     if task == "multi-label":
-        lists = [label_list(value, ()) for value in values]
-        values = [item for items in lists for item in items]
-        widths = set(map(len, lists))
-        if len(widths) == 1 and max(widths) > 1 and set(map(fold_label, values)) <= {"0", "1"}:
+        widths = set(map(len, values))
+        values = [item for items in values for item in items]
+        if len(widths) == 1 and max(widths) > 1 and set(map(as_index, values)) <= {0, 1}:
             return tuple(f"LABEL_{index}" for index in range(max(widths)))  # a 0 or 1 per label
     elif any(isinstance(value, list | dict) for value in values):
         raise DataError(f"{path} has a list where a label should be; use --task multi-label")

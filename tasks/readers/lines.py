@@ -1,52 +1,91 @@
 """A file as a stream of lines, whatever its encoding, line ends or compression."""
 
-import codecs
 import gzip
 import io
-import re
 import sys
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from itertools import chain, islice
+from functools import partial
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
-from ..errors import DataError, quote
+from ..errors import DataError
+from .decoding import check_encoding, find_encoding
+from .limits import MAX_DOCUMENT_CHARS, MAX_LINE_CHARS, check_expansion, check_length
 from .options import Notify
 
 STDIN = Path("-")
 _HEAD_LINES = 200
-_BYTE_ORDER_MARKS = {  # UTF-32's begins like UTF-16's, so it comes first
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+_SAMPLED_CHARS = 1000  # at a time, so that a file of one long line is sampled too
 _BINARY_KINDS = {
     b"PK\x03\x04": "a workbook",
     b"\xd0\xcf\x11\xe0": "a workbook",
     b"PAR1\x15": "Parquet",
 }
-_SAMPLED_LINES = 200  # of those that are not ASCII
-_UNDECODED = re.compile("[\udc80-\udcff]")  # what surrogateescape makes of a bad byte
 
 
 class Lines:
-    """Lines with their ends kept, to be read once. `head` shows the first ones for detection."""
+    """Lines with their ends kept, to be read once. `head`, the first ones, can be read again."""
 
-    def __init__(self, stream: Iterator[str]) -> None:
-        self.head = list(islice(stream, _HEAD_LINES))
-        if self.head:
-            self.head[0] = self.head[0].lstrip("\ufeff")
-        self._stream = stream
+    def __init__(self, stream: TextIO) -> None:
+        self._pieces = iter(partial(stream.readline, MAX_LINE_CHARS + len("\r\n")), "")
+        self.head: list[str] = []
+        chars = 0
+        for piece in self._pieces:
+            self.head.append(piece if self.head else piece.lstrip("\ufeff"))
+            chars += len(piece)
+            if len(self.head) == _HEAD_LINES or chars > MAX_LINE_CHARS:
+                break
 
     def __iter__(self) -> Iterator[str]:
-        return chain(self.head, self._stream)
+        for number, line in enumerate(chain(self.head, self._pieces), 1):
+            if len(line) > MAX_LINE_CHARS:
+                check_length(len(line.rstrip("\r\n")), f"line {number}")
+            yield line
+
+    def whole(self) -> str:
+        """All the text, whose lines may be of any length."""
+        pieces, chars = [], 0
+        for piece in chain(self.head, self._pieces):
+            pieces.append(piece)
+            if (chars := chars + len(piece)) > MAX_DOCUMENT_CHARS:
+                raise DataError(
+                    f"a JSON document is read whole, and this one has over {MAX_DOCUMENT_CHARS:,} "
+                    "characters; save it as JSON lines"
+                )
+        return "".join(pieces)
+
+
+class _Gunzipped(io.RawIOBase):
+    """It counts what goes in and what comes out, as a pipe has no size to ask for."""
+
+    def __init__(self, source: Any) -> None:
+        self._source = _Counted(source)
+        self._expanded = gzip.GzipFile(fileobj=self._source, mode="rb")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        count = self._expanded.readinto(buffer)
+        check_expansion(self._expanded.tell(), self._source.count)
+        return count
+
+
+class _Counted(io.BufferedIOBase):
+    def __init__(self, source: Any) -> None:
+        self._source, self.count = source, 0
+
+    def read(self, size: int | None = -1) -> bytes:
+        data: bytes = self._source.read(size)
+        self.count += len(data)
+        return data
 
 
 def binary_format(path: Path) -> str | None:
-    if path == STDIN or not path.is_file():  # a pipe cannot be read twice
+    if not _can_reopen(path):
         return None
     with path.open("rb") as file:
         return _binary_kind(file.read(8))
@@ -56,63 +95,44 @@ def binary_format(path: Path) -> str | None:
 def open_lines(path: Path, encoding: str | None, notify: Notify) -> Iterator[Lines]:
     with ExitStack() as stack:
         try:
-            raw: Any = sys.stdin.buffer if path == STDIN else stack.enter_context(path.open("rb"))
-            if raw.peek(2).startswith(b"\x1f\x8b"):
-                raw = gzip.GzipFile(fileobj=raw)
-            encoding = _declared_encoding(raw.peek(64)[:64], encoding)
-            if not encoding and path != STDIN and path.is_file() and _is_windows_1252(raw):
-                notify(
-                    "the file is not UTF-8, and is read as Windows-1252; --encoding changes that"
-                )
-                encoding = "cp1252"
-            # A bad byte is kept, so that it spoils one row and not the rest of the file.
-            stream = io.TextIOWrapper(
-                raw, encoding or "utf-8", errors="surrogateescape", newline=""
-            )
-            stack.callback(stream.detach)
-            yield Lines(stream)
+            raw = _open_bytes(path, stack)
+            if encoding:
+                check_encoding(encoding)
+            else:
+                sample = _open_bytes(path, stack) if _can_reopen(path) else _first_lines(raw)
+                read = partial(_as_text(sample, "utf-8", stack).readline, _SAMPLED_CHARS)
+                encoding = find_encoding(iter(read, ""), notify)
+            yield Lines(_as_text(raw, encoding, stack))
         except (OSError, EOFError, zlib.error, UnicodeError) as error:
             cause = getattr(error, "strerror", None) or error
             raise DataError(f"it cannot be read ({cause}); check the path and the file") from None
 
 
-def check_decoded(text: str) -> None:
-    if bad := _UNDECODED.search(text):
-        raise DataError(
-            f"the byte 0x{ord(bad[0]) - 0xDC00:02X} is not valid in this encoding; save the file "
-            "as UTF-8, or name its encoding, as in --encoding cp1252"
-        )
+def _can_reopen(path: Path) -> bool:
+    return path != STDIN and path.is_file()
+
+
+def _open_bytes(path: Path, stack: ExitStack) -> Any:
+    raw: Any = sys.stdin.buffer if path == STDIN else stack.enter_context(path.open("rb"))
+    if raw.peek(2).startswith(b"\x1f\x8b"):
+        raw = io.BufferedReader(_Gunzipped(raw), 1 << 16)
+    if kind := _binary_kind(raw.peek(8)):
+        raise DataError(f"it is {kind}, which cannot be piped or gzipped; give the file itself")
+    return raw
+
+
+def _first_lines(pipe: Any) -> io.BytesIO:
+    """What has come so far, which stays in the pipe."""
+    start = pipe.peek(1 << 16)
+    return io.BytesIO(start[: start.rfind(b"\n") + 1] or start)
+
+
+def _as_text(raw: Any, encoding: str, stack: ExitStack) -> TextIO:
+    # A bad byte is kept, so that it spoils one row and not the rest of the file.
+    stream = io.TextIOWrapper(raw, encoding, errors="surrogateescape", newline="")
+    stack.callback(stream.detach)  # stdin stays open
+    return stream
 
 
 def _binary_kind(start: bytes) -> str | None:
     return next((kind for mark, kind in _BINARY_KINDS.items() if start.startswith(mark)), None)
-
-
-def _declared_encoding(start: bytes, given: str | None) -> str | None:
-    if kind := _binary_kind(start):
-        raise DataError(f"it is {kind}, which cannot be piped or gzipped; give the file itself")
-    if given:
-        try:
-            "a".encode(given)
-        except LookupError:
-            raise DataError(f"{quote(given)} is not an encoding; try utf-8 or cp1252") from None
-        return given
-    for mark, encoding in _BYTE_ORDER_MARKS.items():
-        if start.startswith(mark):
-            return encoding
-    if start.count(0) > len(start) // 4:  # UTF-16 with no mark: Latin letters have a zero byte
-        return "utf-16-le" if start[1::2].count(0) > start[::2].count(0) else "utf-16-be"
-    return "utf-8" if start.startswith(codecs.BOM_UTF8) else None
-
-
-def _is_windows_1252(file: Any) -> bool:
-    """Whether it is mostly not UTF-8, and reads as Western text. It is left at its start."""
-    sample = list(islice((line for line in file if not line.isascii()), _SAMPLED_LINES))
-    file.seek(0)
-    broken = [line for line in sample if _UNDECODED.search(line.decode(errors="surrogateescape"))]
-    if len(broken) <= len(sample) / 2:
-        return False
-    from charset_normalizer import from_bytes
-
-    # Its own best guess is unreliable on a few accents, so it is only asked about this one.
-    return bool(from_bytes(b"".join(broken), cp_isolation=["cp1252"], threshold=0.5))

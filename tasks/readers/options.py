@@ -1,6 +1,6 @@
 """What a user can say about a file, and what a reader says back."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -20,6 +20,7 @@ class ReadOptions:
     text_column: str | None = None  # for QA, the question
     pair_column: str | None = None  # for QA, the context
     label_column: str | None = None
+    separator: str | None = None  # between a table's cells
 
 
 class Record(NamedTuple):
@@ -28,3 +29,16 @@ class Record(NamedTuple):
     number: int  # from 1
     place: str  # where to find it, such as "line 7"
     fields: dict[str, Any] | DataError
+    skipped: str | None = None  # why its tool says that it has no label, such as "rejected"
+    item: Any = None  # shared by the annotations of one text
+    lines: Sequence[int] = ()  # of its words, if each has its own
+
+
+class Row(NamedTuple):
+    number: int
+    place: str
+    input: Any  # in its wire shape, or the DataError that says why it cannot be read
+    label: Any = None  # as the file spells it
+    document: str | None = None  # the article or document that it comes from, if the file says
+    item: Any = None
+    lines: Sequence[int] = ()

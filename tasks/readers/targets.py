@@ -1,18 +1,14 @@
 """Labels as a file spells them, to the targets that a task scores against."""
 
-import math
-import re
-from collections.abc import Callable, Sequence
-from itertools import zip_longest
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from ..errors import DataError, InputError, quote, quote_all
+from ..errors import DataError, quote, quote_all
 from ..ner import TaggedWords
-from ..qa import Gold
 from ..settings import NerSettings, TaskSettings
 from ..tags import OUTSIDE, chunk_tags, detect_scheme, split_tag
-from ..validation import check_text
-from .cells import as_index, fold_label, is_strings, unpack_json
+from .answers import read_answers, read_number, read_references
+from .cells import as_index, fold_label
 from .choices import choice_converter
 from .entities import Tagged
 from .options import Notify
@@ -20,17 +16,24 @@ from .options import Notify
 Convert = Callable[[Any], Any]
 
 
+class TagError(DataError):
+    def __init__(self, tag: str, word: int) -> None:
+        super().__init__(f"{quote(tag)} is not a tag; write tags like 'O', 'B-PER' and 'I-PER'")
+        self.word = word  # its index in the sentence
+
+
 def target_converter(settings: TaskSettings, values: Sequence[Any], notify: Notify) -> Convert:
     """It sees all of a file's values first, so that one spelling holds for the whole file."""
     if settings.task == "qa":
-        return _gold_answers
+        return read_answers
     if isinstance(settings, NerSettings):
         _check_tags(values, settings, notify)
-        return lambda value: _tagged_words(value, settings.labels)
+        allowed = {*settings.labels, OUTSIDE, *_bare_types(values)}
+        return lambda value: _tagged_words(value, allowed)
     if settings.task == "generation":
-        return _references
+        return read_references
     if settings.task == "regression":
-        return _number
+        return read_number
     if settings.task == "multiple-choice":
         return choice_converter(values, notify)
     labels: tuple[str, ...] = getattr(settings, "labels", ())
@@ -40,15 +43,12 @@ def target_converter(settings: TaskSettings, values: Sequence[Any], notify: Noti
     if all(isinstance(value, dict) for value in values):
         by_name = _label_converter(labels, labels, notify)  # a column's name is never a position
         return lambda value: set(map(by_name, _raised_flags(value)))
-    rows = [label_list(value, labels) for value in values]
-    if all(len(row) == len(labels) and all(as_index(v) in (0, 1) for v in row) for row in rows):
-        return lambda value: {
-            label
-            for label, on in zip(labels, label_list(value, labels), strict=True)
-            if as_index(on)
-        }
-    convert = _label_converter(labels, [item for row in rows for item in row], notify)
-    return lambda value: {convert(item) for item in label_list(value, labels)}
+    if any(isinstance(value, dict) for value in values):
+        raise DataError("some labels are objects and some are not; write them all as lists")
+    if all(len(row) == len(labels) and all(as_index(v) in (0, 1) for v in row) for row in values):
+        return lambda value: {x for x, on in zip(labels, value, strict=True) if as_index(on)}
+    convert = _label_converter(labels, [item for row in values for item in row], notify)
+    return lambda value: set(map(convert, value))
 
 
 def _label_converter(labels: Sequence[str], values: Sequence[Any], notify: Notify) -> Convert:
@@ -67,9 +67,20 @@ def _label_converter(labels: Sequence[str], values: Sequence[Any], notify: Notif
             f"throughout, or their positions 0 to {len(labels) - 1}"
         )
 
+    _note_merges(by_name, [x for x in dict.fromkeys(map(str, values)) if x not in labels], notify)
     if by_position and any(as_index(value) is not None for value in values):
         notify(f"labels are read as positions, from 0, in {quote_all(labels)}")
     return convert
+
+
+def _note_merges(by_name: dict[str, str], spellings: Sequence[str], notify: Notify) -> None:
+    merged: dict[str, list[str]] = {}
+    for spelling in spellings:
+        if label := by_name.get(fold_label(spelling)):
+            merged.setdefault(label, []).append(spelling)
+    if merged:
+        parts = [f"{quote_all(others, most=5)} as {quote(x)}" for x, others in merged.items()]
+        notify(f"other spellings of labels are read: {'; '.join(parts)}")
 
 
 def _raised_flags(flags: dict[str, Any]) -> list[str]:
@@ -83,60 +94,17 @@ def _raised_flags(flags: dict[str, Any]) -> list[str]:
     return [name for name, value in flags.items() if as_index(value)]
 
 
-def label_list(value: Any, labels: Sequence[str]) -> list[Any]:
-    if isinstance(value, list):
-        return value
-    if value in labels:  # a name may hold a separator
-        return [value]
-    text = "" if value is None else str(value).strip().removeprefix("[").removesuffix("]")
-    return [item for part in re.split("[,;|]", text) if (item := part.strip(" '\""))]
+def _bare_types(values: Sequence[Tagged]) -> set[str]:
+    """The types of a file that tags words with O or a type alone, as Stanford's tools do."""
+    tags = {tag for value in values for tag in value.tags}
+    is_bare = OUTSIDE in tags and all(split_tag(x)[1] == x and x[:1].isalpha() for x in tags)
+    return tags - {OUTSIDE} if is_bare else set()
 
 
-def _number(value: Any) -> float:
-    text = str(value).strip().replace("\u2212", "-")
-    if not re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", text):  # 1,234 could be either
-        text = text.replace(",", ".")
-    try:
-        if math.isfinite(number := float(text)):
-            return number
-    except ValueError:
-        pass
-    raise DataError(f"{quote(value)} is not a plain number; write it like 3.25 or 1200")
-
-
-def _references(value: Any) -> list[str]:
-    value = unpack_json(value) if isinstance(value, str) and value.startswith("[") else value
-    texts = [each for each in (value if isinstance(value, list) else [value]) if each is not None]
-    if not is_strings(texts) or not any(text.strip() for text in texts):
-        raise DataError(f"the target is {quote(value)}; give a text, or a list of texts")
-    try:
-        return [check_text(text, "the target").strip() for text in texts if text.strip()]
-    except InputError as error:
-        raise DataError(str(error)) from None
-
-
-def _gold_answers(value: Any) -> list[Gold]:
-    """From SQuAD's list of objects, the datasets library's object of lists, or plain strings."""
-    value = unpack_json(value)
-    if isinstance(value, dict) and isinstance(texts := value.get("text"), list):
-        starts = value.get("answer_start")
-        pairs = zip_longest(texts, starts[: len(texts)] if isinstance(starts, list) else [])
-        value = [{"text": text, "answer_start": start} for text, start in pairs]
-    golds = []
-    for item in value if isinstance(value, list) else [] if value is None else [value]:
-        fields = item if isinstance(item, dict) else {"text": item}
-        text, start = fields.get("text"), fields.get("answer_start")
-        if not isinstance(text, str | int | float):
-            raise DataError(f"{quote(item)} is not an answer; give a string or a list of strings")
-        if str(text).strip():
-            golds.append(Gold(str(text), as_index(start)))
-    return golds
-
-
-def _tagged_words(value: Tagged, labels: Sequence[str]) -> TaggedWords:
-    for tag in value.tags:
-        if tag not in (*labels, OUTSIDE) and split_tag(tag)[1] == tag:
-            raise DataError(f"{quote(tag)} is not a tag; write tags like 'O', 'B-PER' and 'I-PER'")
+def _tagged_words(value: Tagged, allowed: Collection[str]) -> TaggedWords:
+    for word, tag in enumerate(value.tags):
+        if tag not in allowed and split_tag(tag)[1] in (tag, ""):
+            raise TagError(tag, word)
     entities = [chunk for chunk in chunk_tags(value.tags) if chunk.kind != OUTSIDE]
     return TaggedWords(value.word_starts, entities)
 
@@ -150,7 +118,7 @@ def _check_tags(values: Sequence[Tagged], settings: NerSettings, notify: Notify)
             f"its entity types ({quote_all(sorted(used))}) are none of the model's "
             f"({quote_all(sorted(known))}); rename them, or use another model"
         )
-    notify(f"the tag scheme is {detect_scheme(sentences)}")
+    notify(f"the tag scheme is {'IO' if _bare_types(values) else detect_scheme(sentences)}")
     if used - known:
         notify(f"the model cannot find {quote_all(sorted(used - known))}: these count as misses")
     inside_words = sum(value.inside_words for value in values)

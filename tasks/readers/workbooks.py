@@ -1,12 +1,26 @@
 """A sheet of an Excel or OpenDocument workbook, which is held in memory."""
 
+import json
+import re
+import sys
+import zipfile
 from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from subprocess import DEVNULL, PIPE, Popen
+from tempfile import TemporaryFile
 
 from ..errors import DataError, quote, quote_all
+from .limits import MAX_EXPANSION, check_expansion
 from .options import Notify, Record
 from .tables import MAX_TITLE_LINES, CheckHeader, check_distinct
+
+_PROGRAM = str(Path(__file__).with_name("sheet_cells.py"))
+_LEAST_MEMORY_BYTES = 256 << 20
+_MOST_MEMORY_BYTES = 4 << 30
+
+_Cells = dict[int, str]  # the filled ones, by their column's number
 
 
 def split_sheet(path: Path) -> tuple[Path, str | None]:
@@ -21,57 +35,80 @@ def read_workbook(
     rows = _read_sheet(path, sheet)
     if not rows:
         return
-    names = [str(number) for number in range(1, len(rows[0][1]) + 1)]
     if check_header:
-        index, names = _find_header([cells for _, cells in rows], check_header)
+        index, names = _find_header([cells for _, cells in rows[:MAX_TITLE_LINES]], check_header)
         if index:
             notify(f"the header is in row {rows[index][0]}; the rows above it were skipped")
         rows = rows[index + 1 :]
-    for number, (row, cells) in enumerate(rows, 1):
-        yield Record(number, f"row {row}", dict(zip(names, cells, strict=True)))
+    else:
+        names = {at: str(at) for at in sorted({at for _, cells in rows for at in cells})}
+    if strays := [row for row, cells in rows if names.keys().isdisjoint(cells)]:
+        notify(
+            f"{len(strays):,} of the rows, first row {strays[0]}, have cells only outside the "
+            "header's columns, and were skipped"
+        )
+    inside = (each for each in rows if not names.keys().isdisjoint(each[1]))
+    for number, (row, cells) in enumerate(inside, 1):
+        yield Record(number, f"row {row}", {name: cells.get(at, "") for at, name in names.items()})
 
 
-def _read_sheet(path: Path, sheet: str | None) -> list[tuple[int, list[str]]]:
+def _read_sheet(path: Path, sheet: str | None) -> list[tuple[int, _Cells]]:
     """The rows that are not blank, each with its number."""
-    from python_calamine import CalamineError, CalamineWorkbook
+    stored = path.stat().st_size
+    with suppress(zipfile.BadZipFile, NotImplementedError, ValueError), zipfile.ZipFile(path) as z:
+        check_expansion(sum(part.file_size for part in z.infolist()), stored)
+    memory = min(_LEAST_MEMORY_BYTES + MAX_EXPANSION * stored, _MOST_MEMORY_BYTES)
+    command = [sys.executable, "-P", _PROGRAM, str(path), str(memory), *([sheet] if sheet else [])]
+    rows, chars = [], 0
+    with (
+        TemporaryFile() as errors,
+        Popen(command, stdin=DEVNULL, stdout=PIPE, stderr=errors) as process,
+    ):
+        # A process that dies may leave half a line. One that we leave ends on the closed pipe.
+        lines = (json.loads(line) for line in process.stdout or () if line.endswith(b"\n"))
+        for names, filled in islice(lines, 1):
+            _check_sheet(path, sheet, names, filled)
+        for row, cells in lines:
+            # A text is stored once, however many cells show it.
+            check_expansion(chars := chars + sum(len(text) for _, text in cells), stored)
+            if any(text.strip() for _, text in cells):
+                rows.append((row, dict(cells)))
+        if process.wait():
+            errors.seek(0)
+            raise _failure(errors.read().decode(errors="replace"), memory)
+    return rows
 
-    try:
-        with path.open("rb") as file:  # so that the content, not the suffix, gives the format
-            book = CalamineWorkbook.from_filelike(file)
-            filled = [name for name in book.sheet_names if book.get_sheet_by_name(name).height]
-            if sheet is not None and sheet not in book.sheet_names:
-                raise DataError(f"it has no sheet {quote(sheet)}; choose from {quote_all(filled)}")
-            if sheet is None and len(filled) > 1:
-                raise DataError(
-                    f"the sheets {quote_all(filled)} all hold data; choose one, as in "
-                    f"{quote(f'{path.name}#{filled[0]}')}"
-                )
-            if not filled:
-                return []
-            grid = book.get_sheet_by_name(sheet or filled[0]).to_python(skip_empty_area=False)
-    except CalamineError as error:
+
+def _check_sheet(path: Path, sheet: str | None, names: list[str], filled: list[str]) -> None:
+    if sheet is not None and sheet not in names:
+        raise DataError(f"it has no sheet {quote(sheet)}; choose from {quote_all(filled)}")
+    if len(filled) > 1:
         raise DataError(
-            f"it is not a workbook that can be read ({error}); unpack it if it is an archive, or "
-            "save it as CSV"
-        ) from None
-    rows = [(number, list(map(_as_text, cells))) for number, cells in enumerate(grid, 1)]
-    return [(number, cells) for number, cells in rows if any(cell.strip() for cell in cells)]
+            f"the sheets {quote_all(filled)} all hold data; choose one, as in "
+            f"{quote(f'{path.name}#{filled[0]}')}"
+        )
 
 
-def _as_text(cell: Any) -> str:
-    """A sheet keeps every number as a float."""
-    return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)
+def _failure(errors: str, memory_bytes: int) -> DataError:
+    if re.search("memory allocation|MemoryError|CellLimit|[Tt]oo many cells", errors):
+        return DataError(
+            f"it needs over {memory_bytes >> 20:,} MiB of memory; delete any stray cells far "
+            "from the table, or save it as CSV"
+        )
+    cause = errors.strip().rpartition("\n")[2].split(": ", 1)[-1]
+    return DataError(
+        f"it is not a workbook that can be read ({cause}); unpack it if it is an archive, or "
+        "save it as CSV"
+    )
 
 
-def _find_header(rows: list[list[str]], check_header: CheckHeader) -> tuple[int, list[str]]:
+def _find_header(rows: list[_Cells], check_header: CheckHeader) -> tuple[int, _Cells]:
     """The first row with several cells, as a title has one."""
-    wide = (index for index, cells in enumerate(rows) if sum(map(bool, cells)) > 1)
-    index = next(wide, 0)
-    index = index if index < MAX_TITLE_LINES else 0
-    names = [name.strip() for name in rows[index]]
+    index = next((index for index, cells in enumerate(rows) if len(cells) > 1), 0)
+    names = {at: name.strip() for at, name in rows[index].items() if name.strip()}
     try:
-        check_header(names)
+        check_header(list(names.values()))
     except DataError as complaint:
         raise DataError(f"{complaint}, with --no-header if the first row is data") from None
-    check_distinct(names)
+    check_distinct(list(names.values()))
     return index, names

@@ -1,0 +1,154 @@
+"""Label Studio's exports. Its JSON is brought to the flat form of its JSON-MIN, CSV and TSV."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from ..errors import DataError, quote_all
+from .cells import is_blank
+from .options import Record
+from .printed import unpack
+
+BOOKKEEPING = ("annotation_id", "annotator", "created_at", "updated_at", "lead_time", "agreement")
+_NOT_ANNOTATED = "not annotated"
+# For each task, the field that its label goes to, and the controls that can give it, best first.
+_CONTROLS = {
+    "classification": ("label", "choices taxonomy rating pairwise"),
+    "multi-label": ("label", "choices taxonomy"),
+    "regression": ("label", "rating number choices"),
+    "multiple-choice": ("label", "choices pairwise"),
+    "ner": ("spans", "labels"),
+    "qa": ("answers", "labels textarea"),
+    "generation": ("target", "textarea"),
+}
+_SIDES = {"left": "A", "right": "B"}
+
+
+def is_task(fields: dict[str, Any]) -> bool:
+    has_work = any(name in fields for name in ("annotations", "completions", "predictions"))
+    return has_work and isinstance(fields.get("data"), dict)
+
+
+def is_flat(fields: dict[str, Any]) -> bool:
+    if "annotation_id" in fields and "annotator" in fields:
+        return True
+    firsts = (value[0] for value in fields.values() if isinstance(value, list) and value)
+    return any(isinstance(x, dict) and {"start", "labels"} <= x.keys() for x in firsts)
+
+
+def read_inputs(record: Record) -> Record:
+    fields = record.fields
+    is_nested = isinstance(fields, dict) and is_task(fields)
+    return record._replace(fields=fields["data"]) if is_nested else record  # type: ignore[index]
+
+
+def read_tasks(records: list[Record], task: str, column: str | None) -> Iterator[Record]:
+    """A record for each annotation. `column` names a control, or a field of the tasks' data."""
+    tasks = [(record, _annotations(record)) for record in records]
+    found = [result for _, each in tasks if isinstance(each, list) for x in each for result in x]
+    usual, kinds = _CONTROLS[task]
+    controls = _choose_controls(found, kinds.split(), column, task)
+    for record, annotations in tasks:
+        if isinstance(annotations, DataError):
+            yield record._replace(fields=annotations)
+        elif isinstance(annotations, str):
+            yield record._replace(skipped=annotations)
+        else:
+            record = read_inputs(record)._replace(item=record.number)
+            for results in annotations:
+                values = [result["value"] for result in results if _control(result) in controls]
+                label = {column or usual: _plain(values, task)} if controls or not column else {}
+                yield record._replace(fields=record.fields | label)  # type: ignore[operator]
+
+
+def read_flat(records: list[Record], task: str) -> Iterator[Record]:
+    """A row has no field for a control that was left empty."""
+    rows = [record.fields for record in records if isinstance(record.fields, dict)]
+    names = dict.fromkeys(name for fields in rows for name in fields)
+    for record in records:
+        if isinstance(fields := record.fields, DataError):
+            yield record
+        elif is_blank(fields.get("annotation_id", "unknown")):
+            yield record._replace(skipped=_NOT_ANNOTATED)
+        else:
+            plain = {name: _from_cell(fields.get(name), task) for name in names}
+            yield record._replace(fields=plain, item=fields.get("id"))
+
+
+def _annotations(record: Record) -> list[list[dict[str, Any]]] | str | DataError:
+    """The results of each annotation that counts, or why there is none."""
+    if isinstance(fields := record.fields, DataError):
+        return fields
+    try:
+        given = fields.get("annotations") or fields.get("completions") or []
+        kept = [x for x in given if not (x.get("was_cancelled") or x.get("skipped"))]
+        kept = [x for x in kept if x.get("ground_truth")] or kept
+        # A relation has no value.
+        results = [[r for r in x.get("result") or [] if r.get("value")] for x in kept]
+        if isinstance(fields["data"], dict) and all(_control(r) for x in results for r in x):
+            return results or ("skipped by the annotator" if given else _NOT_ANNOTATED)
+    except (AttributeError, KeyError, TypeError):
+        pass
+    return DataError(
+        "it is not in Label Studio's layout; a task has 'data' and 'annotations', and each of "
+        "those has a list as its 'result'"
+    )
+
+
+def _control(result: dict[str, Any]) -> tuple[str, str]:
+    """Its name and kind. What is chosen or typed about one region is not about the text."""
+    kind = str(result.get("type")).lower()
+    is_of_region = kind != "labels" and "start" in result["value"].keys()  # noqa: SIM118
+    return str(result.get("from_name", kind)), f"{kind} of a region" if is_of_region else kind
+
+
+def _choose_controls(
+    results: Iterable[dict[str, Any]], kinds: list[str], column: str | None, task: str
+) -> set[tuple[str, str]]:
+    used = set(map(_control, results))
+    if column:
+        return {(name, kind) for name, kind in used if name == column and kind in kinds}
+    for wanted in kinds:
+        fitting = {(name, kind) for name, kind in used if kind == wanted}
+        if len(fitting) > 1 and task != "ner":  # entity types may be spread over several
+            names = quote_all(sorted(name for name, _ in fitting))
+            raise DataError(f"{names} could each be the label; choose one with --label-column")
+        if fitting:
+            return fitting
+    if used:
+        raise DataError(
+            f"its annotations are of the kind {quote_all(sorted({kind for _, kind in used}))}, "
+            f"and {task} needs {quote_all(kinds)}; check the task"
+        )
+    return set()
+
+
+def _from_cell(cell: Any, task: str) -> Any:
+    """One choice or typed text stands alone. Anything else is an object, or a list of them."""
+    value = unpack(cell)
+    values = value if isinstance(value, list) else [value]
+    keys = {"choices", "taxonomy", "rating", "number", "selected", "labels"}
+    if any(
+        isinstance(x, dict) and (keys & x.keys() or isinstance(x.get("text"), list)) for x in values
+    ):
+        return _plain(values, task)
+    return cell
+
+
+def _plain(values: list[Any], task: str) -> list[Any]:
+    """Labels, numbers, texts or spans."""
+    found: list[Any] = []
+    for value in values:
+        match value:
+            case {"start": _, "text": str(text)}:  # it writes a line break as a backslash and n
+                found.append(value | {"text": text.replace("\\n", "\n")} if task == "qa" else value)
+            case {"choices": list(several)} | {"text": list(several)}:
+                found += several
+            case {"taxonomy": list(paths)}:
+                found += [" > ".join(map(str, x)) if isinstance(x, list) else x for x in paths]
+            case {"rating": one} | {"number": one}:
+                found.append(one)
+            case {"selected": str(side)}:
+                found.append(_SIDES.get(side, side) if task == "multiple-choice" else side)
+            case _:
+                found.append(value)
+    return found

@@ -1,0 +1,103 @@
+"""A program that prints the filled cells of a workbook's sheet, within a given memory.
+
+calamine holds the whole rectangle around a sheet's cells, and aborts if it cannot. So it runs in
+a process of its own, which imports nothing from this package. The lines printed are JSON: the
+names of all sheets and of the filled ones, then [row, [[column, text], ...]], numbered from 1.
+"""
+
+import io
+import json
+import re
+import resource
+import sys
+import zipfile
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from python_calamine import CalamineWorkbook
+
+_CELL = re.compile(rb"""(<(?:\w+:)?c\s(?:[^<>]*?\s)?r=["'])([A-Z]{1,3})([0-9]{1,7})(?=["'])""")
+_ANY_CELL = re.compile(rb"<(?:\w+:)?c[\s>]")
+_ROOMY_CELLS = 1 << 20  # a rectangle of up to this many costs little, however empty
+
+_Places = tuple[Sequence[int], Sequence[int]]  # the true number of each row, and of each column
+_UNMOVED = (range(1, 1 << 32), range(1, 1 << 32))
+
+
+def _column_number(letters: bytes) -> int:
+    return sum((letter - 64) * 26**power for power, letter in enumerate(reversed(letters)))
+
+
+def _column_letters(number: int) -> bytes:
+    rest, last = divmod(number - 1, 26)
+    return (_column_letters(rest) if rest else b"") + bytes([65 + last])
+
+
+def _squeeze(file: BinaryIO) -> tuple[BinaryIO, _Places]:
+    """An xlsx without the rows and columns that no sheet uses, if they are most of it."""
+    if not zipfile.is_zipfile(file):
+        return file, _UNMOVED
+    archive = zipfile.ZipFile(file)
+    sheets = {name for name in archive.namelist() if re.search(r"worksheets/[^/]+\.xml$", name)}
+    rows: set[int] = set()
+    columns: set[bytes] = set()
+    for xml in map(archive.read, sheets):
+        unplaced = sum(1 for _ in _ANY_CELL.finditer(xml))
+        for cell in _CELL.finditer(xml):
+            columns.add(cell[2])
+            rows.add(int(cell[3]))
+            unplaced -= 1
+        if unplaced:  # such a cell follows the one before it, so none can be moved
+            return file, _UNMOVED
+    places = sorted(rows), sorted(map(_column_number, columns))
+    if not rows or places[0][-1] * places[1][-1] <= max(_ROOMY_CELLS, 2 * len(rows) * len(columns)):
+        return file, _UNMOVED
+
+    new_rows = {row: b"%d" % new for new, row in enumerate(places[0], 1)}
+    new_columns = {_column_letters(x): _column_letters(new) for new, x in enumerate(places[1], 1)}
+    squeezed = io.BytesIO()
+    with zipfile.ZipFile(squeezed, "w") as copy:
+        for name in archive.namelist():
+            part = archive.read(name)
+            if name in sheets:
+                part = _CELL.sub(lambda x: x[1] + new_columns[x[2]] + new_rows[int(x[3])], part)
+            copy.writestr(name, part)
+    return squeezed, places
+
+
+def _as_text(cell: Any) -> str:
+    """A sheet keeps every number as a float."""
+    return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)
+
+
+def _print_cells(file: BinaryIO, sheet: str | None) -> None:
+    file, (rows, columns) = _squeeze(file)
+    file.seek(0)
+    book = CalamineWorkbook.from_filelike(file)  # so the content, not the suffix, gives the format
+    names = book.sheet_names
+    filled, chosen = [], None
+    for name in [sheet] if sheet in names else names:
+        if (found := book.get_sheet_by_name(name)).height:
+            filled.append(name)
+            chosen = found
+    print(json.dumps([names, filled]), flush=True)
+    if chosen and chosen.start:
+        for row, cells in zip(rows, chosen.iter_rows(), strict=False):
+            # iter_rows starts at the sheet's first row, but at its first filled column.
+            placed = enumerate(cells, chosen.start[1])
+            if texts := [[columns[at], _as_text(cell)] for at, cell in placed if cell != ""]:
+                print(json.dumps([row, texts]))
+
+
+def _main(path: str, memory_bytes: str, sheet: str | None = None) -> None:
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with suppress(ValueError):  # a lower limit already holds
+        resource.setrlimit(resource.RLIMIT_DATA, (int(memory_bytes), int(memory_bytes)))
+    with Path(path).open("rb") as file:
+        _print_cells(file, sheet)
+
+
+if __name__ == "__main__":
+    _main(*sys.argv[1:])

@@ -1,0 +1,144 @@
+"""Labelling tools' exports, as plain records that say when they have no label."""
+
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+from typing import Any
+
+from ..errors import DataError
+from . import label_studio
+from .cells import is_blank
+from .options import Record
+from .printed import unpack
+
+RESPONSES = ".responses"  # ends the name of each question's column in Argilla's flat exports
+_PEEKED_RECORDS = 100
+_DECISIONS = {"accept": None, "reject": "rejected", "ignore": "ignored"}
+_PRODIGY_FIELDS = {"_view_id", "_input_hash", "_task_hash"}
+_ANSWERED_TASKS = ("qa", "multiple-choice", "generation")  # whose own label may be called answer
+
+
+def read_export(
+    records: Iterator[Record], task: str, label_column: str | None, labelled: bool
+) -> Iterator[Record]:
+    """The first records show the tool. Those of no tool come back as they are."""
+    first = list(islice(records, _PEEKED_RECORDS if labelled else 1))
+    rows = [record.fields for record in first if isinstance(record.fields, dict)]
+    records = chain(first, records)
+    if any(map(label_studio.is_task, rows)):
+        if not labelled:
+            return map(label_studio.read_inputs, records)
+        return label_studio.read_tasks(list(records), task, label_column)
+    if _is_prodigy(rows, task) and label_column != "answer":
+        records = (_from_prodigy(record, task) for record in records)
+        return _join_accepted(records) if labelled and task == "multi-label" else records
+    if labelled and any(map(label_studio.is_flat, rows)):
+        return label_studio.read_flat(list(records), task)
+    if any(isinstance(row.get("fields"), dict) and "responses" in row for row in rows):
+        records = map(_from_argilla, records)
+        return _fill_questions(list(records)) if labelled else records
+    if any("annotation" in row and "status" in row for row in rows):
+        return map(_from_argilla_1, records)
+    if any(isinstance(row.get("cats"), list | dict) for row in rows):
+        return (_with_categories(record, task) for record in records)
+    return records
+
+
+def submitted(fields: dict[str, Any], question: str) -> list[Any]:
+    """Argilla's answers to a question, without the drafts and the discarded ones."""
+    values, states = (
+        unpack(fields.get(name), may_be_prose=False) for name in (question, f"{question}.status")
+    )
+    if not isinstance(values, list):
+        return [] if is_blank(values) else [values]
+    if not isinstance(states, list) or len(states) != len(values):
+        return values
+    return [x for x, state in zip(values, states, strict=True) if state in ("submitted", None)]
+
+
+def _is_prodigy(rows: list[dict[str, Any]], task: str) -> bool:
+    decided = [row for row in rows if str(row.get("answer")) in _DECISIONS]
+    if any(_PRODIGY_FIELDS & row.keys() for row in decided):
+        return True
+    return bool(rows) and len(decided) == len(rows) and task not in _ANSWERED_TASKS
+
+
+def _from_prodigy(record: Record, task: str) -> Record:
+    if isinstance(record.fields, DataError):
+        return record
+    fields = dict(record.fields)
+    skipped = _DECISIONS.get(str(fields.pop("answer", None)), "not answered")
+    if "text" in fields and (task == "ner" or (task == "qa" and {"spans", "tokens"} & {*fields})):
+        spans = unpack(fields.get("spans")) or []  # a text with none has no such field
+        if isinstance(spans, list):  # each may carry a decision of its own
+            spans = [x for x in spans if type(x) is not dict or x.get("answer") in (None, "accept")]
+        fields.setdefault("spans" if task == "ner" else "answers", spans)
+        fields["spans"] = spans
+    elif "accept" in fields or ("options" in fields and "label" not in fields):
+        fields["label"] = _chosen(fields, task)
+    item = fields.get("_task_hash")  # each annotator's copy of a task has the same
+    return record._replace(fields=fields, skipped=skipped, item=item)
+
+
+def _chosen(fields: dict[str, Any], task: str) -> Any:
+    """The ids of the accepted options; for multiple choice, their texts."""
+    ids, options = unpack(fields.get("accept", [])), unpack(fields.get("options"))
+    if task == "multiple-choice" and isinstance(ids, list) and isinstance(options, list):
+        return [x.get("text") for x in options if isinstance(x, dict) and x.get("id") in ids]
+    return ids
+
+
+def _join_accepted(records: Iterable[Record]) -> Iterator[Record]:
+    """Prodigy's yes-or-no view asks about each label of a text in a row of its own."""
+    joined, by_text = [], dict[str, list[str]]()
+    for record in records:
+        fields = record.fields
+        if isinstance(fields, dict) and not record.skipped and type(fields.get("label")) is str:
+            text = repr([fields.get("text"), fields.get("_input_hash")])
+            if "text" in fields and text not in by_text:
+                by_text[text] = []
+                joined.append(record._replace(fields=fields | {"label": by_text[text]}, item=None))
+            if text in by_text:
+                by_text[text].append(fields["label"])
+                continue
+        joined.append(record)
+    return iter(joined)
+
+
+def _from_argilla(record: Record) -> Record:
+    """Its nested form says whether a record is done, but not whether an answer is a draft."""
+    if isinstance(fields := record.fields, DataError):
+        return record
+    try:
+        answers = {
+            question + RESPONSES: [each["value"] for each in given]
+            for question, given in (fields.get("responses") or {}).items()
+        }
+        flat = fields["fields"] | answers
+    except (AttributeError, KeyError, TypeError):
+        layout = "a record has the objects 'fields' and 'responses'"
+        return record._replace(fields=DataError(f"it is not in Argilla's layout; {layout}"))
+    is_done = answers and fields.get("status") != "pending"
+    return record._replace(fields=flat, skipped=None if is_done else "pending")
+
+
+def _fill_questions(records: list[Record]) -> Iterator[Record]:
+    """A record has no field for a question that nobody answered."""
+    rows = [record.fields for record in records if isinstance(record.fields, dict)]
+    questions = dict.fromkeys(name for row in rows for name in row if name.endswith(RESPONSES))
+    for row in rows:
+        row.update(questions | row)
+    return iter(records)
+
+
+def _from_argilla_1(record: Record) -> Record:
+    """Before version 2, a record had one annotation, and a status."""
+    status = str(record.fields.get("status")) if isinstance(record.fields, dict) else None
+    reasons = {"Default": "not annotated", "Edited": "not validated", "Discarded": "discarded"}
+    return record._replace(skipped=reasons.get(status or ""))
+
+
+def _with_categories(record: Record, task: str) -> Record:
+    """spaCy and doccano call a text's labels `cats`, which elsewhere may be one 0/1 column."""
+    if isinstance(fields := record.fields, DataError) or task == "ner" or "cats" not in fields:
+        return record
+    return record._replace(fields={"label": fields["cats"]} | fields)

@@ -1,0 +1,71 @@
+"""WebAnno TSV 3, which INCEpTION exports: each sentence's text, then a line for each word."""
+
+import re
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Any
+
+from ..errors import DataError, quote_all
+from .decoding import check_decoded
+from .entities import from_utf16
+from .lines import Lines
+from .options import Notify, Record
+
+FIRST_LINE = "#FORMAT=WebAnno TSV 3"
+_USUAL = "NamedEntity.value"
+_TEXT = "#Text="
+_WORD = re.compile(r"\d+-[\d.]+\t(\d{1,12})-(\d{1,12})\t(.*)")
+_VALUE = re.compile(r"((?:\\.|[^|\[\\])+)(?:\[(\d+)\])?")  # PER, or PER[3] over several words
+_ESCAPES = {"t": "\t", "n": "\n", "r": "\r", "f": "\f"}
+
+
+def read_webanno(lines: Lines, label_column: str | None, notify: Notify) -> Iterator[Record]:
+    features = _features(lines.head)
+    chosen = [x for x in features if label_column in (x, *x.split("."))]
+    if not label_column:
+        chosen = [_USUAL] if _USUAL in features else features
+    if len(chosen) > 1 or (label_column and not chosen):
+        raise DataError(f"it has the layers {quote_all(features)}; choose one with --label-column")
+    if chosen:
+        notify(f"spans are read from {quote_all(chosen)}")
+    column = features.index(chosen[0]) + 1 if chosen else None
+    blocks = (list(x) for _, x in groupby(enumerate(lines, 1), lambda x: bool(x[1].strip())))
+    sentences = (block for block in blocks if any(line.startswith(_TEXT) for _, line in block))
+    for number, block in enumerate(sentences, 1):
+        yield _sentence(number, block, column, label_column or "spans")
+
+
+def _features(head: list[str]) -> list[str]:
+    """Of the span layers, whose columns come first. A layer with none has one column."""
+    layers = [line.strip().split("|") for line in head if line.startswith("#T_SP=")]
+    return [f"{name.rpartition('.')[2]}.{x}" for name, *own in layers for x in own or [""]]
+
+
+def _sentence(number: int, block: list[tuple[int, str]], column: int | None, name: str) -> Record:
+    parts = (line.removeprefix(_TEXT).rstrip("\r\n") for _, line in block if line.startswith(_TEXT))
+    text = _unescape("\n".join(parts))
+    spans: dict[Any, list[Any]] = {}
+    origin = None  # offsets count from the start of the document
+    for at, line in block:
+        try:
+            check_decoded(line)
+            if line.startswith("#"):
+                continue
+            word = _WORD.match(line)
+            cells = word[3].rstrip("\r").split("\t") if word else []
+            if not word or len(cells) <= (column or 0):
+                raise DataError("it is not a word's line of WebAnno TSV; export the file again")
+        except DataError as error:
+            return Record(number, f"line {at}", error)
+        origin = int(word[1]) if origin is None else origin
+        values = _VALUE.findall(cells[column]) if column and cells[column] != "_" else []
+        for kind, key in values:
+            if kind == "*":
+                return Record(number, f"line {at}", DataError("its span has no type; give it one"))
+            start, end = (from_utf16(text, int(edge) - origin) for edge in word.groups()[:2])
+            spans.setdefault(key or (at, kind), [start, end, _unescape(kind)])[1] = end
+    return Record(number, f"line {block[0][0]}", {"text": text, name: list(spans.values())})
+
+
+def _unescape(text: str) -> str:
+    return re.sub(r"\\(.)", lambda match: _ESCAPES.get(match[1], match[1]), text)

@@ -332,7 +332,15 @@ def test_all_of_that_under_the_sanitisers(tmp_path):
     subprocess.run(["gcc", *options, "-shared", *tmp_path.glob("*.o"), "-o", library], check=True)
 
     preloaded = {"LD_PRELOAD": f"{runtime} libstdc++.so.6", "ASAN_OPTIONS": "detect_leaks=0"}
-    arguments = [library, __file__, "-qsx", "-p", "no:cacheprovider", "-k", "not sanitisers"]
+    arguments = [
+        library,
+        __file__,
+        "-qsx",
+        "-p",
+        "no:cacheprovider",
+        "-k",
+        "not sanitisers and not assembler",
+    ]
     done = subprocess.run(
         [sys.executable, "-c", SANITISED, *arguments],
         env=os.environ | preloaded,
@@ -341,3 +349,20 @@ def test_all_of_that_under_the_sanitisers(tmp_path):
     )
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
     assert "skipped" not in done.stdout
+
+
+def test_avx_vnni_needs_nothing_of_the_assembler_and_has_the_bytes_that_it_would_write(tmp_path):
+    source = ROOT / "runtime/native/c/avx_vnni.c"
+    assembly = subprocess.check_output(["gcc", "-O2", "-S", "-o-", source], text=True)
+    assert "vpdp" not in assembly
+    assert assembly.count("\tvex_dot ") > 10
+    theirs = assembly.replace("\tvex_dot 0x50,", "\t{vex} vpdpbusd")
+    theirs = theirs.replace("\tvex_dot 0x52,", "\t{vex} vpdpwssd")
+    code = []
+    for text in (assembly, theirs):
+        if subprocess.run(["as", "-o", tmp_path / "a.o"], input=text, text=True).returncode:
+            assert text is theirs
+            skip_outside_ci("this assembler lacks AVX-VNNI")
+        subprocess.run(["objcopy", "-Obinary", "-j.text", "a.o", "a"], cwd=tmp_path, check=True)
+        code.append((tmp_path / "a").read_bytes())
+    assert code[0] == code[1] != b""

@@ -64,7 +64,7 @@ def accelerating(recipe: LoopSettings, threads: int) -> Iterator[Accelerator]:
         # cuDNN's attention builds a plan for each new shape, and nearly every batch has one.
         torch.backends.cuda.enable_cudnn_sdp(False)
     else:  # without these instructions, bf16 is slower than fp32
-        has_bf16 = torch.cpu._is_avx512_bf16_supported()
+        has_bf16 = bool(torch.cpu.get_capabilities().get("avx512_bf16"))
     use_bf16 = has_bf16 if recipe.precision == "auto" else recipe.precision == "bf16"
     AcceleratorState._reset_state()  # it is global, and would keep an earlier run's precision
     accelerator = Accelerator(cpu=not on_gpu, mixed_precision="bf16" if use_bf16 else "no")

@@ -6,10 +6,10 @@ MODELS ?= sentiment=distilbert-base-uncased-finetuned-sst-2-english \
 	qa=deepset/roberta-base-squad2 \
 	ner=dslim/bert-base-NER
 
-.PHONY: help setup serve platform test lint format bench load triton gpu proto pins
+.PHONY: help setup serve platform test lint format bench load triton gpu gpu-check proto pins
 
 help:  ## List the targets
-	@sed -n 's/^\([a-z]*\):.*## /\1\t/p' Makefile
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile
 
 setup: .venv/.installed  ## Build .venv with the pinned versions
 
@@ -56,6 +56,9 @@ triton: setup  ## Fetch Triton and serve the repository at 127.0.0.1:8001
 gpu: setup  ## Swap in onnxruntime-gpu, and add TensorRT
 	$(BIN)/python -m pip uninstall --yes onnxruntime onnxruntime-gpu
 	$(BIN)/python -m pip install 'onnxruntime-gpu[cuda,cudnn]>=1.32,<2' 'tensorrt>=10,<12' cuda-bindings
+
+gpu-check: setup  ## Run every GPU path that this machine allows, and print a table
+	$(BIN)/python -m tests.gpu_check $(ARGS)
 
 proto: setup  ## Compile service/maskwell.proto after you change it
 	$(BIN)/python -m grpc_tools.protoc -Iservice --descriptor_set_out=service/maskwell.binpb maskwell.proto

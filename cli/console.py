@@ -87,7 +87,8 @@ def show_scores(scores: Mapping[str, float]) -> None:
 def show_fidelity(fidelity: "Fidelity") -> None:
     if fidelity.calibrated_on:
         say(f"Calibrated on {fidelity.calibrated_on}.")
-    say(f"Checked on {fidelity.compared_on}.")
+    runners = dict.fromkeys(trial.runner for trial in fidelity.trials if trial.runner)
+    say(f"Checked on {fidelity.compared_on}, with {' and '.join(runners)}.")
     table = Table("Precision", "Check", "Value", "Limit", "Result", box=None, pad_edge=False)
     for trial in fidelity.trials:
         for check in trial.checks:

@@ -1,15 +1,18 @@
 """Writing one precision of a model into a folder, and running it for the gate."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from ..checkpoints.checkpoint import Checkpoint
-from ..runtime.errors import NotFiniteError
+from ..runtime.errors import ModelError, NotFiniteError
 from ..runtime.layout import DECODER_FILE, ENGINE_FILE, GRAPH_FILE
 from ..runtime.manifest import Precision, Probe, Target
-from ..runtime.probes import record_probes
+from ..runtime.native.choice import open_native
+from ..runtime.probes import record_probes, relative_error
+from ..runtime.runner import Runner
 from ..runtime.runners import open_runner
 from ..runtime.seq2seq import Seq2SeqRunner
 from ..runtime.settings import RuntimeSettings
@@ -27,6 +30,12 @@ from .int8 import Int8Products
 from .padded_graph import write_padded_graph
 from .samples import stored_probes
 from .tensorrt_builder import build_engine
+
+# Another processor rounds a few activations the other way, which moves int8 logits about as far
+# as they are from fp32's. A faulty kernel moves them many times further.
+_TOLERANCE_FACTOR = 3
+_MIN_TOLERANCE = {"fp32": 1e-3, "int8": 0.05}
+_MIN_GPU_TOLERANCE = 0.01  # Triton's own back ends may use TF32
 
 
 @dataclass(frozen=True)
@@ -78,7 +87,7 @@ def build_for_gpu(
         return _try(folder, task, data, target, precision, None, progress)
     except NotFiniteError:  # fp16 can overflow; the gate then fails it, and auto takes fp32
         unknown = [np.full((1, 1), np.nan, np.float32)]
-        return Candidate(folder, Run(precision, task, [], {}, unknown, np.nan), [])
+        return Candidate(folder, Run(precision, target, task, [], {}, unknown, np.nan), [])
 
 
 def _try(
@@ -90,14 +99,37 @@ def _try(
     fp32: Candidate | None,
     progress: Progress,
 ) -> Candidate:
-    runner = open_runner(folder, task.settings, target, RuntimeSettings.read().session_threads)
+    """The probes come from the runner that every machine has; the gate runs the one that serves."""
+    settings = RuntimeSettings.read()
+    samples = stored_probes(task.settings)
+
+    def probe(runner: Runner) -> list[Probe]:
+        return record_probes(task.encoder, runner, samples, task.settings.max_length)
+
+    runner = open_runner(folder, task.settings, target, settings.session_threads)
+    probes = probe(runner)
+    if fp32:
+        with suppress(ModelError):  # as at load, ONNX Runtime serves where the kernels do not
+            native = open_native(folder, task.settings, precision, settings)
+            if _probe_error(probes, probe(native)) <= probe_tolerance(fp32, probes, precision):
+                runner = native
     if isinstance(task, Generation) and isinstance(runner, Seq2SeqRunner):
         run = run_generation(precision, runner, task, data, fp32.run if fp32 else None, progress)
     else:
         run = run_graph(precision, runner, task, data, progress)
-    samples = stored_probes(task.settings)
-    return Candidate(
-        folder, run, record_probes(task.encoder, runner, samples, task.settings.max_length)
+    return Candidate(folder, run, probes)
+
+
+def probe_tolerance(
+    fp32: Candidate, probes: list[Probe], precision: Precision, target: Target = "cpu"
+) -> float:
+    least = _MIN_TOLERANCE[precision] if target == "cpu" else _MIN_GPU_TOLERANCE
+    return max(_TOLERANCE_FACTOR * _probe_error(fp32.probes, probes), least)
+
+
+def _probe_error(expected: list[Probe], actual: list[Probe]) -> float:
+    return relative_error(
+        *([np.array(probe.logits, np.float32) for probe in each] for each in (expected, actual))
     )
 
 

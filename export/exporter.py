@@ -1,11 +1,10 @@
 """From a checkpoint to the next version of a model: write, test, choose, publish."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import UTC, datetime
 from importlib import metadata
 from typing import Literal
-
-import numpy as np
 
 from ..checkpoints.checkpoint import Checkpoint
 from ..runtime.layout import TOKENIZER_FILE
@@ -18,27 +17,19 @@ from ..runtime.manifest import (
     Trial,
     write_manifest,
 )
-from ..runtime.onnx_runner import check_cuda
-from ..runtime.probes import relative_error
 from ..runtime.repository import Repository
-from ..runtime.tensorrt_engine import import_tensorrt
 from ..tasks.base import Example
 from ..tasks.errors import InputError, MaskwellError
 from ..tasks.progress import Progress, check_examples
 from ..tasks.registry import build_task
 from ..tasks.tokens import TextEncoder
-from .candidates import Candidate, build_for_cpu, build_for_gpu
+from .candidates import Candidate, build_for_cpu, build_for_gpu, probe_tolerance
+from .devices import check_device
 from .gate import describe_failure, judge
 from .gate_data import choose_gate_data
 from .publishing import check_destination, publish, scratch_folder
 from .settings import GateSettings
 from .triton_config import Backend, TritonConfig
-
-# Another processor rounds a few activations the other way, which moves int8 logits about as far
-# as they are from fp32's. A faulty kernel moves them many times further.
-_TOLERANCE_FACTOR = 3
-_MIN_TOLERANCE = {"fp32": 1e-3, "int8": 0.05}
-_MIN_GPU_TOLERANCE = 0.01  # Triton's own back ends may use TF32
 
 
 class GateError(MaskwellError):
@@ -68,7 +59,7 @@ def export_model(
     task = build_task(checkpoint.settings, TextEncoder(checkpoint.tokenizer))
     check_examples(task, [*examples, *unlabelled], progress)
     compare = precision != "fp32" or target != "cpu"
-    data = choose_gate_data(checkpoint.settings, examples, unlabelled, compare=compare)
+    data = choose_gate_data(task, examples, unlabelled, compare=compare)
 
     with scratch_folder() as scratch:
         fp32 = build_for_cpu(checkpoint, task, data, scratch, None, progress)
@@ -103,6 +94,7 @@ def export_model(
         manifest = _manifest(checkpoint, chosen, fp32, fidelity, target)
         checkpoint.tokenizer.save(str(chosen.folder / TOKENIZER_FILE), pretty=False)
         write_manifest(manifest, chosen.folder)
+        triton = replace(triton, width=manifest.output_width or -1)
         return publish(chosen.folder, repository, name, triton), manifest
 
 
@@ -112,10 +104,7 @@ def _check_target(checkpoint: Checkpoint, target: Target, precision: str) -> Non
         raise InputError("int8 is for the CPU and fp16 for GPUs; change --precision or --target")
     if target != "cpu" and checkpoint.settings.task == "generation":
         raise InputError("generation runs only on the CPU; leave out --target")
-    if target == "cuda":
-        check_cuda()
-    elif target == "tensorrt":
-        import_tensorrt()
+    check_device(target)
 
 
 def _verdict(chosen: Precision | None, lowest: Trial, has_own_texts: bool) -> str:
@@ -135,14 +124,11 @@ def _verdict(chosen: Precision | None, lowest: Trial, has_own_texts: bool) -> st
 def _manifest(
     checkpoint: Checkpoint, chosen: Candidate, fp32: Candidate, fidelity: Fidelity, target: Target
 ) -> Manifest:
-    error = relative_error(
-        *([np.array(p.logits, np.float32) for p in each.probes] for each in (fp32, chosen))
-    )
-    least = _MIN_TOLERANCE[chosen.run.precision] if target == "cpu" else _MIN_GPU_TOLERANCE
     return Manifest(
         precision=chosen.run.precision,
         target=target,
         settings=chosen.run.task.settings,
+        output_width=chosen.run.sample_logits[0].shape[1],
         origin=Origin(
             source=checkpoint.source.name,
             revision=checkpoint.source.revision,
@@ -152,5 +138,5 @@ def _manifest(
         ),
         fidelity=fidelity,
         probes=chosen.probes,
-        probe_tolerance=max(_TOLERANCE_FACTOR * error, least),
+        probe_tolerance=probe_tolerance(fp32, chosen.probes, chosen.run.precision, target),
     )

@@ -14,6 +14,7 @@ from ..runtime.probes import relative_error
 from ..runtime.runner import Runner
 from ..runtime.settings import RuntimeSettings
 from ..tasks.base import AnyTask, Scores
+from ..tasks.errors import MaskwellError
 from ..tasks.progress import Progress
 from ..tasks.tokens import Floats, Window
 from .gate_data import GateData
@@ -30,6 +31,7 @@ class Run:
     """What one graph made of the gate's inputs."""
 
     precision: Precision
+    runner: str
     task: AnyTask  # for QA, with the threshold that is best for this graph
     decisions: list[Any]  # for each input that is compared
     scores: Scores
@@ -44,6 +46,10 @@ def run_graph(
         stream = pipeline.stream(data.inputs, task.scoring_parameters)
         results = list(progress.track(stream, f"Running {precision}", len(data.inputs)))
 
+    for result in results:
+        if isinstance(result, MaskwellError):
+            raise result
+
     scores = {}
     if data.examples:
         labelled = results[: len(data.examples)]
@@ -52,7 +58,7 @@ def run_graph(
 
     windows = task.first_windows(data.sample(_BATCH_SAMPLE))
     compared = [results[index] for index in data.compared]
-    return Run(precision, task, compared, scores, *batch_check(runner, windows))
+    return Run(precision, runner.name, task, compared, scores, *batch_check(runner, windows))
 
 
 def batch_check(runner: Runner, windows: Sequence[Window]) -> tuple[list[Floats], float]:
@@ -80,7 +86,12 @@ def judge(candidate: Run, reference: Run, settings: GateSettings, on_gpu: bool =
         if candidate.scores:
             loss = reference.scores[task.main_score] - candidate.scores[task.main_score]
             checks.append(_check(f"{task.main_score} lost", loss, "max", settings.max_score_loss))
-    return Trial(precision=candidate.precision, checks=checks, scores=candidate.scores)
+    return Trial(
+        precision=candidate.precision,
+        runner=candidate.runner,
+        checks=checks,
+        scores=candidate.scores,
+    )
 
 
 def describe_failure(trial: Trial) -> str:

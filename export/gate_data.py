@@ -3,12 +3,13 @@
 import json
 import random
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from ..tasks.base import Example
-from ..tasks.settings import TaskSettings
-from .samples import builtin_inputs
+from ..tasks.base import AnyTask, Example
+from ..tasks.errors import InputError
+from .samples import Use, builtin_inputs
 
 _CALIBRATION_INPUTS = 64
 _ENOUGH_CALIBRATION_INPUTS = 24
@@ -31,7 +32,7 @@ class GateData:
 
 
 def choose_gate_data(
-    settings: TaskSettings,
+    task: AnyTask,
     examples: Sequence[Example],
     unlabelled: Sequence[Example],
     *,
@@ -43,7 +44,7 @@ def choose_gate_data(
     """
     labelled = [example.input for example in examples]
     if not compare:
-        few = [] if labelled else builtin_inputs(settings, "probes")[::8]
+        few = [] if labelled else _readable(task, "probes")[::8]
         everything = list(range(len(labelled + few)))
         return GateData(
             [], None, examples, labelled + few, everything, _describe(len(labelled), len(few))
@@ -55,13 +56,13 @@ def choose_gate_data(
     own_calibration = pool[:count]
     extra_calibration = []
     if count < _ENOUGH_CALIBRATION_INPUTS:
-        extra_calibration = builtin_inputs(settings, "calibration")
+        extra_calibration = _readable(task, "calibration")
 
     inputs = labelled or pool[count : count + _ENOUGH_PROBES]
     seen = set(map(_key, own_calibration))
     own_count = sum(_key(item) not in seen for item in inputs)
     if own_count < _ENOUGH_PROBES:
-        inputs = inputs + builtin_inputs(settings, "probes")
+        inputs = inputs + _readable(task, "probes")
     compared = [index for index, item in enumerate(inputs) if _key(item) not in seen]
     return GateData(
         calibration=own_calibration + extra_calibration,
@@ -71,6 +72,18 @@ def choose_gate_data(
         compared=compared,
         compared_on=_describe(own_count, len(compared) - own_count),
     )
+
+
+def _readable(task: AnyTask, use: Use) -> list[Any]:
+    """A model with a short window has no room for some of the built-in inputs."""
+    inputs, parameters = [], task.parameters_type()
+    for item in builtin_inputs(task.settings, use):
+        with suppress(InputError):
+            task.encode(item, parameters)
+            inputs.append(item)
+    if not inputs:
+        raise InputError(f"a window of {task.settings.max_length} tokens is too short to check")
+    return inputs
 
 
 def _key(item: Any) -> str:

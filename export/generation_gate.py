@@ -57,7 +57,7 @@ def run_generation(
     scripts = reference.decisions if reference else [None] * len(inputs)
     decisions = _lead(runner, task, inputs, scripts, progress, f"Comparing {precision}")
     alone, difference = batch_check(runner, task.first_windows(inputs[:_BATCH_INPUTS]))
-    return Run(precision, task, decisions, scores, alone, difference)
+    return Run(precision, runner.name, task, decisions, scores, alone, difference)
 
 
 def _lead(

@@ -29,6 +29,7 @@ class TritonConfig:
     target: Target = "cpu"
     generates: bool = False
     chosen: Backend | None = None  # by the user
+    width: int = -1  # of the logits, once it is known
 
     def __post_init__(self) -> None:
         if self.generates and self.backend != "python":
@@ -50,7 +51,8 @@ class TritonConfig:
             lines += [_tensor("input", name, "INT64", 2) for name in PADDED_INPUTS]
         else:
             lines += [_tensor("input", name, "INT64", 1) for name in INPUT_NAMES]
-        lines.append(_tensor("output", OUTPUT_NAME, "FP32", 2))
+        width = -1 if self.backend == "python" else self.width
+        lines.append(_tensor("output", OUTPUT_NAME, "FP32", 2, width))
         if self.generates:
             lines.append(_tensor("input", OPTIONS_INPUT, "UINT8", 1))
             lines += [_tensor("output", name, "INT64", 1) for name in GENERATION_OUTPUTS]
@@ -64,5 +66,6 @@ class TritonConfig:
         return is_other_backend or outdates(self.text(), existing)
 
 
-def _tensor(side: str, name: str, kind: str, axes: int) -> str:
-    return f'{side} {{ name: "{name}" data_type: TYPE_{kind} dims: {[-1] * axes} }}'
+def _tensor(side: str, name: str, kind: str, axes: int, last: int = -1) -> str:
+    dims = [*[-1] * (axes - 1), last]
+    return f'{side} {{ name: "{name}" data_type: TYPE_{kind} dims: {dims} }}'

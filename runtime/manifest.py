@@ -45,6 +45,7 @@ class Trial(_Record):
     """One precision, compared with fp32."""
 
     precision: Precision
+    runner: str | None = None  # what ran it; format 1 does not say
     checks: list[Check]
     scores: dict[str, float]  # empty without labelled data
 
@@ -73,6 +74,7 @@ class Manifest(_Record):
     precision: Precision
     target: Target = "cpu"
     settings: TaskSettings
+    output_width: int | None = None  # columns of the graph's logits; format 1 does not say
     origin: Origin
     fidelity: Fidelity
     probes: list[Probe]

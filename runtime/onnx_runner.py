@@ -27,12 +27,12 @@ def check_cuda() -> None:
         raise ModelError("this onnxruntime has no CUDA provider; swap in its GPU build: make gpu")
 
 
-def open_cuda_session(graph: Path) -> Any:
+def open_cuda_session(graph: Path | bytes) -> Any:
     """ONNX Runtime itself would fall back to the CPU, with only a warning."""
     check_cuda()
     onnxruntime = import_onnxruntime()
     onnxruntime.preload_dlls()  # CUDA's libraries may have come as wheels
-    session = onnxruntime.InferenceSession(str(graph), providers=[(_CUDA, {"use_tf32": 0})])
+    session = onnxruntime.InferenceSession(graph, providers=[(_CUDA, {"use_tf32": 0})])
     if _CUDA not in session.get_providers():
         raise ModelError("CUDA could not start; check the GPU, its driver, and CUDA and cuDNN")
     session.disable_fallback()

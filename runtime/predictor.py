@@ -80,20 +80,18 @@ def _checked_runner(
     folder: Path, manifest: Manifest, encoder: TextEncoder, settings: RuntimeSettings
 ) -> tuple[Runner, str | None]:
     """The fastest that gives the stored probes' results, and why not the native one."""
-    title, why_not = f"{folder.parent.name} version {folder.name}", "MASKWELL_RUNNER says so"
-    if settings.runner != "onnxruntime":
-        is_forced = settings.runner == "native"
-        try:
-            runner = open_native(folder, manifest, settings.thread_count, is_forced=is_forced)
-            with _loading(folder):
-                check_probes(manifest, encoder, runner, f"on them, {title}")
-            return runner, None
-        except ModelError as error:
-            why_not = str(error)
-        if is_forced:
-            raise ModelError(
-                f"the native kernels cannot run {title} ({why_not}); unset MASKWELL_RUNNER"
-            )
+    title = f"{folder.parent.name} version {folder.name}"
+    try:
+        runner = open_native(folder, manifest.settings, manifest.precision, settings)
+        with _loading(folder):
+            check_probes(manifest, encoder, runner, f"on them, {title}")
+        return runner, None
+    except ModelError as error:
+        why_not = str(error)
+    if settings.runner == "native":
+        raise ModelError(
+            f"the native kernels cannot run {title} ({why_not}); unset MASKWELL_RUNNER"
+        )
     with _loading(folder):
         runner = open_runner(folder, manifest.settings, manifest.target, settings.session_threads)
     check_probes(manifest, encoder, runner, title)

@@ -24,6 +24,10 @@ def import_tensorrt() -> tuple[Any, Any, Any]:
     return tensorrt, tensorrt.Logger(tensorrt.Logger.WARNING), runtime
 
 
+def check_gpu() -> None:
+    _checked(import_tensorrt()[2].cudaFree(0))  # this starts CUDA, and frees nothing
+
+
 class Engine:
     """Call it with a padded batch. Calls take turns, as they share a context and its buffers."""
 

@@ -3,11 +3,14 @@
 import re
 from pathlib import Path
 
-from .layout import OPTIONS_INPUT, PADDED_INPUTS, TRITON_CONFIG_FILE
+from .errors import ModelError
+from .layout import OPTIONS_INPUT, OUTPUT_NAME, PADDED_INPUTS, TRITON_CONFIG_FILE
+from .manifest import read_manifest
 from .storage import replace_text
 
 NO_CONTROL_REMEDY = "start it with --model-control-mode=explicit, or restart it"
 _ROLLBACK_LINE = re.compile(r"^version_policy .*  # set by a rollback\n", re.MULTILINE)
+_OUTPUT_WIDTH = re.compile(rf'(name: *"{OUTPUT_NAME}"[^}}]*dims: *\[ *-1, *)-?\d+')
 
 
 def outdates(new: str, existing: str) -> bool:
@@ -30,9 +33,21 @@ def name_live_version(model: Path, version: int | None) -> None:
     if not path.exists():
         return
     before = path.read_text("utf-8", "surrogateescape")
-    text = _ROLLBACK_LINE.sub("", before)
+    text = _with_width(_ROLLBACK_LINE.sub("", before), model, version)
     if version is not None and "version_policy" not in text:
         policy = f"version_policy {{ specific {{ versions: {version} }} }}  # set by a rollback\n"
         text = text.removesuffix("\n") + "\n" + policy
     if text != before:
         replace_text(path, text)
+
+
+def _with_width(config: str, model: Path, version: int | None) -> str:
+    """Triton's own back ends refuse a config that leaves open a size which the graph fixes."""
+    if '"python"' in config:
+        return config
+    numbers = (int(path.name) for path in model.iterdir() if path.name.isdecimal())
+    try:
+        width = read_manifest(model / str(version or max(numbers, default=1))).output_width
+    except ModelError:
+        return config
+    return _OUTPUT_WIDTH.sub(rf"\g<1>{width}", config) if width else config

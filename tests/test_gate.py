@@ -12,11 +12,13 @@ from maskwell.runtime import load, runners
 from maskwell.runtime.evaluation import score_examples
 from maskwell.runtime.manifest import read_manifest
 from maskwell.runtime.onnx_runner import OnnxRunner
+from maskwell.runtime.predictor import read_task
 from maskwell.tasks.base import Example
 from maskwell.tasks.errors import DataError
 from maskwell.tasks.qa import Gold
 
 from . import tiny
+from .native import needs_kernels
 from .support import Quiet, export
 
 LENIENT = GateSettings(min_agreement=50)
@@ -130,9 +132,9 @@ def test_a_bad_example_is_located_before_any_work(checkpoints, tmp_path):
 @pytest.mark.parametrize("task", ["classification", "ner", "qa"])
 @pytest.mark.parametrize(("labelled", "unlabelled"), [(0, 0), (8, 0), (900, 0), (0, 500), (50, 50)])
 def test_calibration_and_probes_share_no_text(repository, task, labelled, unlabelled):
-    settings = read_manifest(repository / task / "1").settings
+    folder = repository / task / "1"
     examples, texts = ([Example(f"{n % 450}", 0) for n in range(k)] for k in (labelled, unlabelled))
-    data = choose_gate_data(settings, examples, texts, compare=True)
+    data = choose_gate_data(read_task(folder, read_manifest(folder)), examples, texts, compare=True)
     probes = {json.dumps(data.inputs[index]) for index in data.compared}
     assert probes.isdisjoint(map(json.dumps, data.calibration))
     assert len(data.calibration) >= 20
@@ -144,3 +146,25 @@ def test_the_manifest_holds_none_of_the_users_text(checkpoints, tmp_path):
     examples = [Example(f"secret number {n}", "good") for n in range(400)]
     export(checkpoints / "classification", tmp_path, examples=examples, gate=LENIENT)
     assert "secret" not in (tmp_path / "model/1/manifest.json").read_text()
+
+
+def test_a_model_with_a_short_window_is_checked_on_the_inputs_that_fit(tmp_path):
+    tiny.save_checkpoint(tmp_path / "source", "qa", max_position_embeddings=32)
+    gate = GateSettings(min_agreement=50, min_decisions=1)
+    manifest = export(tmp_path / "source", tmp_path / "root", precision="int8", gate=gate)
+    assert 0 < int(manifest.fidelity.compared_on.split()[0]) < 240
+
+
+@needs_kernels
+def test_the_gate_measures_the_runner_that_will_serve(checkpoints, tmp_path, monkeypatch):
+    from maskwell.runtime.native.encoder import NativeEncoder
+
+    monkeypatch.setenv("MASKWELL_RUNNER", "native")
+    fp32, int8 = export(checkpoints / "classification", tmp_path, gate=LENIENT).fidelity.trials
+    with load("model", tmp_path) as model:
+        assert (fp32.runner, int8.runner) == ("onnxruntime", model.pipeline.runner.name)
+    assert int8.runner.startswith("native-")
+
+    run = NativeEncoder.run  # a fault that shows only in a batch, and so not in a probe
+    monkeypatch.setattr(NativeEncoder, "run", lambda x, w: [r + len(w) - 1 for r in run(x, w)])
+    assert export(checkpoints / "classification", tmp_path, gate=LENIENT).precision == "fp32"

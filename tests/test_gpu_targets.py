@@ -2,6 +2,8 @@
 
 import sys
 from contextlib import closing
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -10,26 +12,28 @@ from google.protobuf import text_format
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from maskwell.checkpoints.checkpoint import open_checkpoint
-from maskwell.export import exporter
+from maskwell.export import devices, exporter
 from maskwell.export.graph import write_graph
 from maskwell.export.padded_graph import write_padded_graph
 from maskwell.export.samples import builtin_inputs
 from maskwell.export.settings import GateSettings
 from maskwell.export.triton_config import TritonConfig
-from maskwell.runtime import InputError, ModelError, load, runners
+from maskwell.runtime import InputError, ModelError, load, runners, tensorrt_engine
 from maskwell.runtime.onnx_runner import OnnxRunner, check_cuda, import_onnxruntime, open_session
 from maskwell.runtime.padding import PaddedRunner
 from maskwell.runtime.pipeline import Pipeline
 from maskwell.runtime.probes import relative_error
+from maskwell.runtime.repository import Repository
 from maskwell.runtime.settings import RuntimeSettings
 from maskwell.runtime.tensorrt_engine import import_tensorrt
+from maskwell.runtime.versions import roll_back
 from maskwell.tasks.readers.options import ReadOptions
 from maskwell.tasks.registry import build_task
 from maskwell.tasks.tokens import TextEncoder
 from maskwell.training.finetune import finetune
 from maskwell.training.recipe import Recipe
 
-from . import tiny
+from . import gpu_check, tiny
 from .support import Quiet, export
 from .test_public_models import download
 
@@ -44,7 +48,7 @@ LENIENT = GateSettings(min_agreement=90)  # random weights make near ties
 
 @pytest.fixture
 def cpu_for_cuda(monkeypatch):
-    monkeypatch.setattr(exporter, "check_cuda", lambda: None)
+    monkeypatch.setattr(devices, "open_cuda_session", lambda graph: open_session(graph, 1))
     monkeypatch.setattr(runners, "open_cuda_session", lambda graph: open_session(graph, 2))
 
 
@@ -78,6 +82,7 @@ def assert_close_to_cpu(source, root, target, precision, features=None):
     assert {node.op_type for node in graph.graph.node} <= TENSORRT_OPERATORS
     config = text_format.Parse((root / "gpu/config.pbtxt").read_text(), ModelConfig())
     assert [(x.name, len(x.dims)) for x in config.input] == [(x.name, 2) for x in graph.graph.input]
+    assert list(config.output[0].dims) == [-1, logits[1][0].shape[1]]
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
@@ -222,3 +227,50 @@ def test_a_triton_config_is_replaced_only_by_one_that_differs_in_kind():
     assert ["".join("k" if each else "." for each in row) for row in kept] == [
         *("k.k..", ".k...", "..k..", "...k.", "....k")
     ]
+
+
+def test_tritons_config_has_the_width_that_onnxruntime_infers(checkpoints, tmp_path):
+    config = tmp_path / "model/config.pbtxt"
+
+    def assert_fits(version, width):
+        [inferred] = open_session(tmp_path / f"model/{version}/model.onnx", 1).get_outputs()
+        [declared] = text_format.Parse(config.read_text(), ModelConfig()).output
+        assert declared.dims[1] == inferred.shape[1] == width
+
+    export(checkpoints / "classification", tmp_path, precision="fp32", triton_backend="onnxruntime")
+    assert_fits(1, 3)
+    config.write_text(config.read_text() + "# edited\n")
+    export(checkpoints / "multi-label", tmp_path, precision="fp32", triton_backend="onnxruntime")
+    assert_fits(2, 2)
+    roll_back(Repository(tmp_path), "model")
+    assert_fits(1, 3)
+    assert "# edited" in config.read_text()
+
+
+@pytest.mark.filterwarnings("ignore:Specified provider")
+@pytest.mark.parametrize("target", ["cuda", "tensorrt"])
+def test_a_missing_card_shows_before_any_work(checkpoints, tmp_path, monkeypatch, target):
+    if has(target):
+        pytest.skip("this machine may have a card")
+    providers = ["CUDAExecutionProvider", "CPUExecutionProvider"]
+    monkeypatch.setattr(import_onnxruntime(), "get_available_providers", lambda: providers)
+    no_device = SimpleNamespace(cudaFree=lambda _: (100,))
+    monkeypatch.setattr(tensorrt_engine, "import_tensorrt", lambda: (None, None, no_device))
+    monkeypatch.setattr(exporter, "build_for_cpu", None)
+    with pytest.raises(ModelError, match="driver"):
+        export(checkpoints / "ner", tmp_path, target=target)
+
+
+def test_the_gpu_check_tells_passed_from_failed_and_not_run(tmp_path, capsys):
+    paths = gpu_check.Paths(tmp_path, {})
+    planned = [
+        ("the CPU", None, partial(paths.predict, "ner", "cpu", "fp32")),
+        ("wrong", None, partial(paths.predict, "ner", "cpu", "fp16")),
+        ("absent", "no card", None),
+    ]
+    assert gpu_check.report(planned) == 1
+    passed, failed, not_run = capsys.readouterr().out.splitlines()[2:]
+    assert passed.startswith("| the CPU | passed | logit error 0;")
+    assert failed.startswith("| wrong | failed | AssertionError: Error: int8 is for the CPU")
+    assert not_run == "| absent | not run | no card |"
+    assert gpu_check.report(planned[2:]) == 2

@@ -2,19 +2,26 @@
 
 from pathlib import Path
 
+from ...tasks.settings import TaskSettings
 from ..errors import ModelError
 from ..layout import GRAPH_FILE
-from ..manifest import Manifest
+from ..manifest import Precision
 from ..runner import Runner
+from ..settings import RuntimeSettings
 
 # On plain AVX2 they have not been measured against ONNX Runtime, so there they must be asked for.
 _CHOSEN_BY_DEFAULT = ("avx512-vnni", "avx-vnni")
 
 
-def open_native(folder: Path, manifest: Manifest, cores: int, *, is_forced: bool) -> Runner:
-    """Raises `ModelError` with the reason if they cannot."""
-    if (manifest.precision, manifest.target) != ("int8", "cpu"):
+def open_native(
+    folder: Path, settings: TaskSettings, precision: Precision, runtime: RuntimeSettings
+) -> Runner:
+    """Raises `ModelError` with the reason if they cannot, or are not wanted."""
+    if runtime.runner == "onnxruntime":
+        raise ModelError("MASKWELL_RUNNER says so")
+    if precision != "int8":
         raise ModelError("they run only int8 versions for the CPU")
+    is_forced, cores = runtime.runner == "native", runtime.thread_count
     try:
         from ._kernels import PANELS
     except ImportError:
@@ -28,8 +35,8 @@ def open_native(folder: Path, manifest: Manifest, cores: int, *, is_forced: bool
     from .stored import StoredGraph
 
     try:
-        if manifest.settings.task == "generation":
-            return NativeSeq2Seq(folder, manifest.settings, target, cores)
-        return NativeEncoder(StoredGraph(folder / GRAPH_FILE, target), manifest.settings, cores)
+        if settings.task == "generation":
+            return NativeSeq2Seq(folder, settings, target, cores)
+        return NativeEncoder(StoredGraph(folder / GRAPH_FILE, target), settings, cores)
     except Exception as error:  # ONNX Runtime may still run it, or will say what is damaged
         raise ModelError(f"they do not cover this graph: {error!r}") from None

@@ -5,6 +5,8 @@ PACKAGES := checkpoints cli export runtime service tasks training
 MODELS ?= sentiment=distilbert-base-uncased-finetuned-sst-2-english \
 	qa=deepset/roberta-base-squad2 \
 	ner=dslim/bert-base-NER
+# All three are built for CUDA 13; move them together.
+GPU_PACKAGES := 'onnxruntime-gpu[cuda,cudnn]==1.32.0' tensorrt-cu13==11.4.0.106 'cuda-bindings==13.*'
 
 .PHONY: help setup serve platform test lint format bench load triton gpu gpu-check proto pins
 
@@ -55,7 +57,7 @@ triton: setup  ## Fetch Triton and serve the repository at 127.0.0.1:8001
 # The two builds of onnxruntime write the same folder, so one must go first.
 gpu: setup  ## Swap in onnxruntime-gpu, and add TensorRT
 	$(BIN)/python -m pip uninstall --yes onnxruntime onnxruntime-gpu
-	$(BIN)/python -m pip install 'onnxruntime-gpu[cuda,cudnn]>=1.32,<2' 'tensorrt>=10,<12' cuda-bindings
+	$(PIP) $(GPU_PACKAGES)
 
 gpu-check: setup  ## Run every GPU path that this machine allows, and print a table
 	$(BIN)/python -m tests.gpu_check $(ARGS)

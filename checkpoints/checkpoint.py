@@ -4,13 +4,17 @@ from dataclasses import dataclass
 
 from tokenizers import Tokenizer
 
-from ..tasks.settings import FeatureSettings, FillMaskSettings, Layers, TaskSettings
-from .config import ModelConfig, Seq2SeqConfig, find_head, read_config, task_settings
+from ..tasks.errors import InputError
+from ..tasks.settings import FeatureSettings, FillMaskSettings, Layers, TaskSettings, Use
+from .config import ModelConfig, Seq2SeqConfig, find_head, task_settings
+from .decoding import generation_settings
+from .errors import Note
 from .families import Head
-from .pooling import saved_pooling
-from .seq2seq import Seq2SeqWeights, fit_tokenizer, generation_settings
-from .source import CheckpointError, Source, find_source
-from .tokenizer import find_mask, load_tokenizer
+from .leftovers import check_setfit, check_unread_weights
+from .parts import Parts, open_parts
+from .source import Source
+from .tokenizer import find_mask
+from .tokenizer_options import lower_case
 from .weights import Weights
 
 
@@ -23,44 +27,80 @@ class Checkpoint:
     tokenizer: Tokenizer
     weights: Weights
     layers: Layers  # what the head reads
+    notes: tuple[str, ...] = ()  # on what was merged, changed or left out
 
     @property
     def read_states(self) -> range:
         return self.config.states_of(self.layers)
 
 
-def open_checkpoint(name: str, features: Layers | None = None) -> Checkpoint:
-    """With `features`, its head is ignored."""
-    source = find_source(name)
-    config = read_config(source)
-    head: Head = "features" if features else find_head(config, source)
-    tokenizer = load_tokenizer(source, config.family)
-    weights = (Seq2SeqWeights if isinstance(config, Seq2SeqConfig) else Weights)(source, config)
-    layers = features or (config.tagger.layers if config.tagger else "last")
-    settings: TaskSettings
-    if isinstance(config, Seq2SeqConfig) and not features:
-        tokenizer, settings = fit_tokenizer(tokenizer, config), generation_settings(source, config)
-    elif head == "features":
-        settings = FeatureSettings(
-            max_length=config.max_length,
-            layers=layers,
-            width=config.feature_width(layers),
-            **({} if features else saved_pooling(source)),
-        )
-    elif head == "mask":
-        weights.vocabulary_head()  # it is checked before anything is written
-        token, token_id = find_mask(source, tokenizer)
-        settings = FillMaskSettings(
-            max_length=config.max_length, mask_token=token, mask_id=token_id
-        )
-    else:
-        settings = task_settings(config, head, output_count=len(weights.classifier(head).bias))
+def open_checkpoint(
+    name: str, features: Layers | None = None, *, sigmoid: bool = False, use: Use | None = None
+) -> Checkpoint:
+    """With `features`, its head is ignored. `sigmoid` and `use` become the model's defaults."""
+    notes: list[str] = []
+    parts = open_parts(name, notes.append)
+    source, config = parts.source, parts.config
+    if features and parts.modules:
+        notes.append("With --features, its sentence-transformers modules and prompts are left out")
+    head, max_length, settings = (
+        ("features", config.max_length, None) if features else _described(parts, notes.append)
+    )
+    weights, tokenizer = parts.load_weights(notes.append)
+    weights.check_head(head)
+    check_unread_weights(source, config, weights, notes.append, serves_head=not features)
 
-    # Otherwise a rare token would fail its whole batch, long after the export.
-    highest_id, rows = max(tokenizer.get_vocab().values()), len(weights.embeddings().words)
-    if highest_id >= rows:
-        raise CheckpointError(
-            f"the tokenizer of {source.name} has ids up to {highest_id}, but the model has only "
-            f"{rows} embeddings; save the tokenizer that the model was trained with"
+    layers = features or (config.tagger.layers if config.tagger else "last")
+    settings = settings or _head_settings(parts, weights, tokenizer, head, layers)
+    settings = settings.model_copy(update={"max_length": max_length})
+    settings = _with_defaults(settings, config, sigmoid, use, notes.append)
+    return Checkpoint(source, config, head, settings, tokenizer, weights, layers, tuple(notes))
+
+
+def _described(parts: Parts, note: Note) -> tuple[Head, int, TaskSettings | None]:
+    """Its head and length, and its settings where files other than the weights give them."""
+    source, config, modules = parts.source, parts.config, parts.modules
+    max_length = config.max_length
+    if modules:
+        check_setfit(parts.root)
+        max_length = modules.max_length(source, max_length, note)
+        if modules.options.do_lower_case:
+            lower_case(parts.tokenizer)
+        if not modules.is_cross_encoder:
+            return "features", max_length, modules.feature_settings(max_length, config.hidden_size)
+        modules.check_has_no_prompt()
+    head = find_head(config, source)
+    if isinstance(config, Seq2SeqConfig):
+        return head, max_length, generation_settings(source, config, note)
+    return head, max_length, None
+
+
+def _head_settings(
+    parts: Parts, weights: Weights, tokenizer: Tokenizer, head: Head, layers: Layers
+) -> TaskSettings:
+    config = parts.config
+    if head == "features":
+        width = config.feature_width(layers)
+        return FeatureSettings(max_length=config.max_length, layers=layers, width=width)
+    if head == "mask":
+        token, token_id = find_mask(parts.source, tokenizer)
+        return FillMaskSettings(max_length=config.max_length, mask_token=token, mask_id=token_id)
+    return task_settings(config, head, output_count=len(weights.classifier(head).bias))
+
+
+def _with_defaults(
+    settings: TaskSettings, config: ModelConfig, sigmoid: bool, use: Use | None, note: Note
+) -> TaskSettings:
+    is_one_number = settings.task == "regression" and len(settings.labels) == 1
+    if sigmoid and not is_one_number:
+        raise InputError("--sigmoid is for a model that gives one number; leave it out")
+    if use and settings.task != "generation":
+        raise InputError(f"--use is for generation, and this is {settings.task}; leave it out")
+    if sigmoid:
+        return settings.model_copy(update={"sigmoid": True})
+    if is_one_number and config.problem_type != "regression":
+        note(
+            "The model's one output is served raw, where transformers' pipeline applies a sigmoid; "
+            "for scores from 0 to 1, export with --sigmoid"
         )
-    return Checkpoint(source, config, head, settings, tokenizer, weights, layers)
+    return settings.model_copy(update={"use": use}) if use else settings

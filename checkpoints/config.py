@@ -1,5 +1,6 @@
 """A checkpoint's config.json: the shape of its encoder, and the task of its head."""
 
+import re
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, model_validator
@@ -7,8 +8,9 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError,
 from ..tasks.errors import explain, quote
 from ..tasks.registry import new_settings
 from ..tasks.settings import Layers, TaskName, TaskSettings, Use
-from .families import FAMILIES, SEQ2SEQ, SEQ2SEQ_TYPES, Family, Head
-from .source import CheckpointError, Source
+from .errors import CheckpointError
+from .families import CLASS_PREFIXES, FAMILIES, SEQ2SEQ, SEQ2SEQ_TYPES, Family, Head
+from .source import Source
 
 # What fine-tuning adds to config.json. These are part of the stored format.
 THRESHOLD_KEY = "maskwell_null_threshold"
@@ -17,6 +19,12 @@ INSIDE_WORDS_KEY = "maskwell_inside_words"
 TAGGER_KEY = "maskwell_tagger"
 GENERATION_KEY = "maskwell_generation"
 TAGGER_DEPTH = 2
+
+_TRANSFORMERS_CLASS = re.compile(
+    rf"(TF|Flax)?({'|'.join(CLASS_PREFIXES.values())})(Model|For(MaskedLM|PreTraining"
+    r"|(Sequence|Token)Classification|QuestionAnswering|MultipleChoice|NextSentencePrediction"
+    r"|ConditionalGeneration))"
+)
 
 
 class TaggerConfig(BaseModel):
@@ -31,6 +39,8 @@ class ModelConfig(BaseModel):
 
     model_type: str
     architectures: list[str] = []
+    auto_map: dict[str, Any] = {}
+    tie_word_embeddings: bool = True
     hidden_size: PositiveInt = 768
     intermediate_size: PositiveInt = 3072
     num_attention_heads: PositiveInt = 12
@@ -71,6 +81,13 @@ class ModelConfig(BaseModel):
     @property
     def has_vocabulary_head(self) -> bool:
         return any(name.endswith(("ForMaskedLM", "ForPreTraining")) for name in self.architectures)
+
+    @property
+    def own_code(self) -> str | None:
+        """The name of a model class that transformers does not have, if it was saved from one."""
+        classes = [str(name) for key, name in self.auto_map.items() if key.startswith("AutoModel")]
+        classes += [name for name in self.architectures if not _TRANSFORMERS_CLASS.fullmatch(name)]
+        return next(iter(classes), None)
 
     @property
     def vocabulary_activation(self) -> str:
@@ -149,6 +166,11 @@ def parse_config(raw: dict[str, Any], title: str) -> ModelConfig:
         raise CheckpointError(
             f"{title} has the model type {quote(model_type)}, which cannot be exported; "
             f"use a checkpoint of one of these types: {', '.join(types)}"
+        )
+    if raw.get("quantization_config"):
+        raise CheckpointError(
+            f"{title} has a quantization_config, and only fp32, fp16 and bf16 weights are read; "
+            "use the checkpoint that it was quantised from, and export will make it int8"
         )
     names = FAMILIES.get(model_type, SEQ2SEQ).config_names
     renamed = {ours: raw.get(theirs) for ours, theirs in names.items()}

@@ -32,6 +32,10 @@ class Family:
     positions_follow_padding: bool = False  # RoBERTa counts positions from pad id + 1
     config_names: dict[str, str] = field(default_factory=dict)  # BERT's name -> theirs
 
+    @property
+    def words(self) -> str:
+        return f"{self.prefix}.embeddings.word_embeddings.weight"
+
     def classifier_of(self, head: Head) -> str:
         special = {"text": self.classifier, "span": "qa_outputs", "tagger": "tagger.classifier"}
         return special.get(head, "classifier")
@@ -141,4 +145,13 @@ FAMILIES = {
     "xlm-roberta": replace(_ROBERTA, tokenizer="sentencepiece"),
     "camembert": replace(_ROBERTA, tokenizer="sentencepiece"),
     "distilbert": _DISTILBERT,
+}
+#: How the names of each model type's classes begin in transformers.
+CLASS_PREFIXES = {
+    "bert": "Bert",
+    "roberta": "Roberta",
+    "xlm-roberta": "XLMRoberta",
+    "camembert": "Camembert",
+    "distilbert": "DistilBert",
+    **dict.fromkeys(SEQ2SEQ_TYPES, "Bart"),
 }

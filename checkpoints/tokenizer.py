@@ -1,5 +1,6 @@
-"""A checkpoint's tokenizer: tokenizer.json as saved, or built from older vocabulary files."""
+"""A checkpoint's tokenizer: tokenizer.json, or built from older vocabulary files."""
 
+import json
 from typing import Any
 
 from tokenizers import (
@@ -12,26 +13,31 @@ from tokenizers import (
     processors,
 )
 
+from ..tasks.errors import quote_all
+from .errors import CheckpointError, Note
 from .families import Family
-from .source import CheckpointError, Source
+from .source import Source
+from .tokenizer_options import apply_options, note_unapplied
 
+VOCABULARY_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "merges.txt")
+OPTION_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 _ROLES = ("cls_token", "sep_token", "unk_token", "pad_token", "mask_token")
 _USUAL_SPECIALS: dict[str, tuple[str | dict[str, Any], ...]] = {
     "wordpiece": ("[CLS]", "[SEP]", "[UNK]", "[PAD]", "[MASK]"),
     "byte-level": ("<s>", "</s>", "<unk>", "<pad>", {"content": "<mask>", "lstrip": True}),
 }
-_VOCABULARY_FILES = {"wordpiece": ("vocab.txt",), "byte-level": ("vocab.json", "merges.txt")}
+_OLDER_FILES = {"wordpiece": ("vocab.txt",), "byte-level": ("vocab.json", "merges.txt")}
 # Any other class splits text in Python code of its own, which a vocabulary does not describe.
 _PLAIN_CLASSES = ("BertTokenizer", "DistilBertTokenizer", "RobertaTokenizer", "BartTokenizer")
 
 
-def load_tokenizer(source: Source, family: Family) -> Tokenizer:
-    saved = source.folder / "tokenizer.json"
+def load_tokenizer(source: Source, family: Family, note: Note) -> Tokenizer:
+    saved = source.find("tokenizer.json")
     options = _options(source)
-    files = _VOCABULARY_FILES.get(family.tokenizer)
-    if not saved.is_file() and not (
+    files = _OLDER_FILES.get(family.tokenizer)
+    if not saved and not (
         files
-        and all((source.folder / name).is_file() for name in files)
+        and all(map(source.find, files))
         and (options.get("tokenizer_class") or "BertTokenizer").startswith(_PLAIN_CLASSES)
     ):
         raise CheckpointError(
@@ -39,14 +45,47 @@ def load_tokenizer(source: Source, family: Family) -> Tokenizer:
             "build one from; write one beside the weights with transformers: "
             "AutoTokenizer.from_pretrained(BASE_MODEL).save_pretrained(FOLDER)"
         )
+    note_unapplied(options, note)
+    added = source.read_json("added_tokens.json")
+    # Our own training uses the tokenizer.json that it saves, whatever options it copies.
+    is_ours = saved and source.find("training.json")
     try:
-        tokenizer = Tokenizer.from_file(str(saved)) if saved.is_file() else None
-        tokenizer = tokenizer or _from_vocabulary(source, family, options)
+        if saved:
+            tokenizer = Tokenizer.from_file(str(saved))
+            if not is_ours:
+                apply_options(tokenizer, options, note)
+                _add_named_tokens(tokenizer, options, added)
+        else:
+            tokenizer = _from_vocabulary(source, family, options, added)
         marks = tokenizer.encode("a", "a").special_tokens_mask
     except Exception as error:  # tokenizers raises nothing more specific
         raise source.damaged("the tokenizer", error) from None
     if not marks[0] or not any(marks[1:-1]):
         raise source.damaged("the tokenizer", "it adds no start and separator tokens")
+    return tokenizer
+
+
+def fit_tokenizer(source: Source, tokenizer: Tokenizer, rows: int, note: Note) -> Tokenizer:
+    """Without the added tokens that have no embedding, as one would fail its whole batch.
+
+    bart-large-cnn has no row for <mask>, and a CamemBERT that was saved again has none for
+    <unk>NOTUSED.
+    """
+    added = tokenizer.get_added_tokens_decoder()
+    if rowless := [token.content for token_id, token in sorted(added.items()) if token_id >= rows]:
+        description = json.loads(tokenizer.to_str())
+        description["added_tokens"] = [x for x in description["added_tokens"] if x["id"] < rows]
+        if isinstance(vocabulary := description["model"].get("vocab"), dict):
+            for content in rowless:
+                vocabulary.pop(content, None)
+        tokenizer = Tokenizer.from_str(json.dumps(description))
+        note(f"The model has no embedding for {quote_all(rowless, most=5)}, so that is plain text")
+    highest_id = max(*tokenizer.get_vocab().values(), *tokenizer.encode("", "").ids)
+    if highest_id >= rows:
+        raise CheckpointError(
+            f"the tokenizer of {source.name} has ids up to {highest_id}, but the model has only "
+            f"{rows} embeddings; save the tokenizer that the model was trained with"
+        )
     return tokenizer
 
 
@@ -69,13 +108,15 @@ def _options(source: Source) -> dict[str, Any]:
     return source.read_json("special_tokens_map.json") | source.read_json("tokenizer_config.json")
 
 
-def _from_vocabulary(source: Source, family: Family, options: dict[str, Any]) -> Tokenizer:
+def _from_vocabulary(
+    source: Source, family: Family, options: dict[str, Any], added: dict[str, Any]
+) -> Tokenizer:
     specials = {
         role: _added_token(options.get(role) or usual, special=True)
         for role, usual in zip(_ROLES, _USUAL_SPECIALS[family.tokenizer], strict=True)
     }
     cls, sep, unknown = (specials[role].content for role in _ROLES[:3])
-    paths = [str(source.folder / name) for name in _VOCABULARY_FILES[family.tokenizer]]
+    paths = [str(source.find(name)) for name in _OLDER_FILES[family.tokenizer]]
 
     def with_id(token: str) -> tuple[str, int]:
         if (token_id := tokenizer.token_to_id(token)) is None:
@@ -104,14 +145,28 @@ def _from_vocabulary(source: Source, family: Family, options: dict[str, Any]) ->
         [token for token in specials.values() if tokenizer.token_to_id(token.content) is not None]
     )
 
-    added = {int(i): text for text, i in source.read_json("added_tokens.json").items()}
-    added |= {int(i): token for i, token in options.get("added_tokens_decoder", {}).items()}
-    for token_id, description in sorted(added.items()):
-        token = _added_token(description, special=False)
+    for token_id, token in _numbered_tokens(options, added):
         tokenizer.add_tokens([token])
         if tokenizer.token_to_id(token.content) != token_id:
             raise ValueError(f"the added token {token.content!r} does not get its id {token_id}")
     return tokenizer
+
+
+def _add_named_tokens(tokenizer: Tokenizer, options: dict[str, Any], added: dict[str, Any]) -> None:
+    """Those that only the other files name."""
+    present = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+    named = (_added_token(options[role], special=True) for role in _ROLES if options.get(role))
+    tokens = [token for token in named if tokenizer.token_to_id(token.content) is not None]
+    tokens += [token for _, token in _numbered_tokens(options, added)]
+    tokenizer.add_tokens([token for token in tokens if token.content not in present])
+
+
+def _numbered_tokens(
+    options: dict[str, Any], added: dict[str, Any]
+) -> list[tuple[int, AddedToken]]:
+    by_id = {int(i): text for text, i in added.items()}
+    by_id |= {int(i): token for i, token in options.get("added_tokens_decoder", {}).items()}
+    return [(i, _added_token(each, special=False)) for i, each in sorted(by_id.items())]
 
 
 def _added_token(description: str | dict[str, Any], *, special: bool) -> AddedToken:

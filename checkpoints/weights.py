@@ -1,19 +1,15 @@
-"""Safetensors weights, read one tensor at a time under family-independent names."""
+"""A model's weights, under names that are the same in every family."""
 
 from typing import NamedTuple
 
-import ml_dtypes  # noqa: F401 - teaches NumPy bfloat16, which some checkpoints are saved in
 import numpy as np
-from safetensors import SafetensorError, safe_open
 
 from ..tasks.base import softmax
 from ..tasks.tokens import Floats
 from .config import TAGGER_DEPTH, ModelConfig
-from .families import Head
-from .source import CheckpointError, Source
-
-_OLD_NORM_NAMES = {"gamma": "weight", "beta": "bias"}
-_ENCODER_PARTS = ("embeddings.", "encoder.", "transformer.", "pooler.", "decoder.", "shared")
+from .errors import CheckpointError
+from .families import POOLED_HEADS, Head
+from .tensors import Tensors
 
 
 class Linear(NamedTuple):
@@ -54,33 +50,33 @@ class Lstm(NamedTuple):
 
 
 class Weights:
-    def __init__(self, source: Source, config: ModelConfig) -> None:
-        self._source = source
+    def __init__(self, tensors: Tensors, config: ModelConfig) -> None:
+        self.tensors = tensors
         self._config = config
         self._family = config.family
-        self._locations: dict[str, tuple[str, str]] = {}  # name -> (file, name as stored)
-        source.fetch_weights()
-        shards = source.read_json("model.safetensors.index.json").get("weight_map", {})
-        if (source.folder / "model.safetensors").is_file():
-            files = ["model.safetensors"]
-        elif not (files := sorted(set(shards.values()))):
-            raise CheckpointError(
-                f"{source.name} has no model.safetensors, and pickled weights are never read; "
-                "load the model with transformers, call save_pretrained(FOLDER) on it and on its "
-                "tokenizer, and export FOLDER"
-            )
-        for file in files:
-            try:
-                with safe_open(source.folder / file, framework="numpy") as tensors:
-                    stored_names = tensors.keys()
-            except (SafetensorError, OSError) as error:
-                raise source.damaged(file, error) from None
-            for stored in stored_names:
-                module, _, leaf = stored.rpartition(".")
-                if module.startswith(_ENCODER_PARTS):  # a bare encoder is saved with no prefix
-                    module = f"{self._family.prefix}.{module}"
-                name = f"{module}.{_OLD_NORM_NAMES.get(leaf, leaf)}".lstrip(".")
-                self._locations[name] = (file, stored)
+        self._read: set[str] = set()
+
+    def check_layers(self) -> None:
+        """Read each, so that a fault shows before anything is written or trained."""
+        for index in range(self._config.num_hidden_layers):
+            self.layer(index)
+
+    def check_head(self, head: Head) -> None:
+        if head == "mask":
+            self.vocabulary_head()
+        elif head not in ("features", "decoder"):
+            self.classifier(head)
+        if head in POOLED_HEADS:
+            if f"{self._family.pooler_of(head)}.weight" not in self.tensors:
+                raise self._no_head(self._family.pooler_of(head))
+            self.pooler(head)
+        if head == "tagger":
+            self.tagger_lstms()
+            if "tagger.mix" in self.tensors:
+                self.tagger_shares()
+
+    def unread(self) -> list[str]:
+        return [name for name in self.tensors.stored if name not in self._read]
 
     def embeddings(self) -> Embeddings:
         config = self._config
@@ -120,7 +116,7 @@ class Weights:
 
     def classifier(self, head: Head) -> Linear:
         name = self._family.classifier_of(head)
-        if f"{name}.weight" not in self._locations:
+        if f"{name}.weight" not in self.tensors:
             raise self._no_head(name)
         outputs = {"span": 2, "choice": 1}.get(head, len(self._config.id2label) or None)
         return self._linear(name, self._config.hidden_size, outputs)
@@ -128,13 +124,13 @@ class Weights:
     def vocabulary_head(self) -> tuple[Linear, Norm, Linear]:
         """Tied weights are saved once, under either of their names."""
         names, hidden = self._family.vocabulary_head, self._config.hidden_size
-        if f"{names.dense}.weight" not in self._locations:
+        if f"{names.dense}.weight" not in self.tensors:
             raise self._no_head(names.dense)
-        words = f"{self._family.prefix}.embeddings.word_embeddings.weight"
         own_weight, own_bias = f"{names.projection}.weight", f"{names.projection}.bias"
         shared_bias = f"{names.projection.rpartition('.')[0]}.bias"
-        weight = self._tensor(own_weight if own_weight in self._locations else words, None, hidden)
-        bias = self._tensor(own_bias if own_bias in self._locations else shared_bias, len(weight))
+        is_tied = self._config.tie_word_embeddings and own_weight not in self.tensors
+        weight = self._tensor(self._family.words if is_tied else own_weight, None, hidden)
+        bias = self._tensor(own_bias if own_bias in self.tensors else shared_bias, len(weight))
         dense = self._linear(names.dense, hidden, hidden)
         return dense, self._norm(names.norm), Linear(weight.T, bias)
 
@@ -163,8 +159,8 @@ class Weights:
 
     def _no_head(self, name: str) -> CheckpointError:
         return CheckpointError(
-            f"{self._source.name} has no trained head: {name}.weight is not among its weights; "
-            "train one with maskwell finetune and export the result"
+            f"{self.tensors.source.name} has no trained head: {name}.weight is not among its "
+            "weights; train one with maskwell finetune and export the result"
         )
 
     def _linear(self, name: str, inputs: int, outputs: int | None) -> Linear:
@@ -176,21 +172,5 @@ class Weights:
         return Norm(self._tensor(f"{name}.weight", hidden), self._tensor(f"{name}.bias", hidden))
 
     def _tensor(self, name: str, *shape: int | None) -> Floats:
-        """A float32 tensor of the given shape, in which None stands for any size."""
-        if name not in self._locations:
-            raise self._source.damaged("model.safetensors", f"{name} is missing")
-        file, stored = self._locations[name]
-        with safe_open(self._source.folder / file, framework="numpy") as tensors:
-            tensor: Floats = tensors.get_tensor(stored).astype(np.float32, copy=False)
-        if tensor.ndim != len(shape) or any(
-            wanted not in (None, size) for wanted, size in zip(shape, tensor.shape, strict=True)
-        ):
-            raise self._source.damaged(
-                file, f"{name} has the shape {tensor.shape}, and config.json implies {shape}"
-            )
-        if not np.isfinite(tensor).all():
-            raise CheckpointError(
-                f"{name} of {self._source.name} holds NaN or infinity, so its training diverged; "
-                "export an earlier checkpoint, or train again at a lower learning rate"
-            )
-        return tensor
+        self._read.add(name)
+        return self.tensors.read(name, *shape)

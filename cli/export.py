@@ -16,11 +16,14 @@ if TYPE_CHECKING:
 PrecisionChoice = Literal["auto", "fp32", "int8", "fp16"]
 TargetChoice = Literal["cpu", "cuda", "tensorrt"]
 BackendChoice = Literal["python", "onnxruntime", "tensorrt"]
+UseChoice = Literal["text", "summary", "translation"]
 _GATE = "The fidelity gate"
 
 
 def export(
-    source: Annotated[str, typer.Argument(metavar="SOURCE", help="A Hub id or a folder.")],
+    source: Annotated[
+        str, typer.Argument(metavar="SOURCE", help="A folder, a Hub id, or ID@REVISION.")
+    ],
     name: Annotated[str, typer.Option(help="The model's name in the repository.")],
     precision: Annotated[
         PrecisionChoice,
@@ -32,6 +35,12 @@ def export(
     ] = None,
     features: Annotated[
         options.LayersChoice | None, typer.Option(help="Serve these layers' vectors, with no head.")
+    ] = None,
+    sigmoid: Annotated[
+        bool, typer.Option("--sigmoid", help="Serve a model's one output as a probability.")
+    ] = False,
+    use: Annotated[
+        UseChoice | None, typer.Option(help="What a generation model writes, if it does not say.")
     ] = None,
     eval_data: Annotated[
         Path | None,
@@ -77,7 +86,9 @@ def export(
     check_destination(models, name)
     progress = ConsoleProgress()
     progress.note(f"Exporting {source} as {name}")
-    checkpoint = open_checkpoint(source, features)
+    checkpoint = open_checkpoint(source, features, sigmoid=sigmoid, use=use)
+    for note in checkpoint.notes:
+        progress.note(note)
     settings = checkpoint.settings
     examples = read_examples(eval_data, settings, reading, progress.note) if eval_data else []
     unlabelled = []

@@ -106,7 +106,8 @@ class Classification(Task[ClassificationSettings, ClassificationParameters, Enco
             lengths = [len(window) for window in encoded.windows]
             pooled = np.average(np.concatenate(logits), axis=0, weights=lengths)
 
-        function = parameters.function_to_apply or _DEFAULT_FUNCTION[self.settings.task]
+        usual = "sigmoid" if self.settings.sigmoid else _DEFAULT_FUNCTION[self.settings.task]
+        function = parameters.function_to_apply or usual
         if function == "softmax":
             scores = softmax(pooled)
         elif function == "sigmoid":

@@ -2,14 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any, Literal
 
 import numpy as np
 from pydantic import Field
 
 from .base import Agreement, Encoded, Task
-from .settings import FeatureSettings
-from .tokens import Floats
+from .errors import InputError, quote, quote_all
+from .pooling import Dense, pool, unit
+from .settings import FeatureSettings, Pooling
+from .tokens import Floats, TextEncoder
 from .validation import Parameters, check_text
 from .windows import WindowPlan, default_overlap, plan_windows
 
@@ -20,23 +23,36 @@ _SAME_COSINE = 0.99
 
 
 class FeatureParameters(Parameters):
-    pooling: Literal["none", "mean", "cls"] | None = Field(
+    pooling: Literal["none", Pooling] | None = Field(
         default=None, description="'none' gives a vector per token; by default as exported."
     )
     normalize: bool | None = Field(default=None, description="Scale each vector to length 1.")
     truncate: bool = Field(default=False, description="Read only one window of a long text.")
     truncation_direction: Literal["left", "right", "Left", "Right"] = "right"
+    prompt_name: str | None = Field(default=None, description="Which saved prompt comes first.")
 
 
 @dataclass(frozen=True, slots=True)
 class EncodedTokens(Encoded):
     plan: WindowPlan
+    lead: int  # tokens that open every window: special ones, and the prompt's
+    skipped: int  # tokens that pooling leaves out
 
 
 class Features(Task[FeatureSettings, FeatureParameters, EncodedTokens]):
     parameters_type = FeatureParameters
     decisions = "vectors"
-    scoring_parameters = {"pooling": "mean", "normalize": True}  # noqa: RUF012
+
+    def __init__(self, settings: FeatureSettings, encoder: TextEncoder) -> None:
+        super().__init__(settings, encoder)
+        self._dense = [Dense(layer) for layer in settings.dense]
+
+    @property
+    def scoring_parameters(self) -> dict[str, Any]:  # type: ignore[override]
+        """The vector that is served, where that is one for the text."""
+        return {"normalize": True} | (
+            {"pooling": "mean"} if self.settings.pooling == "none" else {}
+        )
 
     def token_limit(self, limit: int, parameters: FeatureParameters) -> int:
         is_pooled = (parameters.pooling or self.settings.pooling) != "none"
@@ -46,40 +62,59 @@ class Features(Task[FeatureSettings, FeatureParameters, EncodedTokens]):
     def encode(
         self, item: object, parameters: FeatureParameters, max_tokens: int | None = None
     ) -> EncodedTokens:
-        text, template = check_text(item, "an input"), self.encoder.single
+        prompt, template = self._prompt(parameters), self.encoder.single
+        text = prompt + check_text(item, "an input")
         room = self.settings.max_length - template.special_count
-        if not parameters.truncate:
-            ids = self.encoder.encode(text, max_tokens).ids
-        elif parameters.truncation_direction.lower() == "right":
-            ids = self.encoder.encode(text, room).ids[:room]
-        else:
-            ids = self.encoder.encode_end(text, room)
+        ids = self.encoder.encode(text, room if parameters.truncate else max_tokens).ids
+        # The prompt's last token may fuse with the text's first, as a trailing space does.
+        alone = self.encoder.encode(prompt).ids if prompt else []
+        shared = takewhile(lambda pair: pair[0] == pair[1], zip(alone, ids, strict=False))
+        opening = [token for token, _ in shared][: room - 1]
+        ids, room = ids[len(opening) :], room - len(opening)
+        if parameters.truncate and len(ids) > room:
+            is_right = parameters.truncation_direction.lower() == "right"
+            ids = ids[:room] if is_right else self.encoder.encode_end(text, room)
         plan = plan_windows(
             len(ids),
             window=self.settings.max_length,
-            reserved=template.special_count,
+            reserved=template.special_count + len(opening),
             overlap=default_overlap(self.settings.overlap, room),
             max_tokens=max_tokens,
         )
-        return EncodedTokens([template.fill(ids[span]) for span in plan], plan)
+        windows = [template.fill(opening + ids[span]) for span in plan]
+        before = template.specials_before_last_text
+        skipped = before + len(alone) if prompt and not self.settings.pools_prompt else 0
+        skipped = min(skipped, len(windows[-1]) - 1)
+        return EncodedTokens(windows, plan, before + len(opening), skipped)
 
     def decode(
         self, encoded: EncodedTokens, logits: Sequence[Floats], parameters: FeatureParameters
     ) -> Any:
-        template = self.encoder.single
-        before = template.specials_before_last_text
-        after = template.special_count - before
-        inner = encoded.plan.merge(logits, before)
-        vectors = np.concatenate([logits[0][:before], inner, logits[-1][len(logits[-1]) - after :]])
+        settings, template, lead = self.settings, self.encoder.single, encoded.lead
+        after = template.special_count - template.specials_before_last_text
+        inner = encoded.plan.merge(logits, lead)
+        vectors = np.concatenate([logits[0][:lead], inner, logits[-1][len(logits[-1]) - after :]])
 
-        pooling = parameters.pooling or self.settings.pooling
-        if pooling == "mean":
-            vectors = vectors.mean(axis=0)
-        elif pooling == "cls":
-            vectors = np.mean([window[0] for window in logits], axis=0)
-        if self.settings.normalize if parameters.normalize is None else parameters.normalize:
-            vectors /= np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
-        return vectors.tolist()
+        pooling = parameters.pooling or settings.pooling
+        if pooling != "none":
+            modes = pooling if isinstance(pooling, tuple) else (pooling,)
+            vectors = np.concatenate([pool(x, vectors, logits, encoded.skipped) for x in modes])
+        is_as_saved = pooling == settings.pooling  # the layers were trained on no other
+        for layer in self._dense if is_as_saved else ():
+            vectors = layer(vectors)
+        if settings.normalize and parameters.normalize is None:
+            vectors = unit(vectors)  # before the cut, as in sentence-transformers
+        vectors = vectors[..., : settings.text_width if is_as_saved else None]
+        return (unit(vectors) if parameters.normalize else vectors).tolist()
+
+    def _prompt(self, parameters: FeatureParameters) -> str:
+        prompts, name = self.settings.prompts, parameters.prompt_name
+        if name is None:
+            name = self.settings.default_prompt
+        elif name not in prompts:
+            remedy = f"choose from {quote_all(prompts)}" if prompts else "begin the text with it"
+            raise InputError(f"this model was saved with no prompt named {quote(name)}; {remedy}")
+        return "" if name is None else prompts[name]
 
     def agreement(self, reference: Sequence[Any], candidate: Sequence[Any]) -> Agreement:
         cosines = np.multiply(reference, candidate).sum(axis=1)

@@ -10,7 +10,7 @@ from .base import Agreement, Example, Scores, Task
 from .classification import EncodedText
 from .decoding import Beams, Greedy, Prompt, Rules, Sampling, Search
 from .errors import InputError, quote, quote_all
-from .settings import MOST_BEAMS, GenerationSettings
+from .settings import MOST_BEAMS, GenerationSettings, Use
 from .text_metrics import text_scores
 from .tokens import Window
 from .validation import Parameters, check_text
@@ -38,6 +38,7 @@ class GenerationParameters(Parameters):
     src_lang: str | None = None
     tgt_lang: str | None = None
     long_text: Literal["truncate", "error"] = "truncate"
+    use: Use | None = Field(default=None, description="Adds summary_text or translation_text.")
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:
@@ -118,7 +119,7 @@ class Generation(Task[GenerationSettings, GenerationParameters, EncodedSource]):
         """Here, what the model gave for the window is the output's token ids."""
         text = self.text_of(logits[0].tolist())
         result: dict[str, Any] = {"generated_text": text}
-        if key := _RESULT_KEYS.get(self.settings.use):
+        if key := _RESULT_KEYS.get(parameters.use or self.settings.use):
             result[key] = text
         if len(logits[0]) >= self._rules(parameters).max_new_tokens:
             result["finish_reason"] = "length"

@@ -1,8 +1,11 @@
 """What a model's manifest records about its task. Changes here change a stored format."""
 
-from typing import Annotated, Literal
+import base64
+from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 TaskName = Literal[
     "classification",
@@ -18,7 +21,18 @@ TaskName = Literal[
 #: Which of an encoder's layers make a token's features.
 Layers = Literal["last", "second-to-last", "weighted-sum", "last-four"]
 Use = Literal["text", "summary", "translation"]
+#: Under the names that sentence-transformers gives them.
+Pooling = Literal["mean", "cls", "max", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
 MOST_BEAMS = 8
+
+
+def packed(numbers: NDArray[np.float32]) -> str:
+    """Little-endian float32 in base64."""
+    return base64.b64encode(numbers.astype("<f4").tobytes()).decode()
+
+
+def unpacked(text: str, *shape: int) -> NDArray[np.float32]:
+    return np.frombuffer(base64.b64decode(text), "<f4").reshape(shape)
 
 
 class _Frozen(BaseModel):
@@ -33,6 +47,7 @@ class _Settings(_Frozen):
 class ClassificationSettings(_Settings):
     task: Literal["classification", "multi-label", "regression"]
     labels: tuple[str, ...] = Field(min_length=1)
+    sigmoid: bool = Field(default=False, description="A regression's output is a probability.")
 
 
 class NerSettings(_Settings):
@@ -46,12 +61,41 @@ class ChoiceSettings(_Settings):
     task: Literal["multiple-choice"] = "multiple-choice"
 
 
+class DenseLayer(_Frozen):
+    """It reads a whole text's vector, so it cannot be in the graph, which reads one window."""
+
+    inputs: int = Field(gt=0)
+    outputs: int = Field(gt=0)
+    weight: str = Field(repr=False, description="Packed, [outputs, inputs].")
+    bias: str = Field(repr=False, description="Packed, [outputs].")
+    activation: Literal["Identity", "Tanh", "ReLU", "GELU", "Sigmoid", "SiLU"]
+    has_residual: bool = False
+    residual_weight: str | None = Field(default=None, repr=False, description="If sizes differ.")
+
+    @model_validator(mode="after")
+    def _check_sizes(self) -> Self:
+        unpacked(self.weight, self.outputs, self.inputs)
+        unpacked(self.bias, self.outputs)
+        return self
+
+
 class FeatureSettings(_Settings):
     task: Literal["features"] = "features"
     layers: Layers = "last"
-    width: int = Field(gt=0, description="Numbers in a vector.")
-    pooling: Literal["none", "mean", "cls"] = "none"
+    width: int = Field(gt=0, description="Numbers in a token's vector.")
+    pooling: Literal["none"] | Pooling | tuple[Pooling, ...] = "none"
     normalize: bool = False
+    dense: tuple[DenseLayer, ...] = ()
+    text_width: int | None = Field(default=None, gt=0, description="Numbers kept after those.")
+    prompts: dict[str, str] = {}
+    default_prompt: str | None = Field(default=None, description="A key of `prompts`.")
+    pools_prompt: bool = True
+
+    @model_validator(mode="after")
+    def _check_default_prompt(self) -> Self:
+        if self.default_prompt is not None and self.default_prompt not in self.prompts:
+            raise ValueError("the default prompt is not among the prompts")
+        return self
 
 
 class FillMaskSettings(_Settings):

@@ -61,9 +61,7 @@ def test_diverged_weights_are_refused(folder):
 
 
 def test_a_tokenizer_larger_than_the_model_is_refused(folder):
-    tokenizer = tiny.tokenizer()
-    tokenizer.add_tokens(["brand-new"])
-    tokenizer.save(str(folder / "tokenizer.json"))
+    tiny.tokenizer("byte-level").save(str(folder / "tokenizer.json"))
     with pytest.raises(CheckpointError, match="save the tokenizer that the model was trained with"):
         open_checkpoint(str(folder))
 

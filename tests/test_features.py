@@ -5,8 +5,6 @@ import pytest
 import torch
 from huggingface_hub import InferenceClient
 
-from maskwell.checkpoints.checkpoint import open_checkpoint
-from maskwell.checkpoints.source import CheckpointError
 from maskwell.runtime import load
 from maskwell.tasks.errors import LimitError
 
@@ -50,7 +48,14 @@ def encoder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sentences")
     model = tiny.save_checkpoint(folder, max_position_embeddings=64).bert
     model.save_pretrained(folder)
-    steps = [{"type": f"models.{name}"} for name in ("Transformer", "Pooling", "Normalize")]
+    steps = [
+        {"type": f"sentence_transformers.models.{name}", "path": path}
+        for name, path in [
+            ("Transformer", ""),
+            ("Pooling", "1_Pooling"),
+            ("Normalize", "2_Normalize"),
+        ]
+    ]
     (folder / "modules.json").write_text(json.dumps(steps))
     (folder / "1_Pooling").mkdir()
     (folder / "1_Pooling/config.json").write_text('{"pooling_mode_mean_tokens": true}')
@@ -84,11 +89,3 @@ def test_the_inference_client_gets_the_checkpoints_own_pooling(encoder):
     assert_refused(
         run("evaluate", "vectors", "--data", data, "--repository", repository), "predict"
     )
-
-
-def test_pooling_that_is_not_served_is_refused(encoder):
-    folder = encoder[0]
-    (folder / "1_Pooling/config.json").write_text('{"pooling_mode_max_tokens": true}')
-    with pytest.raises(CheckpointError, match=r"max_tokens.* --features last"):
-        open_checkpoint(str(folder))
-    assert open_checkpoint(str(folder), "last").settings.pooling == "none"

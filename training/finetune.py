@@ -216,8 +216,9 @@ class _Job:
 
 
 def _digest(data: TrainingData) -> str:
-    # Runs stopped before documents could be joined must keep their digest.
-    settings = data.task.settings.model_dump_json(exclude={"document_context", "inside_words"})
+    # Runs that were stopped before these settings existed must keep their digest.
+    later = {"document_context", "inside_words", "sigmoid"}
+    settings = data.task.settings.model_dump_json(exclude=later)
     digest = hashlib.sha256(settings.encode())
     for item in data.items:
         for window in item.windows:

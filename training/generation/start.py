@@ -10,13 +10,14 @@ import torch
 import transformers
 
 from ...checkpoints.config import GENERATION_KEY, GenerationConfig, Seq2SeqConfig, parse_config
+from ...checkpoints.decoding import special_tokens
 from ...checkpoints.families import SEQ2SEQ
-from ...checkpoints.seq2seq import Seq2SeqWeights, fit_tokenizer, generation_settings
+from ...checkpoints.seq2seq import Seq2SeqWeights
 from ...checkpoints.weights import Weights
 from ...tasks.errors import InputError, quote_all
 from ...tasks.settings import GenerationSettings, SpecialTokens
 from ...tasks.tokens import TextEncoder
-from ..pretrained import Base, save_model, silence_transformers
+from ..pretrained import Base, load_weights, save_model, silence_transformers, transformers_config
 from .model import Seq2Seq
 
 _MOST_LAYERS = 6  # of each stack that starts anew, as in all of the paper's models
@@ -51,16 +52,18 @@ def as_seq2seq(
     dropout: float | None = None,
 ) -> Seq2SeqBase:
     """`languages` get embeddings, unless the checkpoint has some: then they must be among those."""
-    tokenizer = base.tokenizer
     if isinstance(base.config, Seq2SeqConfig):
         saved = base.source.read_json("config.json")
         keys = {name: saved[name] for name in _KEPT_KEYS if name in saved}
-        tokenizer = fit_tokenizer(tokenizer, base.config)
-        special = generation_settings(base.source, base.config).special
+        special = special_tokens(base.source)
         if known := base.config.generation.languages:
             check_languages(languages, known)
             languages = known
+        elif languages:
+            base.note("The checkpoint has no language embeddings, so they start at random")
     else:
+        if not is_new:
+            base.note("The checkpoint is an encoder, so the decoder's layers start at random")
         keys = _around_encoder(base, decoder_layers, is_new)
         special = SpecialTokens(start=keys["bos_token_id"], end=keys["eos_token_id"])
     if dropout is not None:
@@ -70,7 +73,7 @@ def as_seq2seq(
     assert isinstance(config, Seq2SeqConfig)
     special = special.model_copy(update={"forced_last": None})
     return Seq2SeqBase(
-        base.source, config, tokenizer, None, None if is_new else base, keys, special
+        base.source, config, base.tokenizer, None, None if is_new else base, keys, special
     )
 
 
@@ -83,7 +86,7 @@ def check_languages(wanted: Sequence[str], known: Sequence[str]) -> None:
 
 def _around_encoder(base: Base, decoder_layers: int, is_new: bool) -> dict[str, Any]:
     encoder = base.config
-    theirs = transformers.AutoConfig.from_pretrained(base.source.folder)
+    theirs = transformers_config(base.source)
     start, end = TextEncoder(base.tokenizer).single.fill([]).ids.tolist()
     keys = {its: getattr(encoder, ours) for ours, its in SEQ2SEQ.config_names.items()}
     layers = min(encoder.num_hidden_layers, _MOST_LAYERS)
@@ -111,15 +114,13 @@ def load_seq2seq(base: Seq2SeqBase) -> Seq2Seq:
     config.forced_eos_token_id = None  # generation_config.json alone says how to decode
     pretrained: Any
     saved_languages = None
-    if origin and isinstance(origin.config, Seq2SeqConfig):
-        saved_languages = Seq2SeqWeights(origin.source, origin.config).languages()
-        pretrained = transformers.BartForConditionalGeneration.from_pretrained(
-            origin.source.folder, config=config, dtype=torch.float32, use_safetensors=True
-        )
+    if origin and isinstance(origin.weights, Seq2SeqWeights):
+        saved_languages = origin.weights.languages()
+        pretrained = load_weights(transformers.BartForConditionalGeneration, config, origin)
     else:
         pretrained = transformers.BartForConditionalGeneration(config)
-        if origin:
-            _copy_encoder(Weights(origin.source, origin.config), pretrained.model)
+        if origin and origin.weights:
+            _copy_encoder(origin.weights, pretrained.model)
     if languages:
         table = torch.randn(len(languages), base.config.hidden_size) * pretrained.config.init_std
         table = table if saved_languages is None else torch.tensor(saved_languages)

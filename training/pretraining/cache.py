@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from ..flushing import move_flushed
+
 _LAYOUT_VERSION = 1  # raising it makes every entry be built again
 
 
@@ -24,7 +26,7 @@ def cached(root: Path, kind: str, inputs: Any, build: Callable[[Path], None]) ->
     draft = Path(tempfile.mkdtemp(dir=root, prefix=f".{kind}-draft-"))
     try:
         build(draft)
-        draft.rename(folder)
+        move_flushed(draft, folder)
     except OSError:
         if not folder.is_dir():  # or else another run has just built the same entry
             raise

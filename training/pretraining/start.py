@@ -1,7 +1,6 @@
 """What pretraining starts from: a checkpoint, or a new tokenizer and a config with no weights."""
 
 import json
-import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,7 +16,7 @@ from ...checkpoints.families import FAMILIES
 from ...checkpoints.source import Source, find_source
 from ...checkpoints.tokenizer import load_tokenizer
 from ...tasks.progress import Progress
-from ..pretrained import TOKENIZER_OPTIONS, Base, check_is_encoder, load_pretrained, save_model
+from ..pretrained import Base, check_is_encoder, copy_tokenizer_options, load_pretrained, save_model
 from ..step import Objective
 from .cache import cached
 from .corpus import CorpusText
@@ -48,7 +47,7 @@ def new_base(recipe: PretrainingRecipe, text: CorpusText, cache: Path, progress:
     kind = words.read_json("config.json")["model_type"]
     kind = "bert" if kind == "distilbert" else kind
     family = FAMILIES[kind]
-    tokenizer = load_tokenizer(words, family)
+    tokenizer = load_tokenizer(words, family, progress.note)
     layers, width = SHAPES[recipe.size]
     options: dict[str, Any] = {"max_position_embeddings": recipe.max_length}
     if family.positions_follow_padding:
@@ -71,14 +70,10 @@ def new_base(recipe: PretrainingRecipe, text: CorpusText, cache: Path, progress:
 
     def build(folder: Path) -> None:
         config.save_pretrained(folder)
-        for name in TOKENIZER_OPTIONS:
-            if (words.folder / name).is_file():
-                shutil.copyfile(words.folder / name, folder / name)
+        copy_tokenizer_options(words, folder)
 
     folder = cached(cache, "config", [words.folder, config.to_json_string()], build)
-    source = Source(
-        f"a new {recipe.size} {'mass' if recipe.method == 'mass' else kind}", folder, None
-    )
+    source = Source(f"a new {recipe.size} {'mass' if recipe.method == 'mass' else kind}", folder)
     return Base(source, read_config(source), tokenizer, None)
 
 
@@ -105,7 +100,7 @@ def new_tokenizer(
         (folder / "config.json").write_text(json.dumps({"model_type": kind}), "utf-8")
 
     inputs = [text.stamp, recipe.tokenizer, recipe.vocabulary_size, recipe.lowercase]
-    return Source("the new tokenizer", cached(cache, "tokenizer", inputs, build), None)
+    return Source("the new tokenizer", cached(cache, "tokenizer", inputs, build))
 
 
 def load_model(
@@ -113,24 +108,25 @@ def load_model(
 ) -> PretrainingModel:
     # A BERT keeps its pooler even with no next-sentence loss, as classifiers start from it.
     is_bert = base.config.model_type == "bert"
-    auto: Any = (
-        transformers.AutoModelForPreTraining if is_bert else transformers.AutoModelForMaskedLM
-    )
+    ending = "ForPreTraining" if is_bert else "ForMaskedLM"
     if is_new:
+        auto = getattr(transformers, f"AutoModel{ending}")
         pretrained = auto.from_config(transformers.AutoConfig.from_pretrained(base.source.folder))
     else:
-        pretrained = load_pretrained(base, auto)
+        pretrained = load_pretrained(base, ending)
         if base.config.architectures and not base.config.has_vocabulary_head:
             progress.note("The checkpoint has no masked-LM head, so it gets a new one")
     model = PretrainingModel(pretrained, base.config, recipe)
 
-    if recipe.decoder_layers and (path := base.source.folder / DECODER_FILE).is_file():
+    if recipe.decoder_layers and (path := base.source.find(DECODER_FILE)):
         with safe_open(path, "pt") as saved:
             names = model.decoder.state_dict().keys()
             is_known = (saved.metadata() or {}).get("format_version") == _DECODER_VERSION
             if fits := is_known and names == set(saved.keys()):
                 model.decoder.load_state_dict({name: saved.get_tensor(name) for name in names})
         progress.note(f"The checkpoint's decoder is {'continued' if fits else 'replaced'}")
+    elif recipe.decoder_layers and not is_new:
+        progress.note("The checkpoint has no decoder, so it gets a new one")
     return model
 
 

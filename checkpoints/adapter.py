@@ -1,0 +1,172 @@
+"""A PEFT adapter's folder: which adapters are merged, and the model that one applies to."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+
+from ..tasks.errors import quote, quote_all
+from .config import parse_config, read_config, saved_head
+from .errors import CheckpointError, Note
+from .families import CLASS_PREFIXES
+from .source import Source, find_source
+from .tensors import INDEX_FILE, WEIGHTS_FILE, Stored, full_name, list_tensors
+from .tokenizer import OPTION_FILES, VOCABULARY_FILES
+
+CONFIG_FILE = "adapter_config.json"
+_WEIGHTS_FILE = "adapter_model.safetensors"
+_MERGE_IT = "merge it with PEFT's merge_and_unload, save the result, and use that"
+# These steer training, or say which tensors there are, which the weights themselves show.
+_HARMLESS = {
+    *("r", "rank_pattern", "target_modules", "exclude_modules", "modules_to_save", "bias"),
+    *("layers_to_transform", "layers_pattern", "lora_bias", "lora_dropout", "fan_in_fan_out"),
+    *("inference_mode", "peft_version", "megatron_core", "qalora_group_size", "eva_config"),
+    *("runtime_config", "ensure_weight_tying", "merge_weights"),
+}
+# Other starts, such as PiSSA's, change the base's weights too.
+_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+_CLASS_ENDINGS = {
+    "SEQ_CLS": "ForSequenceClassification",
+    "TOKEN_CLS": "ForTokenClassification",
+    "QUESTION_ANS": "ForQuestionAnswering",
+    "SEQ_2_SEQ_LM": "ForConditionalGeneration",
+    "FEATURE_EXTRACTION": "Model",
+}
+
+
+class AdapterConfig(BaseModel):
+    model_config = ConfigDict(extra="allow", frozen=True, allow_inf_nan=False)
+
+    peft_type: str | None = None
+    task_type: str | None = None
+    auto_mapping: dict[str, str] | None = None
+    base_model_name_or_path: str | None = None
+    revision: str | None = None
+    init_lora_weights: bool | str = True
+    lora_alpha: float = 8
+    alpha_pattern: dict[str, float] | None = None
+    use_rslora: bool = False
+    use_dora: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Adapted(Source):
+    """The adapter's files, with the base's where it has none."""
+
+    base: Source
+    options: AdapterConfig
+    tensors: dict[str, Stored]  # by their names in the model
+    config_changes: dict[str, Any] = field(default_factory=dict)
+
+    def find(self, file_name: str) -> Path | None:
+        own = super().find
+        if file_name in (*VOCABULARY_FILES, *OPTION_FILES) and any(map(own, VOCABULARY_FILES)):
+            return own(file_name)  # two tokenizers' files do not mix
+        return own(file_name) or self.base.find(file_name)
+
+    def read_json(self, file_name: str) -> dict[str, Any]:
+        content = super().read_json(file_name)
+        return content | self.config_changes if file_name == "config.json" else content
+
+
+def with_adapter(source: Source, note: Note) -> Source:
+    """`source` itself, unless it holds an adapter."""
+    if not source.find(CONFIG_FILE):
+        return source
+    options = source.read_as(AdapterConfig, CONFIG_FILE, {})
+    _check_options(source, options)
+    if not source.find(_WEIGHTS_FILE):
+        raise CheckpointError(
+            f"{source.name} has no {_WEIGHTS_FILE}, and pickled weights are never read; load the "
+            "adapter with PEFT, and save it again"
+        )
+    listed = list_tensors(source, _WEIGHTS_FILE)
+    tensors = {name.removeprefix("base_model.model."): each for name, each in listed.items()}
+    is_alone = not (source.find(WEIGHTS_FILE) or source.find(INDEX_FILE))
+    base = _find_base(source, options) if is_alone else source
+    note(f"Merging the LoRA adapter into {base.name if is_alone else 'the weights beside it'}")
+    if base.find("modules.json") and is_alone:
+        note("The base's sentence-transformers modules are not the adapter's, and are left out")
+    described = source if source.find("config.json") else base
+    return Adapted(
+        source.name,
+        source.folder,
+        source.snapshot,
+        base=base,
+        options=options,
+        tensors=tensors,
+        config_changes=_config_changes(described, options, tensors, note),
+    )
+
+
+def _check_options(source: Source, options: AdapterConfig) -> None:
+    if not options.peft_type:
+        raise CheckpointError(
+            f"{source.name} holds an adapter that PEFT did not write, such as AdapterHub's, and "
+            "only PEFT's LoRA is merged; fine-tune its base model with maskwell finetune"
+        )
+    if options.peft_type != "LORA":
+        raise CheckpointError(
+            f"{source.name} holds a {quote(options.peft_type)} adapter, and only LoRA is merged; "
+            f"if its kind allows that, {_MERGE_IT}"
+        )
+    unknown = [k for k, v in (options.model_extra or {}).items() if v and k not in _HARMLESS]
+    if options.init_lora_weights not in _PLAIN_STARTS:
+        unknown.insert(0, f"init_lora_weights={options.init_lora_weights}")
+    if options.task_type and options.task_type not in _CLASS_ENDINGS:
+        unknown.insert(0, f"task_type={options.task_type}")
+    if unknown:
+        raise CheckpointError(
+            f"the adapter of {source.name} uses {quote_all(unknown)}, which is not implemented; "
+            f"{_MERGE_IT}"
+        )
+
+
+def _find_base(source: Source, options: AdapterConfig) -> Source:
+    remedy = f"correct base_model_name_or_path in its {CONFIG_FILE}, or put the base beside it"
+    if not (name := options.base_model_name_or_path):
+        raise CheckpointError(f"{source.name} is an adapter that names no base model; {remedy}")
+    if options.revision and not Path(name).is_dir():
+        name = f"{name}@{options.revision}"
+    try:
+        base = find_source(name)
+    except CheckpointError as error:
+        raise CheckpointError(
+            f"{source.name} is an adapter whose base was not found ({error}); {remedy}"
+        ) from None
+    if base.find(CONFIG_FILE):
+        raise CheckpointError(f"the base of {source.name} holds an adapter too; {_MERGE_IT}")
+    return base
+
+
+def _config_changes(
+    described: Source, options: AdapterConfig, tensors: dict[str, Stored], note: Note
+) -> dict[str, Any]:
+    """PEFT saves no config.json, so the one at hand may be of the model before it got its head."""
+    config, changes = read_config(described), dict[str, Any]()
+    if options.task_type:
+        prefix = CLASS_PREFIXES[config.model_type]
+        changes["architectures"] = [prefix + _CLASS_ENDINGS[options.task_type]]
+    elif saved_class := (options.auto_mapping or {}).get("base_model_class"):
+        changes["architectures"] = [saved_class]
+    rows = {
+        full_name(name.replace(".base_layer.", "."), config.family): each.shape[0]
+        for name, each in tensors.items()
+        if each.shape
+    }
+    if words := rows.get(config.family.words):
+        changes["vocab_size"] = words
+
+    head = saved_head(parse_config(described.read_json("config.json") | changes, ""))
+    count = head in ("text", "token") and rows.get(f"{config.family.classifier_of(head)}.weight")
+    if count and (count != len(config.id2label) or saved_head(config) not in (None, head)):
+        labels = {index: f"LABEL_{index}" for index in range(count)}
+        changes |= {"id2label": labels, "label2id": None, "problem_type": None}
+        note(
+            "The adapter does not name its labels, so they are numbered; to name them, call "
+            "model.config.save_pretrained on its folder"
+        )
+    elif count and described.find(CONFIG_FILE) is None:
+        note(f"The adapter does not name its labels, so they are those of {described.name}")
+    return changes

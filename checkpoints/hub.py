@@ -1,0 +1,97 @@
+"""A model's files on the Hub, fetched by name as transformers does: a mirror may list none."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import huggingface_hub as hub
+from huggingface_hub import errors
+
+from ..tasks.errors import quote
+from .errors import CheckpointError
+
+# Every checkpoint has one of these.
+_FIRST_FILES = ("config.json", "adapter_config.json", "modules.json")
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """One commit, so that a push during the download cannot mix two models' files."""
+
+    repo_id: str
+    folder: Path  # in the cache, named after the commit
+    is_online: bool
+    _absent: set[Path] = field(default_factory=set, compare=False)
+
+    def fetch(self, path: Path) -> None:
+        """Afterwards `path` exists if the model has that file. A failure is not an absence."""
+        if not self.is_online or path in self._absent or path.is_file():
+            return
+        try:
+            name = path.relative_to(self.folder).as_posix()
+            hub.hf_hub_download(self.repo_id, name, revision=self.folder.name)
+        except Exception as error:  # the Hub's errors and its HTTP library's share no base class
+            if not _is_absence(error):
+                raise _refusal(self.repo_id, error) from None
+            self._absent.add(path)
+
+
+def open_snapshot(name: str) -> Snapshot:
+    """`name` is a Hub id, with `@` and a branch, tag or commit if it is not the main branch."""
+    repo_id, _, revision = name.partition("@")
+    try:
+        return Snapshot(repo_id, _download_first(repo_id, revision or None), is_online=True)
+    except errors.HFValidationError:
+        raise CheckpointError(
+            f"{quote(name)} is neither a folder nor a Hub id; check the path"
+        ) from None
+    except Exception as error:
+        for file in _FIRST_FILES:
+            cached = hub.try_to_load_from_cache(repo_id, file, revision=revision or None)
+            if isinstance(cached, str):
+                return Snapshot(repo_id, Path(cached).parent, is_online=False)
+        raise _refusal(name, error) from None
+
+
+def _download_first(repo_id: str, revision: str | None) -> Path:
+    """A download falls back on the cache and does not say so, hence the question before it."""
+    for file in _FIRST_FILES:
+        try:
+            hub.get_hf_file_metadata(hub.hf_hub_url(repo_id, file, revision=revision))
+        except errors.HfHubHTTPError as error:
+            if not _is_absence(error):
+                raise
+        else:
+            return Path(hub.hf_hub_download(repo_id, file, revision=revision)).parent
+    raise FileNotFoundError("the Hub has no config.json for it")
+
+
+def _root(error: BaseException) -> BaseException:
+    is_wrapper = isinstance(error, errors.LocalEntryNotFoundError)
+    return (error.__cause__ or error) if is_wrapper else error
+
+
+def _is_absence(error: BaseException) -> bool:
+    """The Hub says which part of an address is unknown. A mirror may give a bare 404."""
+    error = _root(error)
+    return (
+        isinstance(error, errors.HfHubHTTPError)
+        and error.response.status_code == 404
+        and not isinstance(error, errors.RepositoryNotFoundError | errors.RevisionNotFoundError)
+    )
+
+
+def _refusal(name: str, error: BaseException) -> CheckpointError:
+    error = _root(error)
+    cause = str(error).strip().partition("\n")[0]
+    remedy = "check the name and the network, and set HF_TOKEN for a private model"
+    if isinstance(error, errors.GatedRepoError):
+        cause = "it is gated"
+        remedy = "accept its terms on its page there, and set HF_TOKEN to a token of that account"
+    elif isinstance(error, errors.RevisionNotFoundError):
+        cause, remedy = "it has no such revision", "after the @, give a branch, a tag or a commit"
+    elif isinstance(error, errors.RepositoryNotFoundError):
+        cause = "there is no such model, or it is private"
+    return CheckpointError(
+        f"{quote(name)} is not a folder and could not be downloaded from the Hub ({cause}); "
+        f"{remedy}"
+    )

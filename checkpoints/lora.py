@@ -1,0 +1,107 @@
+"""Merging a LoRA adapter into its base's tensors, each when it is read."""
+
+import re
+from collections import defaultdict
+from functools import partial
+
+import numpy as np
+
+from ..tasks.errors import quote
+from ..tasks.tokens import Floats
+from .adapter import CONFIG_FILE, Adapted
+from .config import ModelConfig, Seq2SeqConfig
+from .errors import CheckpointError
+from .tensors import Stored, Tensors, full_name
+
+_FACTORS = ({"A.weight", "B.weight"}, {"embedding_A", "embedding_B"})
+_MAGNITUDE, _BIAS = "magnitude_vector", "B.bias"
+_TIED_IN_BART = ("shared.weight", "embed_tokens.weight", "lm_head.weight")
+
+
+def merge_adapter(base: Tensors, adapter: Adapted, config: ModelConfig) -> Tensors:
+    whole: dict[str, Stored] = {}  # modules_to_save, trained biases, and resized embeddings
+    modules: dict[str, dict[str, Stored]] = defaultdict(dict)
+    for name, stored in adapter.tensors.items():
+        module, is_lora, part = name.partition(".lora_")
+        if is_lora:
+            modules[module][part] = stored
+        elif ".original_module." not in name:  # the untrained twin of a module to save
+            plain = re.sub(r"\.(base_layer|modules_to_save(\.default)?)\.", ".", name)
+            whole[full_name(plain, config.family)] = stored
+    if not modules:
+        raise adapter.damaged("the adapter", "it holds no LoRA weights")
+
+    merged = Tensors(adapter, base.stored | whole)
+    for module, parts in modules.items():
+        weight, bias = (full_name(f"{module}.{leaf}", config.family) for leaf in ("weight", "bias"))
+        if weight not in merged and ".pooler." in weight:
+            continue  # a head that reads it finds it missing
+        _check_fit(adapter, module, parts, merged.stored.get(weight))
+        own, scale = Tensors(adapter, parts), _scale(adapter, module, parts)
+        merged.changes[weight] = partial(_merged_weight, own, scale)
+        if _BIAS in own:
+            merged.changes[bias] = partial(np.add, scale * own.read(_BIAS, None))
+    _check_untied(adapter, config, changed=set(merged.changes), replaced=set(whole))
+    return merged
+
+
+def _factors(parts: dict[str, Stored]) -> list[str]:
+    """The names of A, [rank, inputs], and of B, [outputs, rank]."""
+    return sorted(set(parts) - {_MAGNITUDE, _BIAS})
+
+
+def _check_fit(
+    adapter: Adapted, module: str, parts: dict[str, Stored], weight: Stored | None
+) -> None:
+    names = _factors(parts)
+    if set(names) not in _FACTORS or adapter.options.use_dora != (_MAGNITUDE in parts):
+        raise adapter.damaged("the adapter", f"{quote(module)} has the parts {sorted(parts)}")
+    first, second = (parts[name].shape for name in names)
+    shape = (*second[:1], *first[1:])
+    shape = shape[::-1] if "embedding_A" in parts else shape
+    if not weight or weight.shape != shape or first[:1] != second[1:]:
+        raise CheckpointError(
+            f"the adapter of {adapter.name} changes {quote(module)}, and {adapter.base.name} has "
+            f"no such weight of the shape {shape}; give it the base that it was trained on"
+        )
+
+
+def _scale(adapter: Adapted, module: str, parts: dict[str, Stored]) -> np.float32:
+    options, rank = adapter.options, parts[_factors(parts)[0]].shape[0]
+    try:
+        own = (
+            alpha
+            for pattern, alpha in (options.alpha_pattern or {}).items()
+            if re.fullmatch(rf"(.*\.)?({pattern})", module)
+        )
+        alpha = next(own, options.lora_alpha)
+    except re.error as error:
+        raise adapter.damaged(CONFIG_FILE, f"alpha_pattern: {error}") from None
+    return np.float32(alpha / (rank**0.5 if options.use_rslora else rank))
+
+
+def _merged_weight(own: Tensors, scale: np.float32, weight: Floats) -> Floats:
+    is_table = "embedding_A" in own  # a table is [inputs, outputs], and a layer the reverse
+    first, second = (own.read(name, None, None) for name in _factors(own.stored))
+    rows: Floats = (weight.T if is_table else weight) + scale * (second @ first)
+    if _MAGNITUDE in own:  # DoRA trains each output's length apart from its direction
+        rows *= (own.read(_MAGNITUDE, len(rows)) / np.linalg.norm(rows, axis=1))[:, None]
+    return np.ascontiguousarray(rows.T) if is_table else rows
+
+
+def _check_untied(
+    adapter: Adapted, config: ModelConfig, *, changed: set[str], replaced: set[str]
+) -> None:
+    """An adapter changes one use of a tied matrix, and a merge would change them all."""
+    tied = []
+    if isinstance(config, Seq2SeqConfig):
+        tied = [name for name in changed | replaced if name.endswith(_TIED_IN_BART)]
+    elif config.has_vocabulary_head:
+        words, projection = config.family.words, config.family.vocabulary_head.projection
+        if f"{projection}.weight" not in replaced:
+            tied = [name for name in changed | replaced if name in (words, f"{projection}.weight")]
+    if tied:
+        raise CheckpointError(
+            f"the adapter of {adapter.name} changes {min(tied)}, which is tied to other weights; "
+            "merge it with PEFT's merge_and_unload, save the result, and use that"
+        )

@@ -1,0 +1,52 @@
+"""The parts of a checkpoint that export and training both start from."""
+
+from dataclasses import dataclass
+
+from tokenizers import Tokenizer
+
+from .adapter import Adapted, with_adapter
+from .config import ModelConfig, Seq2SeqConfig, read_config
+from .errors import Note
+from .leftovers import note_other_files
+from .lora import merge_adapter
+from .sentence import Modules, read_modules
+from .seq2seq import Seq2SeqWeights
+from .source import Source, find_source
+from .tensors import open_tensors
+from .tokenizer import fit_tokenizer, load_tokenizer
+from .weights import Weights
+
+
+@dataclass(frozen=True)
+class Parts:
+    """All but the weights, so that an unusable model is refused before the long download."""
+
+    root: Source
+    source: Source  # of the encoder, which may have a folder of its own, or an adapter
+    modules: Modules | None
+    config: ModelConfig
+    tokenizer: Tokenizer
+
+    def load_weights(self, note: Note) -> tuple[Weights, Tokenizer]:
+        """The weights, with the encoder's checked, and the tokenizer that fits them."""
+        source, config = self.source, self.config
+        tensors = open_tensors(source, config.family)
+        if isinstance(source, Adapted):
+            tensors = merge_adapter(tensors, source, config)
+        weights = (Seq2SeqWeights if isinstance(config, Seq2SeqConfig) else Weights)(
+            tensors, config
+        )
+        rows = len(weights.embeddings().words)
+        weights.check_layers()
+        note_other_files(self.root, note)
+        return weights, fit_tokenizer(source, self.tokenizer, rows, note)
+
+
+def open_parts(name: str, note: Note) -> Parts:
+    root = find_source(name)
+    if root.snapshot and not root.snapshot.is_online:
+        note(f"The Hub was not reached, so only the files of {name} in the cache are read")
+    modules, encoder = read_modules(root)
+    source = with_adapter(encoder, note)
+    config = read_config(source)
+    return Parts(root, source, modules, config, load_tokenizer(source, config.family, note))

@@ -1,0 +1,212 @@
+"""What a sentence-transformers folder adds to its encoder: a length, prompts, pooling, layers."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
+
+from ..tasks.errors import explain, quote, quote_all
+from ..tasks.settings import DenseLayer, FeatureSettings, packed
+from .errors import CheckpointError, Note
+from .source import Source
+from .tensors import WEIGHTS_FILE, Tensors, list_tensors
+
+_ENCODER_FILES = [
+    f"sentence_{family}_config.json"
+    for family in ("bert", "roberta", "distilbert", "camembert", "xlm-roberta")
+]
+_MODEL_FILE = "config_sentence_transformers.json"
+# The older layout has a flag for each mode, and joins their vectors in this order.
+_POOLING_FLAGS = {
+    "cls_token": "cls",
+    "max_tokens": "max",
+    "mean_tokens": "mean",
+    "mean_sqrt_len_tokens": "mean_sqrt_len_tokens",
+    "weightedmean_tokens": "weightedmean",
+    "lasttoken": "lasttoken",
+}
+_TEXT_VECTOR = "sentence_embedding"
+_OR_FEATURES = "use --features last for the encoder's own vectors"
+
+
+class _Module(BaseModel):
+    type: str
+    path: str = ""
+
+    @property
+    def kind(self) -> str:
+        """Any other package's class keeps its whole name, as its code is not ours to guess."""
+        is_own = self.type.startswith("sentence_transformers.")
+        return self.type.rpartition(".")[2] if is_own else self.type
+
+
+class _Encoder(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    max_seq_length: PositiveInt | None = None
+    do_lower_case: bool = False
+    transformer_task: str = "feature-extraction"
+    modality_config: Any = None
+    module_output_name: Any = None
+    unpad_inputs: Any = None
+
+
+class _Model(BaseModel):
+    model_type: str = "SentenceTransformer"
+    prompts: dict[str, str | None] = {}
+    default_prompt_name: str | None = None
+    truncate_dim: PositiveInt | None = None
+
+
+class _Step(BaseModel):
+    """Of a Dense or a Normalize."""
+
+    module_input_name: str = _TEXT_VECTOR
+    module_output_name: str | None = None
+    activation_function: str = "torch.nn.Tanh"
+    bias: bool = True
+    use_residual: bool = False
+
+
+@dataclass(frozen=True)
+class Modules:
+    """The steps that modules.json lists."""
+
+    source: Source
+    listed: list[_Module]
+    options: _Encoder
+    model: _Model
+
+    @property
+    def kinds(self) -> list[str]:
+        return [each.kind for each in self.listed]
+
+    @property
+    def is_cross_encoder(self) -> bool:
+        """One that is an ordinary classifier."""
+        is_classifier = self.options.transformer_task == "sequence-classification"
+        return is_classifier and self.kinds == ["Transformer"]
+
+    def max_length(self, encoder: Source, most: int, note: Note) -> int:
+        """The newer layout keeps it with the tokenizer, where a huge number means no limit."""
+        if unread := [name for name, value in (self.options.model_extra or {}).items() if value]:
+            note(f"The sentence-transformers options {quote_all(unread)} are not applied")
+        saved = self.options.max_seq_length
+        saved = saved or encoder.read_json("tokenizer_config.json").get("model_max_length")
+        return int(min(saved, most)) if isinstance(saved, int | float) and saved > 2 else most
+
+    def check_has_no_prompt(self) -> None:
+        if any(self.model.prompts.values()):
+            raise CheckpointError(
+                f"{self.source.name} is a cross-encoder with prompts, which are not served; remove "
+                f"them from a copy's {_MODEL_FILE}, and begin each text with the one you need"
+            )
+
+    def feature_settings(self, max_length: int, width: int) -> FeatureSettings:
+        self._check_is_served()
+        pooling = self.source.within(self.listed[1].path).read_json("config.json")
+        if not pooling:
+            raise self.source.damaged(f"{self.listed[1].path}/config.json", "it is missing")
+        flagged = [
+            mode for key, mode in _POOLING_FLAGS.items() if pooling.get(f"pooling_mode_{key}")
+        ]
+        modes = pooling.get("pooling_mode") or flagged or "mean"
+        modes = modes if isinstance(modes, list) else [modes]
+        if unknown := [mode for mode in modes if mode not in _POOLING_FLAGS.values()]:
+            raise CheckpointError(
+                f"{self.source.name} pools by {quote_all(unknown)}, which is not served; "
+                f"{_OR_FEATURES}"
+            )
+
+        dense, text_width = [], width * len(modes)
+        for module in self.listed[2:]:
+            step = self._step(module)
+            if module.kind == "Dense":
+                dense.append(self._dense(module, step, text_width))
+                text_width = dense[-1].outputs
+        try:
+            return FeatureSettings(
+                max_length=max_length,
+                width=width,
+                pooling=modes[0] if len(modes) == 1 else tuple(modes),
+                normalize="Normalize" in self.kinds,
+                dense=tuple(dense),
+                text_width=min(text_width, self.model.truncate_dim or text_width),
+                prompts={name: text or "" for name, text in self.model.prompts.items()},
+                default_prompt=self.model.default_prompt_name,
+                pools_prompt=pooling.get("include_prompt", True),
+            )
+        except ValidationError as error:
+            raise CheckpointError(
+                f"{self.source.name} makes its vectors in a way that is not served "
+                f"({explain(error)}); {_OR_FEATURES}"
+            ) from None
+
+    def _check_is_served(self) -> None:
+        kinds = [kind for kind in self.kinds[2:] if kind != "Dropout"]
+        kinds = kinds[:-1] if kinds[-1:] == ["Normalize"] else kinds
+        is_plain = self.kinds[:2] == ["Transformer", "Pooling"] and set(kinds) <= {"Dense"}
+        if not is_plain or self.model.model_type != "SentenceTransformer":
+            raise CheckpointError(
+                f"{self.source.name} is a {quote(self.model.model_type)} of the modules "
+                f"{quote_all(self.kinds)}, and only a SentenceTransformer of Transformer, Pooling, "
+                f"any Dense and a last Normalize is served; {_OR_FEATURES}"
+            )
+
+    def _step(self, module: _Module) -> _Step:
+        step = _Step()
+        if module.path:  # a Normalize may have no folder, and the config.json here is not its own
+            step = self.source.read_as(_Step, f"{module.path}/config.json", {})
+        if {step.module_input_name, step.module_output_name or _TEXT_VECTOR} != {_TEXT_VECTOR}:
+            raise CheckpointError(
+                f"{quote(module.path)} of {self.source.name} does not work on the text's vector, "
+                f"which is not served; {_OR_FEATURES}"
+            )
+        return step
+
+    def _dense(self, module: _Module, step: _Step, inputs: int) -> DenseLayer:
+        file = f"{module.path}/{WEIGHTS_FILE}"
+        if not (self.source.find(file) and self.source.find(f"{module.path}/config.json")):
+            raise CheckpointError(
+                f"{self.source.name} lacks {quote(file)} or its config.json, and pickled weights "
+                "are never read; load it with sentence-transformers, and save it again"
+            )
+        tensors = Tensors(self.source, list_tensors(self.source, file))
+        weight = tensors.read("linear.weight", None, inputs)
+        outputs, residual = len(weight), None
+        bias = tensors.read("linear.bias", outputs) if step.bias else np.zeros(outputs, np.float32)
+        if step.use_residual and inputs != outputs:
+            residual = packed(tensors.read("residual.weight", outputs, inputs))
+        package, _, activation = step.activation_function.rpartition(".")
+        try:
+            return DenseLayer(
+                inputs=inputs,
+                outputs=outputs,
+                weight=packed(weight),
+                bias=packed(bias),
+                activation=activation if package.startswith("torch.") else "",
+                has_residual=step.use_residual,
+                residual_weight=residual,
+            )
+        except ValidationError as error:
+            raise CheckpointError(
+                f"{quote(module.path)} of {self.source.name} uses "
+                f"{quote(step.activation_function)} ({explain(error)}); {_OR_FEATURES}"
+            ) from None
+
+
+def read_modules(source: Source) -> tuple[Modules | None, Source]:
+    """Its modules, if it has any, and the part of it that holds the encoder."""
+    listed = source.read_as(list[_Module], "modules.json", [])
+    if not listed:
+        return None, source
+    encoder = source.within(listed[0].path)
+    if listed[0].kind in ("Router", "Asym", "StaticEmbedding", "WordEmbeddings"):
+        raise CheckpointError(
+            f"{source.name} begins with a {listed[0].kind} module, and only a single Transformer "
+            "is served; if it has an encoder in a folder of its own, give that folder"
+        )
+    file = next(filter(encoder.find, _ENCODER_FILES), _ENCODER_FILES[0])
+    options, model = encoder.read_as(_Encoder, file, {}), source.read_as(_Model, _MODEL_FILE, {})
+    return Modules(source, listed, options, model), encoder

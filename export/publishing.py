@@ -21,18 +21,19 @@ _SCRATCH_PREFIX = ".maskwell-export-"
 def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
     """A folder that is removed afterwards or, if the process is killed, by the next export."""
     parent = parent or Path(tempfile.gettempdir())
-    for leftover in parent.glob(f"{_SCRATCH_PREFIX}*"):
-        # A live export holds its folder's lock, and takes it before it makes the inner folder.
-        with suppress(OSError), locked(leftover, wait=False):
-            if any(leftover.iterdir()):
-                shutil.rmtree(leftover)
+    # A live export holds its folder's lock, and takes it before it makes the inner folder.
+    for work in list(parent.glob(f"{_SCRATCH_PREFIX}*/work")):
+        with suppress(OSError):
+            with locked(work.parent, wait=False):
+                shutil.rmtree(work)
+            shutil.rmtree(work.parent)  # NFS cannot remove a folder while its lock file is open
     folder = Path(tempfile.mkdtemp(prefix=_SCRATCH_PREFIX, dir=parent))
-    with locked(folder):
-        try:
+    try:
+        with locked(folder):
             (folder / "work").mkdir()
             yield folder / "work"
-        finally:
-            shutil.rmtree(folder, ignore_errors=True)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def check_destination(repository: Repository, name: str) -> None:

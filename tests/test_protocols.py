@@ -155,7 +155,7 @@ def test_health_reflection_and_the_list_of_models(server, every_task):
             assert reflected.FindFileContainingSymbol(name).service[0].name == name.split(".")[-1]
         assert SERVICE.full_name in reflected.get_services()
     names = [each.name for each in call_grpc(server[1], "ListModels").models]
-    assert names == sorted(path.name for path in every_task.iterdir())
+    assert names == sorted(path.name for path in every_task.glob("*/"))
 
 
 def test_the_compiled_proto_is_current_and_has_every_parameter(tmp_path, every_task):

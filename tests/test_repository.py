@@ -37,7 +37,7 @@ def test_each_export_is_the_next_version_and_the_highest_is_loaded(checkpoints, 
     export(checkpoints / "qa", root, "ner", precision="fp32")
     with load("ner", root) as latest, load("ner", root, version=1) as first:
         assert (latest.version, latest.task, first.task) == (2, "qa", "ner")
-    assert [path.name for path in root.iterdir()] == ["ner"]
+    assert [path.name for path in root.glob("*/")] == ["ner"]
     with pytest.raises(UnknownModelError, match=r"choose from \[1, 2\]"):
         load("ner", root, version=3)
     with pytest.raises(UnknownModelError, match="which holds ner"):
@@ -63,6 +63,7 @@ def test_a_killed_export_changes_nothing_and_is_swept_up(checkpoints, root, tmp_
     options = {"env": {**os.environ, "TMPDIR": str(tmp_path / "temp")}}
     arguments = ["export", checkpoints / "qa", "--name", name, "--repository", root]
     arguments += ["--precision", "fp32"]
+    (root / ".lock").touch()
     before = snapshot(root)
 
     def killed_at(function):

@@ -1,5 +1,6 @@
 """Starting BentoML for `maskwell serve`, and saying when it is ready or why it is not."""
 
+import errno
 import ipaddress
 import json
 import os
@@ -17,12 +18,14 @@ from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 from typing import Any
 
+from ..service.lifeline import LIFELINE_VARIABLE, lifeline
 from ..service.settings import STARTUP_ERROR_VARIABLE, ServerSettings
 from ..tasks.errors import InputError, MaskwellError, quote
 from .console import ConsoleProgress, say
 
 _SERVICE = "maskwell.service.app:Maskwell"
 _POLL_INTERVAL_S = 0.1
+_PORT_WAIT_S = 3
 _EXAMPLES = {
     "qa": {"question": "Where does the Nile end?", "context": "The Nile ends in Egypt."},
     "multiple-choice": {"context": "She fills the kettle.", "choices": ["It boils.", "It barks."]},
@@ -37,13 +40,25 @@ def check_address(host: str, port: int, option: str = "--port") -> str:
     try:
         # IPv4 first, which is what people mean by localhost.
         family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
-        socket.create_server((str(address[0]), port), family=family).close()
+        _wait_for_port(str(address[0]), port, family)
     except (OSError, UnicodeError) as error:
         raise InputError(
             f"cannot listen on port {port} of {quote(host)} ({error}); "
             f"choose another {option} or --host"
         ) from None
     return str(address[0])
+
+
+def _wait_for_port(host: str, port: int, family: socket.AddressFamily) -> None:
+    """The children of a server that has just been killed take a moment to let go of it."""
+    deadline = time.monotonic() + _PORT_WAIT_S
+    while True:
+        try:
+            return socket.create_server((host, port), family=family).close()
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE or time.monotonic() > deadline:
+                raise
+        time.sleep(_POLL_INTERVAL_S)
 
 
 def run_child(arguments: Sequence[str]) -> int:
@@ -90,18 +105,24 @@ def run_server(settings: ServerSettings) -> int:
 def _child(
     arguments: Sequence[str], environment: Mapping[str, str]
 ) -> Iterator["subprocess.Popen[bytes]"]:
-    """A Python process that is asked to stop, and waited for, when we stop."""
-    # -P: a folder in the working directory must not stand in for a package.
-    process = subprocess.Popen(
-        [sys.executable, "-P", *arguments], env={**os.environ, **environment}
-    )
-    stop = signal.signal(signal.SIGTERM, lambda *_: process.terminate())
-    try:
-        yield process
-    finally:
-        process.terminate()
-        process.wait()
-        signal.signal(signal.SIGTERM, stop)
+    """A Python process that is asked to stop, and waited for, when we stop.
+
+    If we are killed, it learns so from its lifeline.
+    """
+    with lifeline() as descriptor:
+        # -P: a folder in the working directory must not stand in for a package.
+        process = subprocess.Popen(
+            [sys.executable, "-P", *arguments],
+            env={**os.environ, **environment, LIFELINE_VARIABLE: str(descriptor)},
+            pass_fds=[descriptor],
+        )
+        stop = signal.signal(signal.SIGTERM, lambda *_: process.terminate())
+        try:
+            yield process
+        finally:
+            process.terminate()
+            process.wait()
+            signal.signal(signal.SIGTERM, stop)
 
 
 def _exit_status(process: "subprocess.Popen[bytes]") -> int:

@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from ..service.lifeline import end_with_parent
 from ..tasks.errors import MaskwellError
 from .console import ConsoleProgress, say
 from .evaluate import evaluate
@@ -48,6 +49,7 @@ def main() -> None:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     limit_spinning()
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that we clean up
+    end_with_parent()  # the export that `serve` starts
     if isinstance(sys.stdout, io.TextIOWrapper):  # a path or a label may not fit an ASCII locale
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

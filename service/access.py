@@ -2,6 +2,7 @@
 
 import hashlib
 import hmac
+import re
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
@@ -11,11 +12,14 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from .calls import recording
 from .errors import RoutesOffError, UnauthorizedError, error_response
 from .page_routes import page_file
+from .schemas import TYPED_REQUESTS
 
 if TYPE_CHECKING:
     from .handlers import Handlers
 
 _HEALTH_PATHS = ("/livez", "/healthz", "/readyz")
+_PREDICTING_PATHS = ("/models/", *TYPED_REQUESTS)
+_ROLLBACK_PATH = re.compile("/models/[^/]+/rollback")
 
 
 class Keys:
@@ -54,6 +58,13 @@ def _digest(key: str) -> bytes:
     return hashlib.sha256(key.encode(errors="replace")).digest()
 
 
+def _is_prediction(scope: Scope) -> bool:
+    """By prefix, so that no spelling of a path that a route accepts goes uncounted."""
+    if scope["method"] != "POST" or _ROLLBACK_PATH.fullmatch(scope["path"]):
+        return False
+    return bool(scope["path"].startswith(_PREDICTING_PATHS))
+
+
 class Entrance:
     def __init__(self, app: ASGIApp, handlers: Callable[[], "Handlers"]) -> None:
         self._app, self._handlers = app, handlers
@@ -76,9 +87,7 @@ class Entrance:
                 await send(message)
 
             try:
-                await handlers.admit(
-                    headers.get("authorization"), counted=scope["method"] == "POST"
-                )
+                await handlers.admit(headers.get("authorization"), counted=_is_prediction(scope))
             except Exception as error:
                 return await error_response(error)(scope, receive, send_with_id)
             return await self._app(scope, receive, send_with_id)

@@ -1,5 +1,6 @@
 """The BentoML service: `bentoml serve maskwell.service.app:Maskwell`."""
 
+import asyncio
 import os
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from .catalog import Catalog
 from .errors import error_response
 from .grpc_server import GrpcServer
 from .handlers import Handlers
+from .lifeline import end_with_parent
 from .routes import build_routes, reply, reply_with_stream, unless_disconnected
 from .schemas import (
     Answer,
@@ -28,6 +30,7 @@ from .schemas import (
     QaRequest,
 )
 from .settings import STARTUP_ERROR_VARIABLE, ServerSettings
+from .stopping import abandoning_at_sigterm, drain_at_sigterm, release_port_at_stop
 
 # BentoML's timeout cannot be turned off and never cancels its timer, so each request would hold
 # about a kilobyte until the timeout had passed. The handlers have their own deadline.
@@ -43,6 +46,14 @@ _image = (
     .build_include(*_SOURCE)
     .run("uv pip install --constraint src/constraints.txt ./src")
 )
+
+
+class _StoppableHandlers(Handlers):
+    is_stopping = False
+
+    @property
+    def is_ready(self) -> bool:
+        return not self.is_stopping and super().is_ready
 
 
 def _handlers() -> Handlers:
@@ -77,13 +88,22 @@ def _refuse_to_start(problem: str) -> None:
 class Maskwell:
     """Classification, question answering, named entities and generation with BERT-family models."""
 
+    @bentoml.on_deployment
+    @staticmethod
+    def supervise() -> None:
+        """This one runs in BentoML's supervisor, and the rest in each worker."""
+        end_with_parent(passes_it_on=True)
+        release_port_at_stop()
+
     def __init__(self) -> None:
         log_to_stderr()
+        end_with_parent()
         self._grpc: GrpcServer | None = None
+        self._grpc_stopping: asyncio.Task[None] | None = None
         try:
             if STARTUP_ERROR_VARIABLE not in os.environ:  # `maskwell serve` has checked it
                 Repository(_settings.repository).check_exists()
-            self.handlers = Handlers(Catalog(_settings), _settings)
+            self.handlers = _StoppableHandlers(Catalog(_settings), _settings)
         except MaskwellError as error:
             _refuse_to_start(str(error))
             raise
@@ -92,7 +112,7 @@ class Maskwell:
     async def start(self) -> None:
         catalog = self.handlers.catalog
         try:
-            await catalog.start()
+            await abandoning_at_sigterm(catalog.start())
         except OSError as error:
             _refuse_to_start(str(error))
             raise
@@ -101,6 +121,7 @@ class Maskwell:
         if _settings.grpc_port:
             self._grpc = GrpcServer(self.handlers)
             await self._grpc.start(_settings.host, _settings.grpc_port)
+        drain_at_sigterm(_settings.drain_s, self._fail_readiness, self._stop_grpc)
 
     async def __is_ready__(self) -> bool:
         return self.handlers.is_ready
@@ -130,9 +151,17 @@ class Maskwell:
 
     @bentoml.on_shutdown
     async def close(self) -> None:
-        if self._grpc:
-            await self._grpc.stop()
+        self._stop_grpc()
+        if self._grpc_stopping:
+            await self._grpc_stopping
         await self.handlers.close()
+
+    def _fail_readiness(self) -> None:
+        self.handlers.is_stopping = True
+
+    def _stop_grpc(self) -> None:
+        if self._grpc and not self._grpc_stopping:
+            self._grpc_stopping = asyncio.create_task(self._grpc.stop())
 
     async def _answer(
         self, route: str, item: Any, model: str | None, stream: bool = False, **parameters: Any

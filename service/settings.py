@@ -2,12 +2,20 @@
 
 import re
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from ..runtime.repository import DEFAULT_REPOSITORY
 from ..runtime.settings import EnvironmentSettings
+from .redis_url import check_redis_url
 
 # Set by `maskwell serve`: a file in which the worker says why it could not start. Once the server
 # is up, the file's folder is removed.
@@ -26,6 +34,7 @@ class ServerSettings(EnvironmentSettings):
     max_request_inputs: PositiveInt = 2048
     max_request_tokens: PositiveInt = 131_072
     timeout_s: PositiveFloat = 300
+    drain_s: NonNegativeFloat = 1  # after SIGTERM, /readyz fails this long before the ports close
     workers: PositiveInt = 1  # one process can feed every core, and holds each model once
     grpc_port: int | None = Field(default=None, ge=1, le=65535)
     api_key: str | None = Field(default=None, repr=False)  # several, with commas between
@@ -43,6 +52,13 @@ class ServerSettings(EnvironmentSettings):
     max_upload_bytes: PositiveInt = 100 * 1024 * 1024
     max_waiting_jobs: PositiveInt = 16
 
+    @model_validator(mode="before")
+    @classmethod
+    def _ignore_service_links(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """A Kubernetes Service named maskwell sets MASKWELL_PORT=tcp://IP:PORT in every pod."""
+        links = [x for x in ("port", "grpc_port") if str(given.get(x)).startswith("tcp://")]
+        return {name: value for name, value in given.items() if name not in links}
+
     @model_validator(mode="after")
     def _check_together(self) -> Self:
         for name, keys in [("api_key", self.api_keys), ("admin_key", self.admin_keys)]:
@@ -54,8 +70,8 @@ class ServerSettings(EnvironmentSettings):
             raise ValueError(f"fine_tuning needs Redis: {HOW_TO_START_REDIS}")
         if self.fine_tuning and not self.admin_keys:
             raise ValueError("fine_tuning needs --admin-key, as in: $(openssl rand -hex 24)")
-        if self.redis and not self.redis.startswith(("redis://", "rediss://", "unix://")):
-            raise ValueError("redis must be a URL, as in redis://127.0.0.1:6379")
+        if self.redis:
+            check_redis_url(self.redis)
         if self.triton and not re.fullmatch(r"(grpc://)?[^/\s]+:\d+", self.triton):
             raise ValueError("triton must be the HOST:PORT of its gRPC, as in 127.0.0.1:8001")
         if self.rate_limit and not self.redis:

@@ -1,6 +1,7 @@
 """What replicas share through Redis: results, and each key's count of requests.
 
-Redis is never needed for an answer. At its first failure it is bypassed, until a ping succeeds.
+Redis is never needed for an answer. At its first failure it is bypassed, until a write succeeds.
+Meanwhile each worker goes on counting requests by itself.
 """
 
 import asyncio
@@ -19,13 +20,12 @@ from redis.asyncio import Redis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
-from ..tasks.errors import InputError
 from .calls import log
 from .errors import RateLimitError
 from .metrics import REDIS_UP
 
 _TIMEOUT_S = 0.25
-_PING_EVERY_S = 1
+_PROBE_EVERY_S = 1
 _WINDOW_S = 60
 _MOST_RESULT_BYTES = 1 << 16
 
@@ -56,11 +56,9 @@ def storable(results: Mapping[str, Any]) -> dict[str, str]:
 class SharedState:
     def __init__(self, url: str, cache_ttl_s: int, rate_limit: int | None) -> None:
         # One retry, for a pooled connection that a restart of Redis has left dead.
-        try:
-            self._redis = Redis.from_url(url, retry=Retry(NoBackoff(), 1), max_connections=10_000)
-        except ValueError:  # its message can quote the password
-            raise InputError("the Redis URL cannot be read; percent-encode its password") from None
+        self._redis = Redis.from_url(url, retry=Retry(NoBackoff(), 1), max_connections=10_000)
         self._cache_ttl_s, self._rate_limit = cache_ttl_s, rate_limit
+        self._counts: dict[str, tuple[int, int]] = {}  # by client: the window, and its requests
         self._recovery: asyncio.Task[None] | None = None
         self._writes: set[asyncio.Task[Any]] = set()
         self._up = REDIS_UP.labels("shared")
@@ -96,7 +94,10 @@ class SharedState:
         batch.incr(key)
         batch.expire(key, 2 * _WINDOW_S)
         counted = await self._ask(batch.execute)
-        if counted and counted[0] > self._rate_limit:
+        last_window, count = self._counts.get(client, (window, 0))
+        count = counted[0] if counted else 1 + (count if last_window == window else 0)
+        self._counts[client] = window, count
+        if count > self._rate_limit:
             raise RateLimitError(self._rate_limit, _WINDOW_S - elapsed)
 
     async def close(self) -> None:
@@ -120,11 +121,12 @@ class SharedState:
     async def _recover(self, at_once: bool) -> None:
         """A timeout may have been our own event loop's, so it is checked at once."""
         while True:
-            await asyncio.sleep(0 if at_once else _PING_EVERY_S)
+            await asyncio.sleep(0 if at_once else _PROBE_EVERY_S)
             at_once = False
             with suppress(RedisError, OSError):
                 async with asyncio.timeout(_TIMEOUT_S):
-                    await self._redis.ping()
+                    # A Redis that is full or read-only still answers a ping.
+                    await self._redis.set("maskwell:probe:1", "", ex=_WINDOW_S)
                 break
         self._recovery = None
         self._up.set(1)

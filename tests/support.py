@@ -101,14 +101,14 @@ def free_port():
 
 
 @contextmanager
-def serving(*arguments, command=COMMAND, environment=None, cwd=None):
-    port = free_port()
+def serving(*arguments, command=COMMAND, environment=None, cwd=None, port=None):
+    port = port or free_port()
     with tempfile.NamedTemporaryFile() as log:
         process = subprocess.Popen(
             [*command, "serve", "--port", str(port), *map(str, arguments)],
             stdout=log,
             stderr=log,
-            env={**os.environ, **(environment or {})},
+            env={**os.environ, "MASKWELL_DRAIN_S": "0", **(environment or {})},
             cwd=cwd,
         )
         output = Path(log.name).read_text

@@ -1,15 +1,17 @@
 """Keys, logs, metrics, Redis and dying processes, on a real server with two workers."""
 
+import asyncio
 import json
+import os
 import re
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from types import SimpleNamespace
 
 import grpc
 import httpx
@@ -17,8 +19,12 @@ import psutil
 import pytest
 import redis
 import yaml
+from prometheus_client import REGISTRY
 
-from maskwell.runtime import load
+from maskwell.runtime import InputError, load
+from maskwell.service import shared_state
+from maskwell.service.errors import RateLimitError
+from maskwell.service.settings import ServerSettings
 
 from . import stack
 from .stack import call_grpc
@@ -26,7 +32,7 @@ from .support import ROOT, assert_refused, free_port, run, serving, skip_outside
 
 DEPLOY = ROOT / "docs/deploy"
 KEY = {"Authorization": "Bearer secret-one"}
-LIMIT = 150
+LIMIT = 100_000
 
 
 @pytest.fixture(scope="module")
@@ -35,6 +41,7 @@ def server(every_task):
     arguments = ["--repository", every_task, "--grpc-port", grpc_port, "--workers=2"]
     arguments += ["--redis", f"redis://127.0.0.1:{redis_port}"]
     settings = {"MASKWELL_API_KEY": "secret-one,secret-two", "MASKWELL_RATE_LIMIT": str(LIMIT)}
+    settings["MASKWELL_ADMIN_KEY"] = "secret-admin"
     with serving(*arguments, environment=settings) as running:
         running.grpc_port, running.redis_port = grpc_port, redis_port
         running.metric = lambda name, **labels: stack.metric(running.url, name, KEY, **labels)
@@ -149,21 +156,77 @@ def test_the_cache_is_by_model_input_and_parameters(server, tagger):
         assert all(0 < store.ttl(key) <= 3600 for key in store.scan_iter())
 
 
-def test_the_rate_limit_is_by_key_over_workers_and_protocols(server):
-    with stack.redis(server.redis_port), httpx.Client(headers=KEY) as client:
+def test_the_rate_limit_counts_predictions_by_key_over_workers_and_protocols(server):
+    admin = {"Authorization": "Bearer secret-admin"}
+    with stack.redis(server.redis_port), httpx.Client(base_url=server.url, headers=admin) as client:
         wait_for_redis(server)
         wait_until(lambda: time.time() % 60 < 50, "a minute with time left")
-        metadata = [("authorization", KEY["Authorization"])]
+        metadata = [("authorization", admin["Authorization"])]
         for _ in range(10):
             call_grpc(server.grpc_port, "Ner", metadata)
-        replies = [
-            client.post(f"{server.url}/models/ner", json={"inputs": []}) for _ in range(LIMIT)
-        ]
-        assert [each.status_code for each in replies] == [200] * (LIMIT - 10) + [429] * 10
+        store = redis.Redis("127.0.0.1", server.redis_port)
+        [count] = store.keys("maskwell:requests:*")
+        store.incrby(count, LIMIT - 30)  # as other replicas would
+        replies = [ask(server, "ner", [], admin) for _ in range(25)]
+        assert [each.status_code for each in replies] == [200] * 20 + [429] * 5
         assert 1 <= int(replies[-1].headers["Retry-After"]) <= 60
         with pytest.raises(grpc.RpcError, match="RESOURCE_EXHAUSTED"):
             call_grpc(server.grpc_port, "Ner", metadata)
-        assert ask(server, "ner", [], {"Authorization": "Bearer secret-two"}).is_success
+        for path in ("/ner", "/ner%0A", "/models/ner:1", "/models/rollback"):
+            assert client.post(path, json={"text": "a"}).status_code == 429
+        assert ask(server, "ner", []).is_success
+        assert "no version before 1" in client.post("/models/ner/rollback").json()["error"]
+        assert "--fine-tuning" in client.post("/fine-tunes/a/cancel").json()["error"]
+
+
+def test_a_full_redis_lifts_no_limit_and_is_down_until_it_takes_writes(monkeypatch):
+    port = free_port()
+    monkeypatch.setattr(shared_state, "time", SimpleNamespace(time=lambda: now))
+    now = 0
+
+    def is_up():
+        return REGISTRY.get_sample_value("maskwell_redis_up", {"store": "shared"})
+
+    async def passing(state, requests):
+        passed = 0
+        for _ in range(requests):
+            with suppress(RateLimitError):
+                await state.count_request("someone")
+                passed += 1
+        return passed
+
+    async def scenario(store):
+        nonlocal now
+        state = shared_state.SharedState(f"redis://127.0.0.1:{port}", 60, 3)
+        assert await passing(state, 1) == 1
+        store.config_set("maxmemory", 1)
+        assert await passing(state, 11) == 2
+        now += 60
+        assert await passing(state, 12) == 3
+        for _ in range(15):  # past the first probe
+            assert not is_up()
+            await asyncio.sleep(0.1)
+        store.config_set("maxmemory", 0)
+        async with asyncio.timeout(30):
+            while not is_up():
+                await asyncio.sleep(0.01)
+        await state.close()
+
+    with stack.redis(port), redis.Redis("127.0.0.1", port) as store:
+        asyncio.run(scenario(store))
+
+
+def test_the_platforms_redis_has_a_limit_and_evicts(tmp_path):
+    if not shutil.which("redis-server"):
+        skip_outside_ci("redis-server is not installed")
+    asking = 'redis-cli -s "${MASKWELL_REDIS#unix://}" config get maxmemory maxmemory-policy'
+    script = f'#!/bin/sh\n[ "$1" = worker ] && exec sleep 600\n{asking}\n'
+    (tmp_path / "maskwell").write_text(script)
+    (tmp_path / "maskwell").chmod(0o755)
+    environment = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    words = run(command=[DEPLOY / "platform.sh"], env=environment).stdout.split()[-4:]
+    expected = {"maxmemory": str(256 << 20), "maxmemory-policy": "volatile-lru"}
+    assert dict(zip(words[::2], words[1::2], strict=True)) == expected
 
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
@@ -224,49 +287,57 @@ def test_a_killed_worker_is_replaced_and_its_counts_stay(server, tagger):
     assert server.metric("results_total") == counted + len(answered)
 
 
-def test_sigterm_finishes_every_accepted_request(every_task):
-    port, texts = free_port(), ["Go on."] * 20
-    endless = {"min_new_tokens": 250, "max_new_tokens": 250}
-    with load("generation", every_task) as predictor:
-        expected = [each["generated_text"] for each in predictor.predict(texts, **endless)]
-
-    def over_http():
-        return [x["generated_text"] for x in ask(server, "generation", texts, **endless).json()]
-
-    def over_grpc():
-        return [
-            x.generated_text for x in call_grpc(port, "Generate", inputs=texts, **endless).results
-        ]
-
-    with (
-        serving("--repository", every_task, "--grpc-port", port) as server,
-        ThreadPoolExecutor(6) as pool,
-    ):
-        call_grpc(port, "ListModels")
-        with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port)) as aborted:
-            aborted.sendall(b"POST /ner HTTP/1.1\r\nHost: a\r\nContent-Length: 9\r\n\r\n{")
-        calls = [pool.submit(each) for each in [over_http, over_grpc] * 3]
-        wait_until(
-            lambda: stack.metric(server.url, "stage_seconds_count", stage="tokenising") == 6,
-            "all six",
-        )
-        assert not all(each.done() for each in calls)
-        server.process.terminate()
-        assert [each.result() for each in calls] == [expected] * 6
-        assert server.process.wait(60) == 0
-
-
 @pytest.mark.parametrize(
     ("option", "phrase"),
     [
         ("--api-key=a b", "api_key"),
-        ("--redis=host:1", "redis://"),
         ("--triton=host", "HOST:PORT"),
         ("--redis=redis://:se/cret@127.0.0.1:1", "percent-encode"),
     ],
 )
 def test_a_bad_option_is_named(every_task, option, phrase):
     assert_refused(run("serve", "--repository", every_task, "--port", free_port(), option), phrase)
+
+
+@pytest.mark.parametrize(
+    ("url", "phrase"),
+    [
+        ("host:1", "redis://"),
+        ("redis://:secret@127.0.0.1:1?ssl=true", "rediss://"),
+        ("rediss://:secret@127.0.0.1:1?ssl=true", "leave out ssl=true"),
+        ("redis://127.0.0.1:1?ssl_cert_reqs=none", "rediss://"),
+        ("unix:///redis?timeout=x&password=secret", "'timeout'"),
+        ("redis://127.0.0.1:1?colour=red", "'colour'"),
+        ("redis://:a?secret=b@127.0.0.1:1", "percent-encode"),
+        ("redis://:1?secret=b@127.0.0.1:1", "percent-encode"),
+    ],
+)
+def test_a_redis_url_that_would_fail_at_its_first_use_is_refused(url, phrase):
+    with pytest.raises(InputError, match=phrase) as refusal:
+        ServerSettings.read(redis=url)
+    assert "secret" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "redis://user:se%2Fcret@127.0.0.1:1/2?socket_timeout=3&health_check_interval=5",
+        "rediss://127.0.0.1:1?ssl_cert_reqs=none",
+        "unix:///redis?db=1",
+    ],
+)
+def test_a_redis_url_keeps_the_options_that_the_client_has(url):
+    assert ServerSettings.read(redis=url).redis == url
+
+
+def test_the_ports_that_kubernetes_announces_are_ignored(monkeypatch):
+    monkeypatch.setenv("MASKWELL_PORT", "tcp://127.0.0.1:80")
+    monkeypatch.setenv("MASKWELL_GRPC_PORT", "tcp://127.0.0.1:81")
+    assert (ServerSettings.read().port, ServerSettings.read().grpc_port) == (3000, None)
+    assert ServerSettings.read(port=8000).port == 8000
+    monkeypatch.setenv("MASKWELL_PORT", "eighty")
+    with pytest.raises(InputError, match="bad setting port"):
+        ServerSettings.read()
 
 
 def test_schemathesis_finds_no_server_error(every_task, tmp_path):

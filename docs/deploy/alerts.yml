@@ -24,7 +24,7 @@ groups:
       - alert: MaskwellRedisBypassed
         expr: maskwell_redis_up == 0
         for: 2m
-        annotations: {summary: Nothing is cached or rate limited.}
+        annotations: {summary: "Nothing is cached, and each worker counts the rate limit by itself."}
       - alert: MaskwellBrokenVersion
         expr: maskwell_broken_versions > 0
         for: 2m

@@ -17,7 +17,9 @@ trap 'kill $(jobs -p) 2>/dev/null; wait; rm -rf "$home"' EXIT
 trap 'exit 130' INT TERM
 
 # Jobs are kept in the repository, so this Redis needs no file, and a socket keeps it private.
-redis-server --port 0 --unixsocket "$home/redis" --save '' --loglevel warning >/dev/null &
+# When it is full, it drops entries that expire, such as cached results, and keeps the jobs' queue.
+redis-server --port 0 --unixsocket "$home/redis" --save '' --loglevel warning \
+  --maxmemory 256mb --maxmemory-policy volatile-lru >/dev/null &
 until [ -S "$home/redis" ]; do kill -0 $! && sleep 0.1 || exit 1; done
 export MASKWELL_REDIS=unix://$home/redis
 if [ -z "${MASKWELL_ADMIN_KEY:-}" ]; then

@@ -1,0 +1,41 @@
+"""A pipe by which a process's descendants learn that it has ended, even by kill -9."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+LIFELINE_VARIABLE = "MASKWELL_LIFELINE_FD"
+_INSIST_EVERY_S = 2
+
+is_orphaned = threading.Event()
+
+
+@contextmanager
+def lifeline() -> Iterator[int]:
+    """The end for children. The other is ours alone, and closes when we end."""
+    theirs, ours = os.pipe()
+    try:
+        yield theirs
+    finally:
+        os.close(theirs)
+        os.close(ours)
+
+
+def end_with_parent(*, passes_it_on: bool = False) -> None:
+    """If this process was given a lifeline, it gets SIGTERM when that breaks."""
+    if not (descriptor := os.environ.get(LIFELINE_VARIABLE)):
+        return
+    if not passes_it_on:  # in another child, the number could be any file's
+        del os.environ[LIFELINE_VARIABLE]
+
+    def wait() -> None:
+        os.read(int(descriptor), 1)
+        is_orphaned.set()
+        while True:  # BentoML's supervisor drops a signal that comes while it is busy
+            os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(_INSIST_EVERY_S)
+
+    threading.Thread(target=wait, name="maskwell-lifeline", daemon=True).start()

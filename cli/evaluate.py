@@ -24,15 +24,15 @@ def evaluate(
     label_column: options.LabelColumn = None,
 ) -> None:
     """Score a model on a labelled file, from 0 to 100, exactly as it is served."""
-    from ..runtime import load
     from ..runtime.evaluation import score_examples
+    from ..runtime.health import load_live
     from ..tasks.readers.files import read_examples
 
     reading = ReadOptions(
         file_format, encoding, not no_header, text_column, pair_column, label_column
     )
     progress = ConsoleProgress()
-    with load(name, repository) as predictor:
+    with load_live(name, repository, progress.note) as predictor:
         examples = read_examples(data, predictor.manifest.settings, reading, progress.note)
         scores = score_examples(predictor.pipeline, examples, progress)
     if as_json:

@@ -38,7 +38,7 @@ def predict(
     pair_column: options.PairColumn = None,
 ) -> None:
     """Write a JSON line for each row of a file, in order. A bad row gets an error line."""
-    from ..runtime import load
+    from ..runtime.health import load_live
     from ..tasks.readers.files import read_rows
 
     if output and output.exists() and input_path.exists() and output.samefile(input_path):
@@ -47,7 +47,7 @@ def predict(
     reading = ReadOptions(file_format, encoding, not no_header, text_column, pair_column)
     progress = ConsoleProgress()
     total = failed = 0
-    with load(name, repository) as predictor:
+    with load_live(name, repository, progress.note) as predictor:
         predictor.pipeline.task.parameters_type.parse(parameters)
         found = read_rows(input_path, predictor.manifest.settings, reading, progress.note)
         # Reading one row now shows an unreadable file before the output is overwritten.

@@ -1,7 +1,7 @@
 """Versions that come and go under a running server, in process and on a real Triton."""
 
+import asyncio
 import json
-import os
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -10,29 +10,16 @@ from contextlib import ExitStack, contextmanager
 import httpx
 import pytest
 import tritonclient.grpc
-from google.protobuf import text_format
-from tritonclient.grpc.model_config_pb2 import ModelConfig
 
-from maskwell.export.publishing import publish
-from maskwell.runtime import ModelError, load
-from maskwell.runtime.errors import ConflictError
+from maskwell.runtime import load
 from maskwell.runtime.repository import Repository
 from maskwell.runtime.versions import remove, roll_back
+from maskwell.service.catalog import Catalog
+from maskwell.service.settings import ServerSettings
 
 from . import stack
-from .support import ROOT, assert_refused, free_port, run, serving, snapshot, wait_until
-
-ADMIN, USER = ({"Authorization": f"Bearer {key}"} for key in ("admin-key", "user-key"))
-TEXT = "Marie Curie moved to Paris."
-QUICK = {"MASKWELL_WATCH_EVERY_S": "0.05", "MASKWELL_TRITON_IDLE_S": "4"}
-
-
-def add(source, root, name, damage=None):
-    """Publish a copy of an exported model's first version."""
-    copy = shutil.copytree(source / "1", root.parent / "copy", copy_function=shutil.copy)
-    if damage:
-        os.truncate(copy / damage, 100)
-    return publish(copy, Repository(root), name)
+from .support import free_port, serving, wait_until
+from .versions import ADMIN, TEXT, USER, add, started
 
 
 @pytest.fixture
@@ -40,79 +27,6 @@ def root(repository, tmp_path):
     for task in ("classification", "multi-label", "regression"):
         add(repository / task, tmp_path / "repository", "mine")
     return tmp_path / "repository"
-
-
-def live(root):
-    with load("mine", root) as predictor:
-        return predictor.version
-
-
-def test_a_rollback_goes_either_way_and_deletes_nothing(root, repository):
-    store, before = Repository(root), snapshot(root / "mine/3")
-
-    def tritons_choice():
-        config = text_format.Parse((root / "mine/config.pbtxt").read_text(), ModelConfig())
-        return list(config.version_policy.specific.versions)
-
-    assert (roll_back(store, "mine"), live(root), tritons_choice()) == (2, 2, [2])
-    assert (roll_back(store, "mine"), live(root), tritons_choice()) == (1, 1, [1])
-    with pytest.raises(ConflictError, match="no version before 1"):
-        roll_back(store, "mine")
-    assert roll_back(store, "mine", 3, change_task=True) == 3
-    assert (live(root), tritons_choice()) == (3, [])
-    assert snapshot(root / "mine/3") == before
-    roll_back(store, "mine", 1, change_task=True)
-    assert (add(repository / "ner", root, "mine"), live(root), tritons_choice()) == (4, 4, [])
-    assert roll_back(store, "mine") == 1  # and not to those that were rolled back
-
-
-def test_a_removed_versions_number_is_not_given_out_again(root, repository):
-    store = Repository(root)
-    with pytest.raises(ConflictError, match="roll back first"):
-        remove(store, "mine", 3)
-    roll_back(store, "mine")
-    remove(store, "mine", 3)
-    assert add(repository / "ner", root, "mine") == 4
-
-
-def test_a_history_of_format_1_opens_and_a_damaged_one_is_named(root):
-    """The file is frozen. If this fails, write a migration."""
-    shutil.copy(ROOT / "tests/data/versions-1.json", root / "mine/versions.json")
-    assert (live(root), Repository(root).history("mine").highest) == (2, 7)
-    for content in ("{", '{"format_version": 2}'):
-        (root / "mine/versions.json").write_text(content)
-        with pytest.raises(ModelError, match=r"versions\.json cannot be read"):
-            live(root)
-
-
-def test_the_models_command(root):
-    def models(*arguments):
-        return run("models", *arguments, "--repository", root, input="")
-
-    (root / "theirs/1").mkdir(parents=True)
-    assert models("rollback", "mine").stdout == "Version 2 of mine is live\n"
-    rows = [line.split() for line in models("list").stdout.splitlines()[1:]]
-    assert [row[1:5] for row in rows] == [
-        ["3", "rolled-back", "regression", "int8"],
-        ["2", "live", "multi-label", "int8"],
-        ["1", "earlier", "classification", "int8"],
-    ]
-    assert rows[2][-1].endswith("/classification")
-    [listed] = json.loads(models("list", "--json").stdout)
-    assert "passed" in listed["versions"][0]["fidelity"]["verdict"]
-    assert_refused(models("rollback", "mine", "--to=9"), "no version 9")
-    assert_refused(models("remove", ".."), "cannot name a model")
-    assert_refused(models("remove", "theirs"), "left alone")
-    assert models("remove", "mine").returncode == 0
-    assert [path.name for path in root.glob("*/")] == ["theirs"]
-
-
-@contextmanager
-def started(root, *arguments, **settings):
-    arguments += ("--repository", root, "--admin-key=admin-key", "--api-key=user-key")
-    with serving(*arguments, environment=QUICK | settings) as server:
-        server.root = root
-        yield server
 
 
 @pytest.fixture(scope="module", params=["in process", "triton"])
@@ -216,6 +130,8 @@ def test_a_broken_version_is_reported_until_it_is_mended(server, repository):
     [broken] = httpx.get(f"{server.url}/models", headers=USER).json()["broken"]
     assert (broken["version"], "export the model again" in broken["problem"]) == (2, True)
     wait_until(lambda: stack.metric(server.url, "broken_versions", USER) == 1, "the gauge", 10)
+    refusal = server.admin.post("frail/rollback", json={"version": 2, "change_task": True})
+    assert (refusal.status_code, "model.onnx " in refusal.json()["error"]) == (503, True)
 
     with going_live(server, "frail"):
         shutil.copy(repository / "regression/1/model.onnx", server.root / "frail/2/mended")
@@ -228,6 +144,41 @@ def test_a_broken_version_is_reported_until_it_is_mended(server, repository):
     wait_until(lambda: len(logged(server, "version_broken", model="stillborn")) >= 2, "both", 60)
     assert ask(server, "frail").headers["X-Model-Version"] == "2"
     assert (ask(server, "stillborn").status_code, stack.is_ready(server.url)) == (503, True)
+
+    async def start_another():
+        triton = f"127.0.0.1:{server.triton}" if server.triton else None
+        catalog = Catalog(ServerSettings.read(repository=server.root, triton=triton))
+        await catalog.start()
+        problems = {name: each.pipeline.problem for name, each in catalog.live.items()}
+        await catalog.close()
+        return problems
+
+    problems = asyncio.run(start_another())  # any would keep it from being ready
+    assert ("stillborn" in problems, problems["frail"]) == (False, None)
+
+
+def test_rollbacks_sent_together_go_back_once_and_a_deleted_model_leaves_the_metrics(
+    server, repository
+):
+    def versions_in_metrics():
+        found = stack.samples(server.url, USER)
+        return {x.labels["version"] for x in found if x.labels.get("model") == "twice"}
+
+    def roll(_):
+        url = f"{server.url}/models/twice/rollback"
+        return httpx.post(url, json={"expected": 3}, headers=ADMIN, timeout=120)
+
+    for _ in range(3):
+        with going_live(server, "twice"):
+            add(repository / "regression", server.root, "twice")
+    with going_live(server, "twice"), ThreadPoolExecutor(8) as pool:
+        replies = sorted(pool.map(roll, range(8)), key=lambda each: each.status_code)
+    assert [each.status_code for each in replies] == [200] + [409] * 7
+    assert [x["state"] for x in replies[0].json()["versions"]] == ["rolled-back", "live", "earlier"]
+    assert ask(server, "twice").headers["X-Model-Version"] == "2"
+    assert versions_in_metrics() == {"1", "2", "3"}
+    assert server.admin.delete("twice").is_success
+    wait_until(lambda: not versions_in_metrics(), "its series to go", 10)
 
 
 def test_a_caller_can_pin_a_version_on_every_route(server, repository):
@@ -261,6 +212,12 @@ def test_the_routes_of_versions_need_the_admin_key(root):
         assert http.post("mine", json={"inputs": TEXT}).headers["X-Model-Version"] == "2"
         assert http.post("mine/rollback", json={"version": "3"}).status_code == 422
         assert http.post("mine/rollback", json={"version": 9}).status_code == 404
+        refusal = http.post("mine/rollback", json={"version": 1})
+        assert (refusal.status_code, "change_task" in refusal.json()["error"]) == (409, True)
+        for version in (1, 2):
+            body = {"version": version, "change_task": True}
+            assert http.post("mine/rollback", json=body).is_success
+            assert ask(server, "mine").headers["X-Model-Version"] == str(version)
         assert http.delete("/mine:2").status_code == 409
         assert http.delete("%2E%2E").status_code == 422
         assert http.delete("/mine:3").is_success
@@ -268,10 +225,8 @@ def test_the_routes_of_versions_need_the_admin_key(root):
         assert (ask(server, "mine").status_code, list(root.glob("*/"))) == (404, [])
 
 
-def test_without_an_admin_key_they_are_off_and_a_start_falls_back(root):
-    os.truncate(root / "mine/3/model.onnx", 100)
+def test_without_an_admin_key_they_are_off(root):
     with serving("--repository", root) as server:
-        assert ask(server, "mine").headers["X-Model-Version"] == "2"
         for method, path in [("POST", "models/mine/rollback"), ("GET", "fine-tunes")]:
             reply = httpx.request(method, f"{server.url}/{path}", headers=ADMIN)
             assert (reply.status_code, "--admin-key" in reply.json()["error"]) == (404, True)
@@ -299,6 +254,11 @@ def test_a_stream_ends_on_its_version_which_is_then_let_go(every_task, tmp_path)
         last = json.loads(stream.result().text.split("data: ")[-1])
         assert last["generated_text"] == alone[0]["generated_text"]
         wait_until(lambda: not holds(1), "its files to be unmapped", 30)
+
+        def counted_versions():
+            return {x.labels.get("version") for x in stack.samples(server.url, USER)} - {None, ""}
+
+        wait_until(lambda: counted_versions() == {"2"}, "its series to go", 10)
 
         threads = worker.num_threads()
         assert ask(server, "mine:1", parameters=endless).json() == alone

@@ -115,3 +115,14 @@ def test_tensorboard_reads_the_logs(base, tmp_path):
     losses = [event.value for event in events.Scalars("train/loss")]
     assert losses == pytest.approx(record(tmp_path / "out")["losses"])
     assert [event.step for event in events.Scalars("dev/accuracy")] == [3, 6, 9, 12]
+
+
+def test_a_dev_part_that_can_score_nothing_keeps_the_last_epoch_and_says_so(base, tmp_path):
+    rows, progress = tmp_path / "two.csv", Quiet()
+    rows.write_text("text,label\nthe water,1.5\nthe city,3\n")
+    options = {"reading": ReadOptions(), "progress": progress, "threads": 1}
+    outcome = finetune(
+        "regression", str(base), rows, None, tmp_path / "out", recipe=Recipe(epochs=3), **options
+    )
+    assert outcome.epoch == 3
+    assert "pearson is 0 at every epoch" in progress.notes[-1]

@@ -244,6 +244,7 @@ def test_a_running_job_is_handed_back_on_sigterm_and_can_be_cancelled(site):
             "fewer than two labels ('x'); check `label_column`",
         ),
         ({"content": b""}, "holds no examples"),
+        ({"content": b"text,label\nthe water,sea\nthe city,land\n"}, "too few distinct examples"),
         ({"dev": ("d.csv", b"text,label\na,air\n")}, "d.csv, line 2: 'air' is not one of"),
         ({"task": "generation"}, "tickets.csv"),
         ({"sheet": "../../x"}, "bad field sheet"),

@@ -7,13 +7,14 @@ from hypothesis import strategies as st
 
 from maskwell.tasks.base import Example
 from maskwell.tasks.errors import DataError, InputError
+from maskwell.tasks.holding_out import hold_out
 from maskwell.tasks.ner import TaggedWords
 from maskwell.tasks.qa import Gold
 from maskwell.tasks.readers.options import ReadOptions
 from maskwell.tasks.registry import build_task, new_settings
 from maskwell.tasks.supervision import IGNORED, locate_answer, supervise
 from maskwell.tasks.tags import Chunk
-from maskwell.training.data import hold_out, load_data
+from maskwell.training.data import load_data
 from maskwell.training.pretrained import open_base
 from maskwell.training.recipe import Recipe
 

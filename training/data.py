@@ -1,13 +1,13 @@
 """A user's training files: their labels, a dev part, and the windows to learn from."""
 
-import random
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from ..tasks.base import AnyTask, Example
 from ..tasks.errors import DataError, quote
+from ..tasks.holding_out import hold_out
 from ..tasks.progress import Progress, check_examples
 from ..tasks.readers.cells import fold_label
 from ..tasks.readers.entities import Tagged
@@ -21,11 +21,8 @@ from ..tasks.tokens import TextEncoder
 from .pretrained import Base
 from .recipe import Recipe
 
-_DEV_SHARE = 0.1
-_MOST_DEV_EXAMPLES = 5000
 _SLIPS = 0.05  # of the spans
 _SHOWN_LABELS = 12
-_ENOUGH_DOCUMENTS = 5  # with fewer, a whole one would be too much to hold out
 
 
 @dataclass(frozen=True)
@@ -111,42 +108,6 @@ def _tags_inside_words(
         "piece of a word; if their offsets are slips, set 'inside_words: false' in a --recipe"
     )
     return True
-
-
-def hold_out(
-    name: TaskName, examples: Sequence[Example], documents: Sequence[Hashable]
-) -> tuple[list[Example], list[Example]]:
-    """About a tenth, whatever the seed: by label, and never splitting a document or a repeat."""
-    by_document = name in ("ner", "qa") and len(set(documents)) >= _ENOUGH_DOCUMENTS
-    groups: dict[Hashable, list[int]] = defaultdict(list)
-    for index, (example, document) in enumerate(zip(examples, documents, strict=True)):
-        text = example.input["context"] if name == "qa" else repr(example.input)
-        groups[document if by_document and document is not None else text].append(index)
-    strata: dict[Hashable, list[list[int]]] = defaultdict(list)
-    for group in groups.values():
-        strata[_stratum(name, [examples[index] for index in group])].append(group)
-
-    share = min(_DEV_SHARE, _MOST_DEV_EXAMPLES / len(examples))
-    held: set[int] = set()
-    chance = random.Random(0)
-    for stratum in strata.values():
-        chance.shuffle(stratum)
-        count = min(max(round(share * len(stratum)), 1), len(stratum) - 1)  # one stays to train on
-        held.update(index for group in stratum[:count] for index in group)
-    if not held:
-        raise DataError(
-            "there are too few distinct examples to hold some out; add more, or give --dev"
-        )
-    return (
-        [example for index, example in enumerate(examples) if index not in held],
-        [example for index, example in enumerate(examples) if index in held],
-    )
-
-
-def _stratum(name: TaskName, group: Sequence[Example]) -> Hashable:
-    if name == "qa":  # a threshold cannot be tuned on dev that has no unanswerable question
-        return all(example.target for example in group)
-    return group[0].target if name == "classification" else None
 
 
 def _label_counts(name: TaskName, examples: Sequence[Example]) -> Counter[str]:

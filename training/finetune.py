@@ -179,6 +179,11 @@ class _Job:
         model.load_state_dict(state.best_model)
         best = best_epoch(state, task.main_score)
         scores = state.dev_scores[best]
+        if not any(each[task.main_score] for each in state.dev_scores):
+            self._progress.note(
+                f"Dev's {task.main_score} is 0 at every epoch, so the last is kept: the model "
+                "learnt nothing, or dev is too small to show it"
+            )
         write_record(
             output,
             settings=state.identity,

@@ -124,8 +124,9 @@ def train(
 
 
 def best_epoch(state: RunState, main_score: str) -> int:
-    """From 0. Of equal scores, the earliest."""
-    return int(np.argmax([scores[main_score] for scores in state.dev_scores]))
+    """From 0. Of equal scores, the earliest; but scores that are all 0 favour no early epoch."""
+    scores = [each[main_score] for each in state.dev_scores]
+    return int(np.argmax(scores)) if any(scores) else len(scores) - 1
 
 
 def _score(

@@ -18,8 +18,8 @@ from ...service.jobs.record import JobRecord
 from ...service.jobs.store import JOB_ID, Job, JobStore
 from ...tasks.base import Example
 from ...tasks.errors import MaskwellError
+from ...tasks.holding_out import hold_out
 from ...tasks.readers.files import convert_rows, read_labelled_rows
-from ...training.data import hold_out
 from ...training.finetune import finetune
 from ...training.recipe import Recipe
 from .judging import conclude

@@ -10,6 +10,7 @@ from typing import Any
 from ...runtime.repository import Repository
 from ...tasks.base import Example
 from ...tasks.errors import MaskwellError
+from ...tasks.holding_out import hold_out
 from ...tasks.readers.files import convert_rows, read_examples, read_labelled_rows
 from ...tasks.readers.labels import find_labels
 from ...tasks.registry import new_settings
@@ -29,12 +30,14 @@ def preview(draft: Job) -> dict[str, Any]:
     if record.task != "generation":
         labels = find_labels(record.task, [row.label for row in rows], train)
     settings = _settings(record.task, labels)
-    examples, _ = convert_rows(train, rows, settings, notes.append)
+    examples, documents = convert_rows(train, rows, settings, notes.append)
     notes.append(f"train has {len(rows):,} examples")
     if dev:
         notes.append(
             f"dev has {len(read_examples(dev, settings, options, notes.append)):,} examples"
         )
+    else:
+        hold_out(record.task, examples, documents)  # refuses too few now, and not in the worker
     counts = Counter(label for each in examples for label in _labels(record.task, each.target))
     return {
         "notes": list(dict.fromkeys(map(draft.plain, notes))),

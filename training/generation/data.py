@@ -8,6 +8,7 @@ import numpy as np
 from ...tasks.base import Example
 from ...tasks.errors import DataError, InputError, quote_all
 from ...tasks.generation import Generation, GenerationParameters
+from ...tasks.holding_out import hold_out
 from ...tasks.progress import Progress, check_examples
 from ...tasks.readers.aligned import numbered_lines, split_aligned
 from ...tasks.readers.files import read_examples
@@ -15,7 +16,7 @@ from ...tasks.readers.options import ReadOptions
 from ...tasks.settings import DecodingDefaults, GenerationSettings, Use
 from ...tasks.supervision import Supervised
 from ...tasks.tokens import TextEncoder, Window
-from ..data import TrainingData, hold_out
+from ..data import TrainingData
 from ..recipe import Recipe
 from .start import Seq2SeqBase, check_languages
 

@@ -34,6 +34,7 @@ CASES = [
     ("qa", "Qa", QUESTIONS, {"top_k": 3, "handle_impossible_answer": False}),
     ("ner", "Ner", [TEXT, "", LONG], {}),
     ("ner", "Ner", [TEXT], {"aggregation_strategy": "none", "ignore_labels": []}),
+    ("ner", "Ner", [f"{TEXT}\n\n{TEXT}"], {"split": "none"}),
     ("multiple-choice", "Choose", [{"context": TEXT, "choices": ["Yes.", "No."]}], {}),
     ("fill-mask", "FillMask", ["It is [MASK].", "[MASK] and [MASK]"], {"top_k": 2}),
     ("features", "Features", [TEXT], {}),

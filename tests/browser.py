@@ -9,9 +9,9 @@ from selenium.common import TimeoutException
 from selenium.webdriver.common.by import By
 from selenium.webdriver.support.wait import WebDriverWait
 
-from .support import skip_outside_ci
+from .support import skip_outside_ci, wait_until
 
-DESKTOP = (1200, 900)
+DESKTOP, PHONE = (1200, 900), (360, 740)
 FLAGS = [
     "--headless",
     "--no-sandbox",  # Chromium's sandbox does not start as root, which CI is
@@ -110,6 +110,44 @@ class Page:
             yield
         finally:
             self.driver.delete_network_conditions()
+
+    @contextmanager
+    def holding(self, part):
+        """Requests whose address has this part wait until the block ends, as on a slow network."""
+        self.script(
+            "const [part, real] = [arguments[0], fetch];"
+            "const gate = new Promise((open) => (window.release = open));"
+            "window.fetch = async (path, options) => {"
+            "  if (path.includes(part)) await gate;"
+            "  return real(path, options);"
+            "};",
+            part,
+        )
+        try:
+            yield
+        finally:
+            self.script("release()")
+
+    def is_in_view(self, selector):
+        """Whether it is what one would touch at its own middle."""
+        return self.script(
+            "const box = arguments[0].getClientRects()[0];"
+            "const [x, y] = [box.left + box.width / 2, box.top + box.height / 2];"
+            "return arguments[0].contains(document.elementFromPoint(x, y));",
+            self.find(selector),
+        )
+
+    def download(self, selector, folder):
+        folder.mkdir()
+        behaviour = {"behavior": "allow", "downloadPath": str(folder)}
+        self.driver.execute_cdp_cmd("Browser.setDownloadBehavior", behaviour)
+        self.click(selector)
+
+        def finished():
+            return [x for x in folder.glob("[!.]*") if x.suffix != ".crdownload"]
+
+        wait_until(finished, "the download", 30)
+        return finished()[0]
 
     def new_errors(self):
         return [entry["message"] for entry in self.driver.get_log("browser")]

@@ -8,7 +8,9 @@ import pytest
 from maskwell.cli.jobs.judging import conclude
 from maskwell.cli.jobs.reporting import JobReporter
 from maskwell.runtime import load
+from maskwell.runtime.errors import ConflictError
 from maskwell.runtime.repository import Repository
+from maskwell.service.jobs.promotion import promote_by_hand
 from maskwell.service.jobs.store import JobStore
 from maskwell.tasks.base import Example
 from maskwell.tasks.ner import TaggedWords
@@ -105,6 +107,15 @@ def test_a_tagger_that_lacks_a_live_entity_type_is_kept(exported, checkpoints, t
     dev = [Example("Curie left", TaggedWords([0, 6], [Chunk("PER", 0, 1)]))]
     verdict = judge(exported, dev, "ner")
     assert (verdict.promoted, "lacks the labels 'CITY', which" in verdict.reason) == (False, True)
+
+
+def test_promoting_across_tasks_needs_consent(exported, checkpoints, tmp_path):
+    export(checkpoints / "ner", tmp_path, "tickets", precision="fp32")
+    with pytest.raises(ConflictError, match="change_task"):
+        promote_by_hand(exported)
+    assert Repository(tmp_path).versions("tickets") == [1]
+    promote_by_hand(exported, change_task=True)
+    assert exported.read().promotion.version == 2
 
 
 def test_a_tie_at_zero_promotes_nothing(exported, checkpoints, tmp_path):

@@ -248,6 +248,7 @@ def test_a_running_job_is_handed_back_on_sigterm_and_can_be_cancelled(site):
         ({"dev": ("d.csv", b"text,label\na,air\n")}, "d.csv, line 2: 'air' is not one of"),
         ({"task": "generation"}, "tickets.csv"),
         ({"sheet": "../../x"}, "bad field sheet"),
+        ({"dev_sheet": "Dev"}, "tickets.csv is not a workbook; leave `dev_sheet` empty"),
         ({"task": "features"}, "bad field task"),
         ({"task": ""}, "'task' is missing"),
         ({"epochs": "0"}, "epochs"),

@@ -9,10 +9,12 @@ from typing import Any
 
 from ...runtime.repository import Repository
 from ...tasks.base import Example
-from ...tasks.errors import MaskwellError
+from ...tasks.errors import DataError, MaskwellError
 from ...tasks.holding_out import hold_out
 from ...tasks.readers.files import convert_rows, read_examples, read_labelled_rows
 from ...tasks.readers.labels import find_labels
+from ...tasks.readers.lines import binary_format
+from ...tasks.readers.workbooks import split_sheet
 from ...tasks.registry import new_settings
 from ...tasks.settings import DecodingDefaults, GenerationSettings, SpecialTokens, TaskSettings
 from .record import TrainedTask
@@ -25,6 +27,13 @@ _SHOWN_ROWS, _SHOWN_LABELS, _SHOWN_CHARS = 5, 50, 300
 def preview(draft: Job) -> dict[str, Any]:
     record, notes = draft.read(), list[str]()
     train, dev, options = *draft.sources(record), record.settings.reading()
+    _check_sheet(train, "sheet")
+    if dev:
+        _check_sheet(dev, "dev_sheet")
+    if dev == train:
+        raise DataError(
+            "`sheet` and `dev_sheet` are the same; score on rows that are not trained on"
+        )
     rows = read_labelled_rows(train, _settings(record.task), options, notes.append)
     labels: tuple[str, ...] = ()
     if record.task != "generation":
@@ -48,6 +57,14 @@ def preview(draft: Job) -> dict[str, Any]:
         "labels": [[_cut(label), count] for label, count in counts.most_common(_SHOWN_LABELS)],
         "label_count": len(counts),
     }
+
+
+def _check_sheet(source: Path, field: str) -> None:
+    file, sheet = split_sheet(source)
+    if not file.exists():  # the readers cut a path at its last #
+        raise DataError(f"`{field}` cannot hold a #; rename the sheet")
+    if sheet and binary_format(file) in (None, "Parquet"):
+        raise DataError(f"{file} is not a workbook; leave `{field}` empty")
 
 
 def _settings(task: TrainedTask, labels: tuple[str, ...] = ()) -> TaskSettings:

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from ...runtime.errors import ConflictError, ModelError
 from ...runtime.manifest import read_manifest
-from ...runtime.versions import add_version
+from ...runtime.versions import add_version, check_same_task
 from .record import JobRecord, Promotion
 from .store import Job
 
@@ -22,7 +22,11 @@ def promote(
     record.promotion = Promotion(promoted=True, reason=reason, version=version)
 
 
-def promote_by_hand(job: Job) -> None:
+def promote_by_hand(job: Job, change_task: bool = False) -> None:
+    def check() -> None:
+        if not change_task and job.repository.versions(record.deploy):
+            check_same_task(job.repository, record.deploy, record.task)
+
     with job.editing() as record:
         if record.status != "succeeded" or not record.promotion:
             raise ConflictError(
@@ -33,7 +37,7 @@ def promote_by_hand(job: Job) -> None:
                 f"{job.id} is version {record.promotion.version} of {record.deploy} already; "
                 "roll back to that version to make it live again"
             )
-        promote(job, record, f"promoted by hand, although {record.promotion.reason}")
+        promote(job, record, f"promoted by hand, although {record.promotion.reason}", check)
 
 
 def version_state(job: Job, live: int | None) -> str | None:

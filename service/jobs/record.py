@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveFloat
 
 from ...tasks.readers.options import Format, ReadOptions
 
-# Format 2 adds the settings `sheet` and `dev_sheet`, so a record of format 1 is read as it is.
+# Format 2 only adds `separator`, `sheet` and `dev_sheet`, so a record of format 1 is read as it is.
 FORMAT_VERSION = 2
 _PROGRESS_VERSION = 1
 _SHEET_NAME = r"^[^/\x00]{1,100}$"  # it becomes the end of a path
@@ -33,6 +33,7 @@ class JobSettings(BaseModel):
     languages: str | None = Field(default=None, pattern=r"^[\w-]+,[\w-]+$")
     format: Format | None = None
     encoding: str | None = None
+    separator: str | None = None
     header: bool = True
     text_column: str | None = None
     pair_column: str | None = None

@@ -11,7 +11,7 @@ from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
 from ...tasks.errors import MaskwellError
-from ..admin_routes import Action
+from ..admin_routes import Action, allows_task_change
 from ..calls import log
 from ..errors import RoutesOffError, json_response
 from ..handlers import Handlers
@@ -93,7 +93,8 @@ async def _cancel(request: Request, handlers: Handlers) -> dict[str, Any]:
 
 
 async def _promote(request: Request, handlers: Handlers) -> dict[str, Any]:
-    await asyncio.to_thread(promote_by_hand, job := _job(request, handlers))
+    job = _job(request, handlers)
+    await asyncio.to_thread(promote_by_hand, job, await allows_task_change(request))
     log("job_promoted", job=job.id)
     await handlers.catalog.refresh()
     return await _show(request, handlers)

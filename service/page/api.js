@@ -1,6 +1,7 @@
 // Requests to the server, and the key that goes with them.
 
 const STORED_KEY = "maskwell-key";
+const DOWNLOAD_START_MS = 60_000;
 let key = "";
 
 try {
@@ -21,9 +22,11 @@ export function setKey(value) {
 }
 
 export class ApiError extends Error {
-  constructor(message, status) {
+  constructor(message, response, type) {
     super(message);
-    this.status = status;
+    this.status = response?.status;
+    this.type = type;
+    this.retryAfterS = Number(response?.headers.get("Retry-After")) || undefined;
   }
 }
 
@@ -44,12 +47,22 @@ export async function send(path, { json, ...options } = {}) {
   });
   if (response.ok) return response;
   const reply = await response.json().catch(() => null); // a proxy's errors are not JSON
-  throw new ApiError(reply?.error ?? `the server answered ${response.status}`, response.status);
+  const message = reply?.error ?? `the server answered ${response.status}`;
+  throw new ApiError(message, response, reply?.error_type);
 }
 
 export const fetchJson = async (path, options) => (await send(path, options)).json();
 
 export const fetchText = async (path, options) => (await send(path, options)).text();
+
+/** A link could not carry the key. A browser keeps a large blob on its disk. */
+export async function download(path, name) {
+  const link = document.createElement("a");
+  link.href = URL.createObjectURL(await (await send(path)).blob());
+  link.download = name;
+  link.click();
+  setTimeout(() => URL.revokeObjectURL(link.href), DOWNLOAD_START_MS);
+}
 
 /** The server's advice on a 401 is about headers, which is no help on this page. */
 export function explain(error, neededKey = "a key") {

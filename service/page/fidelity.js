@@ -6,6 +6,11 @@ import { badge, facts, table } from "./widgets.js";
 
 const BOUNDS = { min: "≥", max: "≤" };
 
+function sourceName(source) {
+  const job = source.match(/\/\.jobs\/(ft-\w+)\/checkpoint$/)?.[1];
+  return job ? `the fine-tune ${job}` : source;
+}
+
 export function fidelityReport({ origin, target, fidelity }) {
   const rows = fidelity.trials.flatMap(({ precision, checks }) =>
     checks.map(({ name, value, bound, limit, passed }) => [
@@ -24,7 +29,7 @@ export function fidelityReport({ origin, target, fidelity }) {
     { class: "columns" },
     facts({
       Verdict: fidelity.verdict,
-      Source: dotted(origin.source, origin.revision?.slice(0, 8), origin.model_type),
+      Source: dotted(sourceName(origin.source), origin.revision?.slice(0, 8), origin.model_type),
       Export: dotted(target, `Maskwell ${origin.maskwell_version}`),
       "Calibrated on": fidelity.calibrated_on,
       "Compared on": fidelity.compared_on,

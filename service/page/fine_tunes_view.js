@@ -38,7 +38,8 @@ async function refresh(signal) {
   byId("workshop").hidden = false;
   redraw(byId("job-list"), entries, jobList);
   offerChoices(listing);
-  if (isListed) await showJob(await fetchJson(jobPath(chosenId), { signal }), signal);
+  const chosen = isListed && (await fetchJson(jobPath(chosenId), { signal }));
+  if (chosen) await showJob(chosen, signal);
   else closeJob();
   const absence = chosenId && !isListed ? `There is no fine-tune ${chosenId}.` : "";
   setText(byId("fine-tunes-problem"), absence);
@@ -47,7 +48,8 @@ async function refresh(signal) {
       .querySelector("h2")
       .focus();
   shouldFocusPanel = false;
-  return jobs.some(isActive) ? ACTIVE_POLL_MS : IDLE_POLL_MS;
+  const isChanging = jobs.some(isActive) || chosen.version_state === "not-loaded";
+  return isChanging ? ACTIVE_POLL_MS : IDLE_POLL_MS;
 }
 
 function showProblem(error) {

@@ -16,5 +16,12 @@ export function highlight(text, spans) {
     parts.push(slice(position, start), mark);
     position = end;
   }
-  return element("p", { class: "passage", dir: "auto" }, parts, slice(position));
+  const attributes = { class: "passage marked", dir: "auto", tabindex: 0 };
+  return element("p", attributes, parts, slice(position));
+}
+
+/** A long passage scrolls by itself. This brings its first mark to the middle. */
+export function revealMark(container) {
+  const mark = container.querySelector("mark");
+  if (mark) mark.parentNode.scrollTop = mark.offsetTop - mark.parentNode.clientHeight / 2;
 }

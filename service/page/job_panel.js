@@ -1,14 +1,16 @@
 // One fine-tune. Its buttons, log and report stay in place, so polling never disturbs them.
 
-import { explainForAdmin, fetchJson, fetchText, jobPath } from "./api.js";
+import { download, explainForAdmin, fetchJson, fetchText, jobPath } from "./api.js";
 import { byId, element, redraw, setText } from "./dom.js";
+import { inFormWords } from "./field_names.js";
 import { dotted, moment, score } from "./format.js";
+import { outcome } from "./job_outcome.js";
 import { lossCurve } from "./loss_curve.js";
-import { badge, facts, notice, table } from "./widgets.js";
+import { agreeTaskChange } from "./task_change.js";
+import { badge, facts, table } from "./widgets.js";
 
 let shown = null;
 let polling = null;
-let isActing = false;
 
 export const isActive = (job) => job.status === "queued" || job.status === "running";
 
@@ -25,13 +27,14 @@ export function closeJob() {
 }
 
 export async function showJob(job, signal) {
+  if (shown?.status !== job.status) setText(byId("job-action-error"), "");
   shown = job;
   byId("job").hidden = false;
   setText(byId("job-title"), job.deploy);
   redraw(byId("job-status"), job.status, badge);
   showActions(job);
   showProgress(job);
-  redraw(byId("job-outcome"), [job.error, job.promotion], outcome);
+  redraw(byId("job-outcome"), [job.error, job.promotion, job.version_state, job.live], outcome);
   redraw(byId("job-facts"), factsOf(job), facts);
   redraw(byId("job-curve"), [job.losses, job.steps], () => lossCurve(job.losses, job.steps));
   redraw(byId("job-scores"), [job.dev_scores, job.scores], scoreTable);
@@ -43,7 +46,9 @@ export async function showJob(job, signal) {
 function showActions(job) {
   const isPromoted = Boolean(job.promotion?.promoted);
   const offered = {
-    "try-job": isPromoted,
+    "try-job": isPromoted && job.version_state !== "deleted",
+    "download-model": job.has_model,
+    "download-report": job.has_report,
     "promote-job": job.status === "succeeded" && !isPromoted,
     "cancel-job": isActive(job),
     "delete-job": !isActive(job),
@@ -66,14 +71,6 @@ function showProgress(job) {
   else bar.removeAttribute("value");
 }
 
-function outcome([error, promotion]) {
-  if (error) return notice(error, "bad");
-  if (!promotion) return null;
-  const { promoted, version, reason } = promotion;
-  if (!promoted) return notice(`Not promoted: ${reason}`, "warning");
-  return notice(`Went live${version ? ` as version ${version}` : ""}: ${reason}`, "good");
-}
-
 function factsOf(job) {
   const settings = Object.entries(job.settings).filter(([, value]) => value !== null);
   return {
@@ -81,7 +78,7 @@ function factsOf(job) {
     Task: `${job.task}, from ${job.model}`,
     Files: dotted(job.files.train, job.files.dev && `${job.files.dev} (dev)`),
     Settings: settings.map(([name, value]) => `${name} ${value}`).join(", "),
-    Notes: job.notes.join("\n"),
+    Notes: inFormWords(job.notes.join("\n")),
     Created: moment(job.created_at),
     Finished: job.finished_at && moment(job.finished_at),
   };
@@ -114,31 +111,48 @@ async function showReport(job, signal) {
   byId("report").replaceChildren(element("iframe", { sandbox: true, title, srcdoc }));
 }
 
-async function act(change) {
-  if (isActing) return;
-  isActing = true;
+/** The button is busy until `work` ends, and the others stay usable. */
+function onPress(id, work) {
+  const button = byId(id);
+  button.addEventListener("click", async () => {
+    if (button.ariaDisabled) return;
+    const job = shown;
+    button.ariaDisabled = button.ariaBusy = "true";
+    setText(byId("job-action-error"), "");
+    try {
+      await work(job, jobPath(job.id));
+    } catch (error) {
+      if (shown?.id === job.id) setText(byId("job-action-error"), explainForAdmin(error));
+    }
+    button.ariaDisabled = button.ariaBusy = null;
+  });
+}
+
+async function change(path, options) {
   polling.pause(); // it could ask for what is being deleted
-  setText(byId("job-action-error"), "");
   try {
-    await change(jobPath(shown.id));
-  } catch (error) {
-    setText(byId("job-action-error"), explainForAdmin(error));
+    await fetchJson(path, options);
+    if (options.method === "DELETE" && shown && path === jobPath(shown.id)) {
+      location.hash = "fine-tunes";
+    }
+  } finally {
+    await polling.resume();
   }
-  await polling.resume();
-  isActing = false;
 }
 
-const post = (path) => fetchJson(path, { method: "POST" });
-
-async function remove(path) {
-  if (!confirm(`Delete this fine-tune of ${shown.deploy}, with its files and log?`)) return;
-  await fetchText(path, { method: "DELETE" });
-  location.hash = "fine-tunes";
-}
-
-byId("cancel-job").addEventListener("click", () => act((path) => post(`${path}/cancel`)));
-byId("promote-job").addEventListener("click", () => act((path) => post(`${path}/promote`)));
-byId("delete-job").addEventListener("click", () => act(remove));
+onPress("cancel-job", (_, path) => change(`${path}/cancel`, { method: "POST" }));
+onPress("promote-job", (job, path) => {
+  const json = agreeTaskChange(job.deploy, job.live?.task, job.task);
+  return json && change(`${path}/promote`, { method: "POST", json });
+});
+onPress("delete-job", (job, path) => {
+  const question = `Delete this fine-tune of ${job.deploy}, with its files and log?`;
+  return confirm(question) && change(path, { method: "DELETE" });
+});
+onPress("download-model", (job, path) => download(`${path}/model`, `${job.deploy}-${job.id}.tar`));
+onPress("download-report", (job, path) =>
+  download(`${path}/report`, `${job.deploy}-${job.id}.html`),
+);
 for (const details of [byId("log-details"), byId("report-details")]) {
   details.addEventListener("toggle", () => details.open && polling.resume());
 }

@@ -2,19 +2,21 @@
 
 import { explain, explainForAdmin, fetchJson, modelPath } from "./api.js";
 import { byId, element, redraw, setText } from "./dom.js";
-import { fidelityReport } from "./fidelity.js";
-import { dotted, modelFacts, moment, scoreList } from "./format.js";
+import { modelCard } from "./model_card.js";
 import { Poller } from "./poller.js";
-import { badge, hint, notice } from "./widgets.js";
+import { agreeTaskChange } from "./task_change.js";
 
 const POLL_MS = 5000;
+const LOADING_POLL_MS = 1000;
+const SUCCESS_SHOWN_MS = 8000;
 
 const poller = new Poller(refresh, (error) => setText(byId("models-problem"), explain(error)));
-let isActing = false;
+const busy = new Map(); // by model, the label of the button that was pressed
+let cards = new Map();
+let bannerIsOver = () => false;
 
 export function show() {
-  setText(byId("models-status"), "");
-  setText(byId("models-error"), "");
+  showBanner();
   poller.restart();
 }
 
@@ -24,142 +26,110 @@ async function refresh(signal) {
   const { models, broken = [] } = await fetchJson("models", { signal });
   const names = [...new Set([...models, ...broken].map((each) => each.name))].sort();
   let refusal;
-  const cards = [];
-  for (const name of names) {
-    const card = {
-      name,
-      served: models.find((each) => each.name === name),
-      failure: broken.find((each) => each.name === name),
-    };
+
+  async function describe(name) {
+    const served = models.find((each) => each.name === name);
+    const failures = broken.filter((each) => each.name === name).map((each) => each.problem);
+    const card = { name, served, failures };
+    if (refusal) return card; // without the admin key, what is being served is still worth showing
+    if (busy.get(name) === `Delete: ${name}`) return cards.get(name) ?? card;
     try {
-      if (!refusal)
-        card.versions = (await fetchJson(`${modelPath(name)}/versions`, { signal })).versions;
+      return { ...card, ...(await fetchJson(`${modelPath(name)}/versions`, { signal })) };
     } catch (error) {
-      if (signal.aborted) throw error;
-      refusal = error; // without the admin key, what is being served is still worth showing
+      if (signal.aborted || !error.status) throw error;
+      if (error.status !== 401 && error.status !== 404) return { ...card, problem: error.message };
+      refusal = error;
+      return card;
     }
-    cards.push(card);
   }
+
+  // One first, as a key that is refused for it is refused for all.
+  const described = await Promise.all(names.slice(0, 1).map(describe));
+  described.push(...(await Promise.all(names.slice(1).map(describe))));
+  signal.throwIfAborted();
+  cards = new Map(described.map((card) => [card.name, card]));
   const problem = refusal ? `Versions are hidden: ${explainForAdmin(refusal)}` : "";
   setText(byId("models-problem"), names.length ? problem : "There are no models yet.");
-  redraw(byId("model-cards"), cards, () => cards.map(modelCard));
-  return POLL_MS;
+  draw();
+  if (bannerIsOver()) showBanner();
+  const isLoading = described.some((card) => card.versions?.some((x) => x.state === "loading"));
+  return isLoading ? LOADING_POLL_MS : POLL_MS;
 }
 
-function modelCard({ name, served, failure, versions }) {
-  const heading = element("h2", { tabindex: -1, "data-key": name }, name);
-  const canRollBack = versions?.some((each) => each.state === "earlier");
-  const actions = [
-    served && tryLink(name),
-    canRollBack && button("Roll back", name, () => makeLive(name)),
-    versions && button("Delete", name, () => remove(name), "danger"),
-  ];
-  return element(
-    "article",
-    { class: "card", "data-model": name },
-    element(
-      "div",
-      { class: "heading" },
-      element("div", {}, heading, served && hint(dotted(modelFacts(served), served.runner))),
-      element("div", { class: "actions" }, actions),
-    ),
-    served?.problem && notice(served.problem, "bad"),
-    failure && notice(`Version ${failure.version} did not load: ${failure.problem}`, "bad"),
-    versions &&
-      element(
-        "ul",
-        { class: "versions" },
-        versions.map((each) => versionRow(name, each)),
-      ),
-  );
-}
-
-function versionRow(name, entry) {
-  const { version, state, problem, origin, fidelity } = entry;
-  const subject = `version ${version} of ${name}`;
-  const actions = state !== "live" && [
-    !problem && tryLink(name, version),
-    !problem && button("Make live", subject, () => makeLive(name, version)),
-    button("Delete", subject, () => remove(name, version), "danger"),
-  ];
-  const summary =
-    origin && dotted(entry.precision, scoreList(entry.scores), moment(origin.exported_at));
-  return element(
-    "li",
-    { "data-version": version },
-    element(
-      "div",
-      { class: "heading" },
-      element(
-        "div",
-        { class: "actions" },
-        element("h3", {}, `Version ${version}`),
-        badge(state),
-        summary && hint(summary),
-      ),
-      element("div", { class: "actions" }, actions),
-    ),
-    problem && notice(problem, "bad"),
-    fidelity &&
-      element(
-        "details",
-        { "data-key": `report on ${subject}` },
-        element("summary", { "data-key": `summary of ${subject}` }, "Fidelity report"),
-        fidelityReport(entry),
-      ),
-  );
-}
-
-function tryLink(name, version) {
-  const subject = version ? `${name}:${version}` : name;
-  const label = `Try ${subject}`;
-  const attributes = { class: "button small", "aria-label": label, "data-key": label };
-  return element("a", { href: `#try/${subject}`, ...attributes }, "Try");
-}
-
-function button(text, subject, action, tone = "") {
-  const label = `${text}: ${subject}`;
-  const onclick = (event) => event.detail > 1 || action(); // a double click would roll back twice
-  const attributes = { class: `small ${tone}`, "aria-label": label, "data-key": label, onclick };
-  return element("button", attributes, text);
-}
-
-function makeLive(name, version) {
-  act(name, async () => {
-    const options = { method: "POST", json: version && { version } };
-    const { versions } = await fetchJson(`${modelPath(name)}/rollback`, options);
-    return `Version ${versions.find((each) => each.state === "live").version} of ${name} is live.`;
+/** Each card by itself, since a click is lost if its button is replaced while it is down. */
+function draw() {
+  const list = byId("model-cards");
+  for (const node of [...list.children]) if (!cards.has(node.dataset.model)) node.remove();
+  [...cards.values()].forEach((card, index) => {
+    if (list.children[index]?.dataset.model !== card.name) {
+      const node = element("article", { class: "card", "data-model": card.name });
+      list.insertBefore(node, list.children[index] ?? null);
+    }
+    const data = [card, busy.get(card.name)];
+    redraw(list.children[index], data, () => modelCard(...data, { makeLive, remove }));
   });
 }
 
-function remove(name, version) {
+function showBanner({ outcome = "", problem = "", isOver = () => false } = {}) {
+  setText(byId("models-status"), outcome);
+  setText(byId("models-error"), problem);
+  bannerIsOver = isOver;
+}
+
+/** Without `target`, the version before the live one. */
+function makeLive(label, { name, versions }, target) {
+  const live = versions.find((each) => each.state === "live");
+  const next = target ?? versions.find((each) => each.state === "earlier" && !each.problem);
+  const consent = agreeTaskChange(name, live?.task, next.task);
+  if (!consent) return;
+  act(label, name, async () => {
+    const json = { version: target?.version, expected: live?.version, ...consent };
+    const reply = await fetchJson(`${modelPath(name)}/rollback`, { method: "POST", json });
+    const now = reply.versions.find((each) => each.state === "live");
+    return now ? `Version ${now.version} of ${name} is live.` : `${name} is loading.`;
+  });
+}
+
+function remove(label, name, version) {
   const subject = version ? `version ${version} of ${name}` : `${name} and all its versions`;
   if (!confirm(`Delete ${subject}? This cannot be undone.`)) return;
-  act(name, async () => {
+  act(label, name, async () => {
     await fetchJson(modelPath(name, version), { method: "DELETE" });
     return `Deleted ${subject}.`;
   });
 }
 
-/** `change` gives the words that report it. */
-async function act(name, change) {
-  if (isActing) return;
-  isActing = true;
-  poller.stop(); // it could ask for what is being deleted
-  let [outcome, problem] = ["", ""];
+/** `change` gives the words that report it. Other models can be acted on meanwhile. */
+async function act(label, name, change) {
+  busy.set(name, label);
+  showBanner();
+  draw();
+  poller.stop(); // it could be asking for what is about to be deleted
+  let outcome, error;
   try {
     outcome = await change();
-  } catch (error) {
-    problem = explainForAdmin(error);
+  } catch (caught) {
+    error = caught;
   }
   if (!byId("models-view").hidden) await poller.restart();
-  isActing = false;
-  setText(byId("models-status"), outcome);
-  setText(byId("models-error"), problem);
-  if (problem) byId("models-error").scrollIntoView({ block: "nearest" });
+  busy.delete(name);
+  draw();
+  report(name, outcome, error);
   if (document.activeElement === document.body) {
     // The button that was pressed is gone.
     const heading = byId("model-cards").querySelector(`[data-model="${CSS.escape(name)}"] h2`);
-    (heading ?? byId("models-view").querySelector("h1")).focus();
+    (heading ?? byId("models-view").querySelector("h1")).focus({ preventScroll: true });
   }
 }
+
+/** A banner goes when its model changes again, or the server that was away is back. */
+function report(name, outcome, error) {
+  if (outcome && byId("models-error").textContent) return; // another action's failure matters more
+  const states = () => JSON.stringify(cards.get(name)?.versions?.map((x) => [x.version, x.state]));
+  const [then, ends] = [states(), performance.now() + SUCCESS_SHOWN_MS];
+  const hasPassed = () => (error ? !error.status : performance.now() > ends);
+  const problem = error && explainForAdmin(error);
+  showBanner({ outcome, problem, isOver: () => states() !== then || hasPassed() });
+}
+
+byId("dismiss").addEventListener("click", () => showBanner());

@@ -25,6 +25,7 @@ export class Poller {
       if (signal.aborted) return;
       this.#onError(error);
       if (error.status === 401 || error.status === 404) return; // asking again would not help
+      delay = Math.max(delay, 1000 * (error.retryAfterS ?? 0));
     }
     if (!signal.aborted) this.#restartAfter(delay);
   }

@@ -3,6 +3,7 @@
 import { explain, send } from "./api.js";
 import { byId, element, replaceContent, setText } from "./dom.js";
 import { dotted } from "./format.js";
+import { revealMark } from "./highlight.js";
 import { showResult } from "./results.js";
 import { readGeneration } from "./stream.js";
 
@@ -10,6 +11,25 @@ const MOST_JSON_CHARS = 20_000; // a text's vectors can run to megabytes
 
 const result = byId("result");
 let running = null;
+let answeredFor = null; // the signature of the request that the panel answers
+
+const signature = (model, request) => JSON.stringify([request.pinned || model.version, request]);
+
+/** An answer to another request is marked as such, and its error goes. */
+export function compareWith(model, request) {
+  const isStale = answeredFor !== null && answeredFor !== signature(model, request);
+  if (isStale && byId("request-error").textContent) clearResult();
+  else setStale(isStale);
+}
+
+function setStale(isStale) {
+  result.classList.toggle("stale", isStale);
+  byId("stale").hidden = !isStale;
+}
+
+export function forgetError() {
+  if (byId("request-error").textContent) clearResult();
+}
 
 export function stopPredicting() {
   running?.abort();
@@ -18,14 +38,19 @@ export function stopPredicting() {
 export function clearResult() {
   stopPredicting();
   setRunning(null);
+  answeredFor = null;
+  setStale(false);
   replaceContent(result, element("p", { class: "empty" }, "Run the model to see its answer here."));
   setText(byId("answered-by"), "");
   setText(byId("request-error"), "");
   byId("reply-details").hidden = true;
 }
 
-export async function predict(model, { path, body }) {
+export async function predict(model, request, shouldReveal) {
+  const { path, body } = request;
   stopPredicting();
+  answeredFor = signature(model, request);
+  setStale(false);
   const own = new AbortController();
   const started = performance.now();
   setRunning(own, body.stream);
@@ -37,9 +62,11 @@ export async function predict(model, { path, body }) {
     const response = await send(path, { method: "POST", json: body, signal: own.signal });
     source = `${model.name}, version ${response.headers.get("X-Model-Version")}`;
     hasStreamed = Boolean(body.stream);
+    if (hasStreamed && shouldReveal) revealPanel();
     const reply = await (body.stream ? showPieces(response) : response.json());
     const elapsed = `${Math.round(performance.now() - started).toLocaleString()} ms`;
     replaceContent(result, showResult(model, body.inputs, reply));
+    revealMark(result);
     showJson(reply);
     setText(byId("answered-by"), dotted(source, elapsed));
   } catch (error) {
@@ -47,10 +74,22 @@ export async function predict(model, { path, body }) {
     if (!hasStreamed) result.replaceChildren();
     byId("reply-details").hidden = true;
     setText(byId("answered-by"), dotted(source, own.signal.aborted && "Stopped"));
-    setText(byId("request-error"), own.signal.aborted ? "" : explain(error));
+    setText(byId("request-error"), own.signal.aborted ? "" : explainRefusal(error));
   } finally {
     if (running === own) setRunning(null);
   }
+  if (shouldReveal && !hasStreamed && !own.signal.aborted) revealPanel();
+}
+
+function explainRefusal(error) {
+  if (error.type !== "overloaded") return explain(error);
+  return `The server is busy, and did not take this. Run it again in ${error.retryAfterS ?? 1} s.`;
+}
+
+/** On a narrow screen it is below the form. */
+function revealPanel() {
+  const { top } = result.parentNode.getBoundingClientRect();
+  if (top < 0 || top > innerHeight / 2) result.parentNode.scrollIntoView({ block: "start" });
 }
 
 function setRunning(controller, isStream = false) {

@@ -20,25 +20,37 @@ const field = (label, control, help) =>
   );
 const option = (label, control) => element("label", { class: "option" }, control, label);
 const row = (...fields) => element("div", { class: "grid narrow" }, fields);
-const textArea = (name, rows, sample = "") =>
-  element("textarea", { name, rows, dir: "auto" }, sample);
+const textArea = (name, rows, sample = "", required = Boolean(sample)) =>
+  element("textarea", { name, rows, required, dir: "auto" }, sample);
 const checkbox = (name, checked) => element("input", { name, type: "checkbox", checked });
 const count = (name, max) =>
   element("input", { name, type: "number", min: 1, max, placeholder: "default" });
 const countOf = (input) => (input.value && !input.disabled ? input.valueAsNumber : undefined);
 
-function classification() {
+const TWO_TEXTS = {
+  labels: ["Text", "Second text (optional)", "For a model that compares two texts."],
+  // A reranker is a regression on pairs, and nothing in its checkpoint tells it from another.
+  scores: [
+    "Text, or a reranker's query",
+    "Second text, or a reranker's passage",
+    "A reranker needs both, and scores a passage higher the better it answers the query. " +
+      "Leave this empty for a model that scores one text.",
+  ],
+};
+
+function classification({ task }) {
+  const [first, second, help] = TWO_TEXTS[task === "regression" ? "scores" : "labels"];
   const text = textArea("text", 4, "A quiet, funny film that earns every minute of its ending.");
   const pair = textArea("text_pair", 2);
   const windows = checkbox("windows", false);
   return {
     controls: [
-      field("Text", text),
-      field("Second text (optional)", pair, "For a model that compares two texts."),
+      field(first, text),
+      field(second, pair, help),
       option("Read all of a long text, in windows", windows),
     ],
     read: () => ({
-      inputs: pair.value ? { text: text.value, text_pair: pair.value } : text.value,
+      inputs: pair.value.trim() ? { text: text.value, text_pair: pair.value } : text.value,
       parameters: { long_text: windows.checked ? "windows" : undefined },
     }),
   };
@@ -50,7 +62,8 @@ function entities() {
 }
 
 function questionAnswering() {
-  const question = element("input", { name: "question", value: "Where did Marie Curie study?" });
+  const sample = "Where did Marie Curie study?";
+  const question = element("input", { name: "question", required: true, value: sample });
   const context = textArea("context", 7, PASSAGE);
   // An offset, so that its middle is exactly the saved threshold, which is rarely a round number.
   const offset = element("input", {
@@ -85,7 +98,7 @@ function questionAnswering() {
 }
 
 function multipleChoice() {
-  const context = textArea("context", 3, "She filled the kettle and put it on the stove.");
+  const context = textArea("context", 3, "She filled the kettle and put it on the stove.", false);
   const question = element("input", { name: "question" });
   const choices = textArea("choices", 4, "She waits for it to boil.\nShe mows the lawn with it.");
   return {

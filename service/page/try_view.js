@@ -3,9 +3,10 @@
 import { currentKey, explain, fetchJson, modelPath } from "./api.js";
 import { curlCommand } from "./curl.js";
 import { byId, redraw, replaceContent, setText } from "./dom.js";
+import { rememberText, restoreTexts } from "./drafts.js";
 import { dotted, modelFacts } from "./format.js";
 import { Poller } from "./poller.js";
-import { clearResult, predict, stopPredicting } from "./prediction.js";
+import { clearResult, compareWith, forgetError, predict, stopPredicting } from "./prediction.js";
 import { taskForm } from "./task_forms.js";
 
 const POLL_MS = 5000;
@@ -16,12 +17,19 @@ const NO_MODELS =
 const form = byId("request");
 const poller = new Poller(refresh, (error) => setText(byId("try-problem"), explain(error)));
 let wanted = { name: "", version: "" };
+let listed = []; // the models, as of the last reply
 let current = null; // the model on show, and its task's form
 
 export function show(subject) {
   const [name, version = ""] = subject.split(":");
   wanted = { name, version };
   byId("version").value = wanted.version;
+  forgetError(); // the key may have changed
+  setText(byId("try-problem"), "");
+  // At once, or the list would name one model and the form ask another until the server replies.
+  const known = listed.find((each) => each.name === name);
+  if (known && name !== current?.model.name) present(known);
+  else if (current) showRequest();
   poller.restart();
 }
 
@@ -32,6 +40,7 @@ export function hide() {
 
 async function refresh(signal) {
   const { models, broken = [] } = await fetchJson("models", { signal });
+  listed = models;
   const fallback = models.find(isOnShow) ?? models[0];
   const name = wanted.name || fallback?.name;
   const live = models.find((each) => each.name === name);
@@ -39,8 +48,8 @@ async function refresh(signal) {
   redraw(
     byId("model"),
     models.map((each) => [each.name, each.task]),
-    (listed) =>
-      listed.map(
+    (choices) =>
+      choices.map(
         ([value, task]) => new Option(value === task ? value : `${value} (${task})`, value),
       ),
   );
@@ -66,6 +75,7 @@ function present(model) {
   if (!isOnShow(model)) {
     fields = taskForm(model);
     replaceContent(byId("task-fields"), fields.controls);
+    restoreTexts(byId("task-fields"));
     clearResult();
   }
   current = { model, fields };
@@ -80,13 +90,20 @@ function request() {
   const { inputs, parameters = {}, stream } = fields.read(model);
   const given = Object.entries(parameters).filter(([, value]) => value !== undefined);
   const body = { inputs, parameters: given.length ? Object.fromEntries(given) : undefined, stream };
-  return { path: modelPath(model.name, byId("version").value), body };
+  const pinned = byId("version").value;
+  return { path: modelPath(model.name, pinned), body, pinned };
 }
 
 function showRequest() {
   current.fields.update?.(current.model);
-  const { path, body } = request();
-  setText(byId("curl"), curlCommand(new URL(path, document.baseURI), body, Boolean(currentKey())));
+  for (const control of form.querySelectorAll("[required]")) {
+    control.setCustomValidity(control.value.trim() ? "" : "Enter some text.");
+  }
+  const asked = request();
+  const needsKey = Boolean(currentKey());
+  setText(byId("curl"), curlCommand(new URL(asked.path, document.baseURI), asked.body, needsKey));
+  byId("curl-key").hidden = !needsKey;
+  compareWith(current.model, asked);
 }
 
 async function copyCommand() {
@@ -106,16 +123,17 @@ byId("version").addEventListener("change", ({ target }) => {
   location.hash = `try/${current.model.name}${target.value && `:${target.value}`}`;
 });
 byId("copy").addEventListener("click", copyCommand);
-form.addEventListener("input", () => {
+form.addEventListener("input", ({ target }) => {
+  rememberText(target);
   setText(byId("copied"), "");
   showRequest();
 });
 form.addEventListener("keydown", (event) => {
   if (event.key !== "Enter" || !(event.ctrlKey || event.metaKey)) return;
   event.preventDefault();
-  form.requestSubmit();
+  form.requestSubmit(byId("run"));
 });
 form.addEventListener("submit", (event) => {
   event.preventDefault();
-  predict(current.model, request());
+  predict(current.model, request(), Boolean(event.submitter)); // a slider must stay in view
 });

@@ -1,12 +1,18 @@
 // The form that starts a fine-tune.
 
 import { ApiError, explainForAdmin, fetchJson } from "./api.js";
-import { byId, redraw, setText } from "./dom.js";
+import { byId, redraw, replaceContent, setText } from "./dom.js";
+import { controlsNamedIn, inFormWords } from "./field_names.js";
 import { byteSize } from "./format.js";
+import { preview } from "./preview.js";
+
+const MOST_UNASKED_BYTES = 5 << 20; // a larger upload is previewed only at the press of the button
 
 const form = byId("upload");
+const fileInputs = [...form.querySelectorAll("[type=file]")];
 let mostBytes = Infinity;
 let isSending = false;
+let previewing = null;
 
 export function offerChoices({ fine_tunes: jobs, base_models: allowed, max_upload_bytes: limit }) {
   mostBytes = limit;
@@ -22,39 +28,102 @@ export function offerChoices({ fine_tunes: jobs, base_models: allowed, max_uploa
   if (allowed.length) form.elements.model.placeholder = allowed[0];
 }
 
-function filledFields() {
-  const fields = new FormData();
-  let bytes = 0;
-  for (const [name, value] of new FormData(form)) {
-    const isFile = value instanceof File;
-    if (isFile ? value.name : value.trim()) fields.append(name, isFile ? value : value.trim());
-    if (isFile) bytes += value.size;
+const chosenBytes = () => fileInputs.reduce((sum, input) => sum + (input.files[0]?.size ?? 0), 0);
+
+/** A browser will not send a file that has changed since it was chosen, and gives no reason. */
+async function checkUnchanged(input) {
+  const [file] = input.files;
+  try {
+    await file?.slice(0, 1).arrayBuffer();
+  } catch {
+    input.value = ""; // or choosing the same file would count as no change
+    input.focus();
+    throw new ApiError(`${file.name} has changed or moved since you chose it; choose it again`);
   }
+}
+
+async function filledFields() {
+  await Promise.all(fileInputs.map(checkUnchanged));
   // The server would close the connection in mid-upload, and browsers then hide its reason.
-  if (bytes > mostBytes) {
+  if (chosenBytes() > mostBytes) {
     throw new ApiError(
-      `the files have ${byteSize(bytes)}, and the limit is ${byteSize(mostBytes)}`,
+      `the files have ${byteSize(chosenBytes())}, and the limit is ${byteSize(mostBytes)}`,
     );
   }
+  const fields = new FormData();
+  for (const [name, value] of new FormData(form)) {
+    const isFile = value instanceof File;
+    const given = isFile || name === "separator" ? value : value.trim(); // a tab is one
+    if (isFile ? value.name : given) fields.append(name, given);
+  }
   return fields;
+}
+
+function showError(error) {
+  const message = error ? explainForAdmin(error) : "";
+  setText(byId("upload-error"), inFormWords(message));
+  for (const control of form.elements) control.ariaInvalid = null;
+  for (const control of controlsNamedIn(message)) {
+    control.ariaInvalid = "true";
+    unfold(control);
+  }
+}
+
+function forgetReading() {
+  previewing?.abort();
+  byId("preview").replaceChildren();
+  setText(byId("upload-status"), "");
+  showError(null);
+}
+
+async function showPreview() {
+  if (isSending) return;
+  forgetReading();
+  const { signal } = (previewing = new AbortController());
+  setText(byId("upload-status"), "Reading the files…");
+  try {
+    const options = { method: "POST", body: await filledFields(), signal };
+    replaceContent(byId("preview"), preview(await fetchJson("fine-tunes/preview", options)));
+  } catch (error) {
+    if (signal.aborted) return;
+    showError(error);
+  }
+  setText(byId("upload-status"), "");
+}
+
+function setSending(value) {
+  isSending = value;
+  for (const button of form.querySelectorAll("button")) button.ariaDisabled = value || null;
+  setText(byId("upload-status"), value ? "Uploading and checking the files…" : "");
 }
 
 form.addEventListener("submit", async (event) => {
   event.preventDefault();
   if (isSending) return;
-  isSending = true;
-  setText(byId("upload-error"), "");
-  setText(byId("upload-status"), "Uploading and checking the files…");
+  previewing?.abort();
+  showError(null);
+  setSending(true);
   try {
-    const job = await fetchJson("fine-tunes", { method: "POST", body: filledFields() });
+    const job = await fetchJson("fine-tunes", { method: "POST", body: await filledFields() });
+    form.reset();
+    forgetReading();
     if (!byId("fine-tunes-view").hidden) location.hash = `fine-tunes/${job.id}`;
   } catch (error) {
-    setText(byId("upload-error"), explainForAdmin(error));
+    showError(error);
+    byId("upload-error").scrollIntoView({ block: "nearest" });
   }
-  setText(byId("upload-status"), "");
-  isSending = false;
+  setSending(false);
+});
+
+form.addEventListener("change", ({ target }) => {
+  if (isSending || !target.matches("[name=task], [type=file], #reading *")) return;
+  forgetReading();
+  if (form.elements.train.files.length && chosenBytes() <= MOST_UNASKED_BYTES) showPreview();
+});
+byId("show-preview").addEventListener("click", () => {
+  if (form.elements.train.reportValidity()) showPreview();
 });
 
 // A browser cannot point at a wrong value that is folded away.
-const unfold = ({ target }) => target.closest("details")?.setAttribute("open", "");
-form.addEventListener("invalid", unfold, { capture: true });
+const unfold = (control) => control.closest("details")?.setAttribute("open", "");
+form.addEventListener("invalid", ({ target }) => unfold(target), { capture: true });

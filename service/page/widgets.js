@@ -7,6 +7,7 @@ const TONES = {
   passed: "good",
   succeeded: "good",
   running: "busy",
+  loading: "busy",
   failed: "bad",
   broken: "bad",
   "rolled-back": "warning",

@@ -1,0 +1,96 @@
+// One model, with its versions and the buttons that act on them.
+
+import { element } from "./dom.js";
+import { fidelityReport } from "./fidelity.js";
+import { dotted, modelFacts, moment, scoreList } from "./format.js";
+import { badge, hint, notice } from "./widgets.js";
+
+/** `busy` is the label of the button whose action is under way. */
+export function modelCard(card, busy, { makeLive, remove }) {
+  const { name, served, failures, versions } = card;
+
+  function button(text, subject, action, tone = "") {
+    const label = `${text}: ${subject}`;
+    // The second of a double click could land on the button as redrawn for the next version.
+    const onclick = (event) => busy || event.detail > 1 || action(label);
+    const state = { "aria-disabled": busy && "true", "aria-busy": busy === label && "true" };
+    const names = { class: `small ${tone}`, "aria-label": label, "data-key": label };
+    return element("button", { ...names, ...state, onclick }, text);
+  }
+
+  function versionActions(entry) {
+    const { version, state, problem } = entry;
+    const subject = `version ${version} of ${name}`;
+    return (
+      state !== "live" && [
+        !problem && tryLink(name, version),
+        !problem && button("Make live", subject, (label) => makeLive(label, card, entry)),
+        button("Delete", subject, (label) => remove(label, name, version), "danger"),
+      ]
+    );
+  }
+
+  const canRollBack = versions?.some((each) => each.state === "earlier" && !each.problem);
+  const actions = [
+    served && tryLink(name),
+    canRollBack && button("Roll back", name, (label) => makeLive(label, card)),
+    versions && button("Delete", name, (label) => remove(label, name), "danger"),
+  ];
+  const inRows = new Set(versions?.map((each) => each.problem));
+  const problems = new Set([card.problem, served?.problem, ...failures]);
+  const title = element("h2", { tabindex: -1, "data-key": name }, name);
+  const facts = served ? dotted(modelFacts(served), served.runner) : "No version answers.";
+  return [
+    element(
+      "div",
+      { class: "heading" },
+      element("div", {}, title, hint(facts)),
+      element("div", { class: "actions" }, actions),
+    ),
+    [...problems].map((problem) => Boolean(problem) && !inRows.has(problem) && notice(problem, "bad")),
+    versions &&
+      element(
+        "ul",
+        { class: "versions" },
+        versions.map((each) => versionRow(name, each, versionActions(each))),
+      ),
+  ];
+}
+
+function versionRow(name, entry, actions) {
+  const { version, state, problem, origin, fidelity } = entry;
+  const subject = `version ${version} of ${name}`;
+  const summary =
+    origin && dotted(entry.task, entry.precision, scoreList(entry.scores), moment(origin.exported_at));
+  return element(
+    "li",
+    { "data-version": version },
+    element(
+      "div",
+      { class: "heading" },
+      element(
+        "div",
+        { class: "actions" },
+        element("h3", {}, `Version ${version}`),
+        badge(state),
+        summary && hint(summary),
+      ),
+      element("div", { class: "actions" }, actions),
+    ),
+    problem && notice(problem, "bad"),
+    fidelity &&
+      element(
+        "details",
+        { "data-key": `report on ${subject}` },
+        element("summary", { "data-key": `summary of ${subject}` }, "Fidelity report"),
+        fidelityReport(entry),
+      ),
+  );
+}
+
+function tryLink(name, version) {
+  const subject = version ? `${name}:${version}` : name;
+  const label = `Try ${subject}`;
+  const attributes = { class: "button small", "aria-label": label, "data-key": label };
+  return element("a", { href: `#try/${subject}`, ...attributes }, "Try");
+}

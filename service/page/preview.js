@@ -1,0 +1,23 @@
+// How the server read a training file.
+
+import { element } from "./dom.js";
+import { inFormWords } from "./field_names.js";
+import { facts, table } from "./widgets.js";
+
+const titled = (name) => name[0].toUpperCase() + name.slice(1).replace("_", " ");
+
+export function preview({ examples, labels, label_count: labelCount, notes }) {
+  const parts = [...new Set(examples.flatMap(({ input }) => Object.keys(input)))];
+  const cell = (text) => element("span", { dir: "auto" }, text);
+  const rows = examples.map(({ place, input, target }) => [
+    place,
+    ...parts.map((part) => cell(input[part])),
+    cell(target),
+  ]);
+  const counts = labels.map(([label, count]) => `${label} (${count.toLocaleString()})`);
+  if (labelCount > labels.length) counts.push(`and ${labelCount - labels.length} more`);
+  return [
+    table("The first examples, as read", ["From", ...parts.map(titled), "Right answer"], rows),
+    facts({ Labels: counts.join(", "), Notes: inFormWords(notes.join("\n")) }),
+  ];
+}

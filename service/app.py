@@ -12,8 +12,9 @@ from ..runtime.repository import Repository
 from ..tasks.errors import MaskwellError
 from .access import Entrance
 from .bodies import CheckBodies
-from .calls import log_to_stderr
+from .calls import NoteExchanges, log_to_stderr
 from .catalog import Catalog
+from .connections import limit_connections
 from .errors import error_response
 from .grpc_server import GrpcServer
 from .handlers import Handlers
@@ -31,12 +32,14 @@ from .schemas import (
 )
 from .settings import STARTUP_ERROR_VARIABLE, ServerSettings
 from .stopping import abandoning_at_sigterm, drain_at_sigterm, release_port_at_stop
+from .threads import shorten_pauses
 
 # BentoML's timeout cannot be turned off and never cancels its timer, so each request would hold
 # about a kilobyte until the timeout had passed. The handlers have their own deadline.
 vars(traffic)["TimeoutMiddleware"] = lambda app, timeout: app
 
 _settings = ServerSettings.read()
+limit_connections(_settings)
 # The checkout is the package, so a Bento's source must be installed before it can be imported.
 _SOURCE = ["pyproject.toml", "constraints.txt", "README.md", "LICENSE"]
 _SOURCE += ["checkpoints", "cli", "export", "runtime", "service", "tasks", "training"]
@@ -98,6 +101,7 @@ class Maskwell:
     def __init__(self) -> None:
         log_to_stderr()
         end_with_parent()
+        shorten_pauses()
         self._grpc: GrpcServer | None = None
         self._grpc_stopping: asyncio.Task[None] | None = None
         try:
@@ -179,6 +183,7 @@ class Maskwell:
             return error_response(error)
 
 
+Maskwell.add_asgi_middleware(NoteExchanges)
 Maskwell.add_asgi_middleware(Entrance, handlers=_handlers)
 Maskwell.add_asgi_middleware(
     CheckBodies, max_bytes=_settings.max_body_bytes, timeout_s=_settings.timeout_s

@@ -1,13 +1,17 @@
-"""Request bodies: their size limit, their JSON, and their outer shape."""
+"""Request bodies: their limits, their JSON, and their outer shape."""
 
 import asyncio
 import json
+import re
+from itertools import islice
+from operator import attrgetter
 from typing import Any
 
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from ..runtime.errors import OverloadedError
 from ..tasks.errors import LimitError, quote_all
 from ..tasks.validation import Parameters, kind_of
 from .calls import current_call
@@ -17,6 +21,13 @@ from .schemas import TYPED_REQUESTS
 _INFERENCE_SHAPE = 'send {"inputs": ..., "parameters": {...}}'
 # For feature extraction, InferenceClient puts these at the top level.
 _BESIDE_INPUTS = ("normalize", "truncate", "truncation_direction")
+_UPLOADS = ("/fine-tunes", "/fine-tunes/preview")  # these have their own limit, and go to disk
+_BYTES_PER_VALUE = 32  # a value of two bytes takes this much memory and more once it is parsed
+_LEAST_LIMIT_BYTES = 4 * 1024 * 1024  # the next two do not shrink with a lower limit on bodies
+_BODIES_AT_ONCE = 16
+_UNCOUNTED_BYTES = 64 * 1024  # of each body, so that large ones never keep a small one out
+# A string, or else what comes before a value. The last quote is optional, or it would be quadratic.
+_STRING_OR_MARK = re.compile(r'"(?:[^"\\]++|\\.)*+"?|([\[{,])')
 
 
 class CheckBodies:
@@ -29,17 +40,37 @@ class CheckBodies:
     def __init__(self, app: ASGIApp, max_bytes: int, timeout_s: float) -> None:
         self._app = app
         self._max_bytes, self._timeout_s = max_bytes, timeout_s
+        self._free_bytes = _BODIES_AT_ONCE * max(max_bytes, _LEAST_LIMIT_BYTES)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        # An upload has its own limit, and is not held in memory.
-        if scope["type"] != "http" or scope["method"] != "POST" or scope["path"] == "/fine-tunes":
+        if scope["type"] != "http" or scope["method"] != "POST" or scope["path"] in _UPLOADS:
             return await self._app(scope, receive, send)
+        uncounted, held = _UNCOUNTED_BYTES, 0
+
+        async def receive_if_room() -> Message:
+            nonlocal uncounted, held
+            message = await receive()
+            size = len(message.get("body", b""))
+            more, uncounted = max(size - uncounted, 0), max(uncounted - size, 0)
+            if more > self._free_bytes:
+                raise OverloadedError("too many large bodies are being held; retry shortly")
+            self._free_bytes -= more
+            held += more
+            return message
+
+        try:
+            await self._pass_on(scope, receive_if_room, send)
+        finally:
+            self._free_bytes += held
+
+    async def _pass_on(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             async with asyncio.timeout(self._timeout_s):
                 body = await self._read(scope, receive)
             if body is None:
                 current_call().outcome = "cancelled"
                 return await Response(status_code=CLIENT_LEFT)(scope, receive, send)
+            _check_json_values(body, self._max_bytes)
             if schema := TYPED_REQUESTS.get(scope["path"]):
                 body = _checked_typed_body(body, schema)
                 MutableHeaders(scope=scope)["content-type"] = "application/json"
@@ -73,6 +104,29 @@ class CheckBodies:
             f"the body is over the limit of {self._max_bytes:,} bytes; "
             "split it into smaller requests"
         )
+
+
+def check_values(count: int, max_body_bytes: int) -> None:
+    if count > (most := _most_values(max_body_bytes)):
+        raise LimitError(
+            f"the request's lists and objects hold over {most:,} values; "
+            "split it into smaller requests"
+        )
+
+
+def _most_values(max_body_bytes: int) -> int:
+    return max(max_body_bytes, _LEAST_LIMIT_BYTES) // _BYTES_PER_VALUE
+
+
+def _check_json_values(body: bytes, max_body_bytes: int) -> None:
+    """Before the parser, which would hold the event loop while it made millions of objects."""
+    most = _most_values(max_body_bytes)
+    if sum(map(body.count, (b"[", b"{", b","))) > most:  # but those in strings do not count
+        text = body.decode(json.detect_encoding(body), "replace")
+        # In JSON, no more than two strings come between marks.
+        found = islice(_STRING_OR_MARK.finditer(text), 3 * most + 3)
+        marks = islice(filter(attrgetter("lastindex"), found), most + 1)
+        check_values(sum(1 for _ in marks), max_body_bytes)
 
 
 def parse_inference_body(body: bytes) -> tuple[Any, dict[str, Any], bool]:

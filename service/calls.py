@@ -12,9 +12,13 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
 from .metrics import REQUEST_SECONDS, REQUESTS
 
 _SAFE_ID = re.compile(r"[\w-]{1,64}", re.ASCII)
+_SAFE_PATH_PART = re.compile(r"[\w.:-]{0,128}", re.ASCII)
+_MOST_PATH_PARTS = 8
 
 logger = logging.getLogger("maskwell")
 
@@ -31,7 +35,42 @@ class Call:
     at_end: list[Callable[[], None]] = field(default_factory=list)  # after the reply's last byte
 
 
+@dataclass
+class Exchange:
+    """What was asked for, and the status of the reply. gRPC's are given as HTTP's."""
+
+    method: str = ""
+    path: str = ""
+    status: int | None = None  # until a reply has begun
+
+
 _current: ContextVar[Call] = ContextVar("call")
+_exchange: ContextVar[Exchange] = ContextVar("exchange")
+
+
+def begin_exchange(method: str, path: str) -> Exchange:
+    """For the log line of the call that follows."""
+    _exchange.set(exchange := Exchange(method, path))
+    return exchange
+
+
+class NoteExchanges:
+    """The outermost middleware, so that it sees the status of every reply."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        exchange = begin_exchange(scope["method"], scope["path"])
+
+        async def note_and_send(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                exchange.status = message["status"]
+            await send(message)
+
+        return await self._app(scope, receive, note_and_send)
 
 
 def current_call() -> Call:
@@ -58,7 +97,15 @@ def recording(protocol: str, given_id: str | None, is_logged: bool) -> Iterator[
             REQUEST_SECONDS.labels(call.model, call.version, protocol).observe(seconds)
         if is_logged:
             fields = {name: value for name, value in vars(call).items() if name != "at_end"}
-            log("request", protocol=protocol, **fields, ms=round(1000 * seconds, 1))
+            exchange = _exchange.get(None) or Exchange()
+            asked = vars(exchange) | {"path": _shown_path(exchange.path)}
+            log("request", protocol=protocol, **asked, **fields, ms=round(1000 * seconds, 1))
+
+
+def _shown_path(path: str) -> str:
+    """A part that is no plain name may be the client's text, and is starred out."""
+    parts = path.split("/", _MOST_PATH_PARTS)
+    return "/".join(part if _SAFE_PATH_PART.fullmatch(part) else "*" for part in parts)
 
 
 def log(event: str, level: int = logging.INFO, **fields: Any) -> None:

@@ -55,12 +55,15 @@ _STATUSES: dict[type[Exception], tuple[int, str]] = {  # subclasses come before 
 }
 
 
+def to_json(content: Any) -> str:
+    """ASCII only, so that no text, however broken, can fail to encode."""
+    return json.dumps(content, separators=(",", ":"), allow_nan=False)
+
+
 def json_response(
     content: Any, status: int = 200, headers: Mapping[str, str] | None = None
 ) -> Response:
-    # ASCII only, so that no text, however broken, can fail to encode.
-    body = json.dumps(content, separators=(",", ":"), allow_nan=False)
-    return Response(body, status, headers, media_type="application/json")
+    return Response(to_json(content), status, headers, media_type="application/json")
 
 
 def failure(

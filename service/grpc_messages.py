@@ -17,6 +17,16 @@ def message_class(descriptor: Descriptor) -> Any:
     return message_factory.GetMessageClass(descriptor)
 
 
+def count_repeated(message: Any) -> int:
+    """The items of all its lists, at any depth."""
+    count = 0
+    for field, value in message.ListFields():
+        count += len(value) if field.is_repeated else 0
+        if field.message_type:
+            count += sum(map(count_repeated, value if field.is_repeated else [value]))
+    return count
+
+
 def plain(message: Any) -> Any:
     """Optional fields that were not set are left out."""
     if message.DESCRIPTOR.name == "Strings":

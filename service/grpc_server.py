@@ -13,10 +13,13 @@ from grpc_reflection.v1alpha import reflection
 
 from ..tasks.errors import InputError
 from ..tasks.generation import Generation
-from .calls import recording
-from .errors import classify_error
-from .grpc_messages import POOL, SERVICE, message_class, plain, shaped
+from .bodies import check_values
+from .calls import begin_exchange, recording
+from .connections import MOST_HEAD_BYTES
+from .errors import CLIENT_LEFT, classify_error
+from .grpc_messages import POOL, SERVICE, count_repeated, message_class, plain, shaped
 from .handlers import Handlers
+from .replies import protobuf_reply
 from .served import Served
 from .streaming import pieces
 
@@ -54,7 +57,11 @@ class GrpcServer:
         limit = handlers.settings.max_body_bytes
         # Every worker binds the same port.
         options = [("grpc.so_reuseport", 1), ("grpc.max_receive_message_length", limit)]
-        self._server = grpc.aio.server(options=options)
+        # Between its two limits on metadata, gRPC refuses calls at random.
+        options += [(f"grpc.{x}max_metadata_size", MOST_HEAD_BYTES) for x in ("", "absolute_")]
+        self._server = grpc.aio.server(
+            options=options, maximum_concurrent_rpcs=handlers.settings.max_connections
+        )
         methods = {method.name: self._handler(method) for method in SERVICE.methods}
         self._server.add_generic_rpc_handlers(
             [grpc.method_handlers_generic_handler(SERVICE.full_name, methods)]
@@ -98,18 +105,17 @@ class GrpcServer:
         if method.name == "ListModels":
             return grpc.unary_unary_rpc_method_handler(partial(self._list, reply), *coding)
         return grpc.unary_unary_rpc_method_handler(
-            partial(self._predict, _ROUTES[method.name], reply), *coding
+            partial(self._predict, method.name, reply), *coding
         )
 
-    async def _predict(self, route: str, reply: Any, request: Any, context: Any) -> Any:
-        async with self._call(context):
-            model, inputs, parameters = await self._read(route, request)
+    async def _predict(self, method: str, reply: Any, request: Any, context: Any) -> Any:
+        async with self._call(method, context):
+            model, inputs, parameters = await self._read(_ROUTES[method], request)
             results = await self._handlers.predict(model, inputs, parameters)
-            kind = reply.DESCRIPTOR.fields[0].message_type
-            return reply(results=[shaped(result, kind) for result in results])
+            return await protobuf_reply(reply, results)
 
     async def _stream(self, event: Any, request: Any, context: Any) -> None:
-        async with self._call(context):
+        async with self._call("GenerateStream", context):
             model, inputs, parameters = await self._read("generate", request)
             if len(inputs) != 1:
                 raise InputError("a stream is of one input; send one, or call Generate")
@@ -120,31 +126,36 @@ class GrpcServer:
                     await context.write(event(text=text, result=result and shaped(result, kind)))
 
     async def _list(self, reply: Any, _: Any, context: Any) -> Any:
-        async with self._call(context, counted=False):
+        async with self._call("ListModels", context, counted=False):
             models = [each.describe() for each in self._handlers.catalog.live.values()]
             return reply(**shaped(models, reply.DESCRIPTOR))
 
     async def _read(self, route: str, request: Any) -> tuple[Served, list[Any], dict[str, Any]]:
         model = await self._handlers.find_for_route(route, request.model or None)
         self._handlers.check_count(len(request.inputs))  # before a million empty ones are converted
+        check_values(count_repeated(request), self._handlers.settings.max_body_bytes)
         parameters = plain(request)
         del parameters["model"]
         return model, parameters.pop("inputs"), parameters
 
     @asynccontextmanager
-    async def _call(self, context: Any, counted: bool = True) -> AsyncIterator[None]:
+    async def _call(self, method: str, context: Any, counted: bool = True) -> AsyncIterator[None]:
         headers = dict(context.invocation_metadata())
         is_logged = self._handlers.settings.access_log
+        exchange = begin_exchange("POST", f"/{SERVICE.full_name}/{method}")
+        exchange.status = CLIENT_LEFT  # unless it ends in one of the two ways below
         with recording("grpc", headers.get("x-request-id"), is_logged) as call:
             trailers = [("x-request-id", call.request_id)]
             try:
                 await self._handlers.admit(headers.get("authorization"), counted=counted)
                 yield
+                exchange.status = 200
                 # In trailers, as headers of our own would cost a trip through the event loop.
                 model = [("x-model-name", call.model), ("x-model-version", call.version)]
                 context.set_trailing_metadata((*trailers, *model))
             except Exception as error:
                 status, error_type, message, extra = classify_error(error)
+                exchange.status = status
                 trailers += [
                     ("error-type", error_type),
                     *((k.lower(), v) for k, v in extra.items()),

@@ -2,27 +2,24 @@
 
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from typing import Any, TypeVar
-
-from prometheus_client import Histogram
+from contextlib import closing
+from typing import Any
 
 from ..runtime.errors import OverloadedError, UnknownModelError
 from ..runtime.pipeline import Request
 from ..tasks.errors import InputError, LimitError
 from ..tasks.generation import GenerationParameters
-from ..tasks.validation import Parameters
 from .access import Keys
+from .admission import Place, guess_tokens, queued_tokens
 from .calls import current_call
 from .catalog import Catalog
 from .errors import DeadlineError
+from .replies import count_values
 from .served import Served
 from .settings import ServerSettings
 from .shared_state import SharedState, result_keys, storable
 from .streaming import Tokens
-
-T = TypeVar("T")
+from .threads import INLINE_CHARS, Threads
 
 #: The tasks behind each typed route or gRPC call.
 ROUTE_TASKS = {
@@ -34,10 +31,9 @@ ROUTE_TASKS = {
     "fill-mask": ("fill-mask",),
     "features": ("features",),
 }
-# Up to here, tokenising takes about a millisecond, and a thread would cost more than it saves.
-_INLINE_CHARS = 4096
-_CHARS_PER_TEXT = 128  # the fixed cost of a text, in the same unit
+_CHARS_PER_TEXT = 128  # the fixed cost of a text, in characters
 _MAX_WAITING_CHARS = 32 * 1024 * 1024
+_MOST_CACHED_VALUES = 1 << 14  # a result with more is past what Redis is given
 
 
 class Handlers:
@@ -48,10 +44,8 @@ class Handlers:
         self._shared: SharedState | None = None
         if settings.redis:
             self._shared = SharedState(settings.redis, settings.cache_ttl_s, settings.rate_limit)
-        # Large requests take turns on a thread, which bounds the tokenizer's memory. Decoding has
-        # its own, so that finished work never waits behind new work.
-        self._tokenising = ThreadPoolExecutor(1, "maskwell-tokenise")
-        self._decoding = ThreadPoolExecutor(1, "maskwell-decode")
+        # Decoding has threads of its own, so that finished work never waits behind new work.
+        self._tokenising, self._decoding = Threads("maskwell-tokenise"), Threads("maskwell-decode")
         self._waiting_chars = 0
 
     @property
@@ -121,53 +115,70 @@ class Handlers:
         parameters: Mapping[str, Any],
         listener: Callable[[int], None] | None,
     ) -> list[Any]:
-        pipeline, metrics = model.pipeline, model.metrics
-        chars = sum(map(_weigh, [*inputs, dict(parameters)]))
-        if self._waiting_chars > _MAX_WAITING_CHARS and chars > _INLINE_CHARS:
-            raise OverloadedError("too many large requests are waiting; retry shortly")
+        pipeline, metrics, task = model.pipeline, model.metrics, model.pipeline.task
+        text_chars = [chars for item in inputs for chars in _text_chars(item)]
+        guess = guess_tokens(task, text_chars, task.parameters_type.parse(parameters))
+        guess = min(guess, self.settings.max_request_tokens)
+        chars = sum(_CHARS_PER_TEXT + each for each in text_chars + _text_chars(dict(parameters)))
 
-        async def on(thread: ThreadPoolExecutor, work: Callable[[], T], timer: Histogram) -> T:
-            def timed() -> T:
-                with timer.time():
-                    return work()
+        with closing(Place(model.admission, guess, len(inputs), self.settings.max_wait_s)) as place:
+            request, keys = await self._prepare(model, inputs, parameters, chars, not listener)
+            # The cache comes after the checks, so that it never changes which requests are refused.
+            results = await self._shared.cached(keys) if self._shared and keys else {}
+            metrics.hits.inc(len(results))
+            metrics.misses.inc(len(keys) - len(results))
+            if not (missing := [index for index in range(len(inputs)) if index not in results]):
+                return [results[index] for index in range(len(inputs))]
+            request = Request([request.inputs[at] for at in missing], request.parameters, listener)
+            place.correct(queued_tokens(task, request), len(missing))
+            try:
+                work = pipeline.submit(request, wait=False, lane=place.lane)
+            except OverloadedError as error:
+                place.close()
+                error.retry_after_s = place.retry_after_s
+                raise
+            logits = await asyncio.wrap_future(work)
 
-            if chars <= _INLINE_CHARS:
-                return timed()
-            return await asyncio.get_running_loop().run_in_executor(thread, timed)
+        def finish() -> dict[str, str]:
+            with metrics.decoding.time():
+                results.update(zip(missing, pipeline.decode(request, logits), strict=True))
+                new = ((keys[at], results[at]) for at in missing if keys)
+                most = _MOST_CACHED_VALUES
+                return storable({key: x for key, x in new if count_values(x, most) <= most})
+
+        # Short texts can still make much work, as with many masks or a wide overlap.
+        tokens = sum(encoded.token_count for encoded in request.inputs)
+        entries = await self._decoding.run(finish, max(chars, tokens))
+        if self._shared:
+            self._shared.keep(entries)
+        return [results[index] for index in range(len(inputs))]
+
+    async def _prepare(
+        self,
+        model: Served,
+        inputs: Sequence[Any],
+        parameters: Mapping[str, Any],
+        chars: int,
+        is_cached: bool,
+    ) -> tuple[Request, list[str]]:
+        """The tokens, and any keys of the results in the cache."""
+        if self._waiting_chars > _MAX_WAITING_CHARS and chars > INLINE_CHARS:
+            raise OverloadedError("too much text is waiting to be tokenised; retry shortly")
+        pipeline = model.pipeline
+
+        def prepare() -> tuple[Request, list[str]]:
+            with model.metrics.tokenising.time():
+                request = pipeline.prepare(inputs, parameters, self.settings.max_request_tokens)
+            is_repeatable = is_cached and pipeline.task.is_repeatable(request.parameters)
+            if not model.digest or not is_repeatable:
+                return request, []
+            return request, result_keys(model.digest, request.parameters.model_dump_json(), inputs)
 
         self._waiting_chars += chars
         try:
-            prepare = partial(
-                pipeline.prepare, inputs, parameters, self.settings.max_request_tokens
-            )
-            request = await on(self._tokenising, prepare, metrics.tokenising)
+            return await self._tokenising.run(prepare, chars)
         finally:
             self._waiting_chars -= chars
-
-        # The cache comes after the checks, so that it never changes which requests are refused.
-        keys = [] if listener else self._cache_keys(model, inputs, request.parameters)
-        results = await self._shared.cached(keys) if self._shared and keys else {}
-        metrics.hits.inc(len(results))
-        metrics.misses.inc(len(keys) - len(results))
-        if missing := [index for index in range(len(inputs)) if index not in results]:
-            request = Request([request.inputs[at] for at in missing], request.parameters, listener)
-            logits = await asyncio.wrap_future(pipeline.submit(request, wait=False))
-
-            def finish() -> dict[str, str]:
-                results.update(zip(missing, pipeline.decode(request, logits), strict=True))
-                return storable({keys[at]: results[at] for at in missing if keys})
-
-            entries = await on(self._decoding, finish, metrics.decoding)
-            if self._shared:
-                self._shared.keep(entries)
-        return [results[index] for index in range(len(inputs))]
-
-    def _cache_keys(
-        self, model: Served, inputs: Sequence[Any], parameters: Parameters
-    ) -> list[str]:
-        if not model.digest or not model.pipeline.task.is_repeatable(parameters):
-            return []
-        return result_keys(model.digest, parameters.model_dump_json(), inputs)
 
     async def stream(self, model: Served, item: Any, parameters: Mapping[str, Any]) -> Tokens:
         """Closing it takes its work out of the batch."""
@@ -194,13 +205,13 @@ class Handlers:
     async def close(self) -> None:
         if self._shared:
             await self._shared.close()
-        for thread in (self._tokenising, self._decoding):
-            thread.shutdown(cancel_futures=True)
+        self._tokenising.close()
+        self._decoding.close()
         await self.catalog.close()
 
 
-def _weigh(item: Any) -> int:
-    """Roughly what an input, not yet checked, will cost to tokenise."""
+def _text_chars(item: Any) -> list[int]:
+    """The length of each text of an input that has not been checked yet."""
     texts = list(item.values()) if isinstance(item, dict) else [item]
     texts += [choice for each in texts if isinstance(each, list) for choice in each]
-    return sum(_CHARS_PER_TEXT + len(text) for text in texts if isinstance(text, str))
+    return [len(text) for text in texts if isinstance(text, str)]

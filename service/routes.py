@@ -20,6 +20,7 @@ from .handlers import ROUTE_TASKS, Handlers
 from .jobs.routes import JOB_ROUTES
 from .metrics import exposition
 from .openapi import document
+from .replies import json_reply
 from .schemas import TYPED_REQUESTS
 from .served import Served
 from .streaming import EventStream
@@ -80,7 +81,7 @@ def build_routes(handlers: Callable[[], Handlers], openapi: Callable[[], Any]) -
 
 
 def reply(model: Served, content: Any) -> Response:
-    return json_response(content, headers=_headers(model))
+    return json_reply(content, _headers(model))
 
 
 async def reply_with_stream(

@@ -3,15 +3,16 @@
 import ctypes
 import gc
 import os
-import sys
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ..runtime import InputError, Predictor, load
+from ..runtime.cpu import lower_priority
 from ..runtime.repository import Repository
 from ..runtime.settings import RuntimeSettings
+from .admission import Admission
 from .metrics import ModelMetrics
 from .settings import ServerSettings
 from .shared_state import content_digest
@@ -19,7 +20,7 @@ from .shared_state import content_digest
 #: Each file's name, size and time. It changes while a version is being copied in, or is mended.
 Stamp = frozenset[tuple[str, int, int]]
 
-_MODEL_NICENESS = 10
+_MODEL_NICENESS = 8  # the bulk lane is then at 15, which is still ahead of a job at 19
 
 
 class Served:
@@ -31,6 +32,7 @@ class Served:
         self.digest = digest  # if its results are cached
         self.metrics = ModelMetrics(predictor)
         self.pipeline.watch(self.metrics)
+        self.admission = Admission(self.pipeline.paces)
         self.users = 0  # requests in flight
         self.pinned_at = float("-inf")  # when a request last named its number
         self._predictor = predictor
@@ -69,6 +71,7 @@ def open_version(settings: ServerSettings, name: str, version: int, stamp: Stamp
         open_model = partial(load, threads=max(threads, 1))
     predictor = open_model(name, settings.repository, version=version)
     try:
+        predictor.pipeline.add_bulk_lane()
         if not predictor.pipeline.problem:
             _warm(predictor)
         folder = Repository(settings.repository).find(name, version)
@@ -84,9 +87,7 @@ def give_way() -> None:
 
     A model's threads inherit the priority of the thread that starts them.
     """
-    if sys.platform == "linux":  # elsewhere, it would apply to the whole process
-        with suppress(OSError):
-            os.nice(_MODEL_NICENESS)
+    lower_priority(_MODEL_NICENESS)
 
 
 def return_memory() -> None:
@@ -97,7 +98,7 @@ def return_memory() -> None:
 
 
 def _warm(predictor: Predictor) -> None:
-    """The probes have read every weight. This also runs the streams and the task's own code."""
+    """The probes have read every weight. This runs the task's own code, and sets the first pace."""
     inputs: list[Any] = []
     for first, *rest in (probe.texts for probe in predictor.manifest.probes):
         if predictor.task == "qa":

@@ -33,6 +33,8 @@ class ServerSettings(EnvironmentSettings):
     max_body_bytes: PositiveInt = 4 * 1024 * 1024
     max_request_inputs: PositiveInt = 2048
     max_request_tokens: PositiveInt = 131_072
+    max_connections: PositiveInt = 4096  # of each worker; and as many gRPC calls
+    max_wait_s: PositiveFloat = 2  # a request that others would hold up for longer is refused
     timeout_s: PositiveFloat = 300
     drain_s: NonNegativeFloat = 1  # after SIGTERM, /readyz fails this long before the ports close
     workers: PositiveInt = 1  # one process can feed every core, and holds each model once

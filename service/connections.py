@@ -1,0 +1,147 @@
+"""Limits on an HTTP connection, below what a middleware can see. Uvicorn's parser has none."""
+
+import asyncio
+from contextlib import suppress
+from http import HTTPStatus
+from typing import Any, ClassVar
+
+from uvicorn.config import HTTP_PROTOCOLS
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from .calls import begin_exchange, recording
+from .errors import failure
+from .settings import ServerSettings
+
+MOST_HEAD_BYTES = 64 * 1024  # the request line and the headers
+_MOST_URL_BYTES = 8 * 1024
+_MOST_HEADERS = 256
+_MOST_PIPELINED = 128
+_STALL_S = 60  # for a head to arrive, and for a client that has stopped reading
+_LINGER_S = 2  # closing on a client that is still sending would reset it, and lose the reply
+
+
+class _RefusedError(Exception):
+    """Stops the parser."""
+
+
+class Connection(HttpToolsProtocol):
+    settings: ClassVar[ServerSettings]
+
+    _head_bytes = 0  # since the parser last handed anything over, so trailers count too
+    _is_refused = False
+    _read_timer: asyncio.TimerHandle | None = None
+    _write_timer: asyncio.TimerHandle | None = None
+    url = b""
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        if len(self.connections) > (most := self.settings.max_connections):
+            self._refuse(429, "overloaded", f"the server has {most:,} connections; retry shortly")
+        else:
+            self._await_head()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._stop_awaiting()
+        if self._write_timer:
+            self._write_timer.cancel()
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        """In slices, as the parser keeps a header of any length before it shows it."""
+        while data and not self._is_refused and not self.transport.is_closing():
+            room = MOST_HEAD_BYTES - self._head_bytes
+            self._head_bytes += min(len(data), room)
+            super().data_received(data[:room])
+            data = data[room:]
+            if not self._is_refused:
+                with suppress(_RefusedError):
+                    self._check_head()
+        if not self._read_timer and not self._is_answering:
+            self._await_head()  # also while a refused body is read and dropped
+
+    def on_headers_complete(self) -> None:
+        self._head_bytes = 0
+        if len(self.pipeline) == _MOST_PIPELINED:
+            self.cycle.keep_alive, self._is_refused = False, True  # a client sends the rest again
+            raise _RefusedError
+        self._check_head()
+        self._stop_awaiting()
+        super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._head_bytes = 0
+        super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        self._head_bytes = 0
+        super().on_message_complete()
+
+    def send_400_response(self, msg: str) -> None:
+        if not self._is_refused:
+            self._refuse(400, "malformed_request", "the request is not HTTP/1.1; check the client")
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._write_timer = self.loop.call_later(self._stall_s, self.transport.abort)
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        if self._write_timer:
+            self._write_timer.cancel()
+
+    @property
+    def _is_answering(self) -> bool:
+        return self.cycle is not None and not self.cycle.response_complete
+
+    @property
+    def _stall_s(self) -> float:
+        return min(_STALL_S, self.settings.timeout_s)
+
+    def _check_head(self) -> None:
+        if len(self.url) > _MOST_URL_BYTES:
+            limit = f"the URL is over the limit of {_MOST_URL_BYTES:,} bytes"
+            self._refuse(414, "too_large", f"{limit}; send inputs in the body")
+        elif self._head_bytes >= MOST_HEAD_BYTES or len(self.headers or ()) > _MOST_HEADERS:
+            limit = f"the limit of {MOST_HEAD_BYTES:,} bytes or {_MOST_HEADERS} lines"
+            self._refuse(431, "too_large", f"the headers are over {limit}; send fewer")
+        if self._is_refused:
+            raise _RefusedError
+
+    def _await_head(self) -> None:
+        self._read_timer = self.loop.call_later(self._stall_s, self.transport.close)
+
+    def _stop_awaiting(self) -> None:
+        if self._read_timer:
+            self._read_timer.cancel()
+            self._read_timer = None
+
+    def _refuse(self, status: int, error_type: str, message: str) -> None:
+        self._is_refused = True
+        self._stop_awaiting()
+        if self._is_answering and not self.cycle.more_body:
+            # A reply now would be taken for an earlier request's. Those are answered, and no more.
+            self.cycle.keep_alive = False
+            return
+        begin_exchange("", "").status = status
+        with recording("http", None, self.settings.access_log) as call:
+            call.outcome = error_type
+        if self._is_answering:  # the fault is in its body
+            self.cycle.disconnected = True
+            self.cycle.message_event.set()
+            if self.cycle.response_started or self.pipeline:
+                self.transport.close()
+                return
+        headers = {"Connection": "close", "X-Request-ID": call.request_id}
+        reply = failure(status, error_type, message, headers)
+        reply.headers.update({"Retry-After": "1"} if status == 429 else {})
+        lines = [f"HTTP/1.1 {status} {HTTPStatus(status).phrase}".encode()]
+        lines += [name + b": " + value for name, value in reply.raw_headers]
+        self.transport.write(b"\r\n".join([*lines, b"", bytes(reply.body)]))
+        self.flow.resume_reading()
+        self._read_timer = self.loop.call_later(_LINGER_S, self.transport.close)
+
+
+def limit_connections(settings: ServerSettings) -> None:
+    """BentoML lets no protocol be chosen, so ours takes the place of Uvicorn's default."""
+    Connection.settings = settings
+    HTTP_PROTOCOLS["auto"] = f"{__name__}:Connection"

@@ -1,0 +1,46 @@
+"""Where work runs that would hold up the event loop."""
+
+import asyncio
+import gc
+import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from ..runtime.cpu import usable_cores
+from .served import give_way
+
+T = TypeVar("T")
+
+# Sizes are in characters of input. Up to the first, tokenising takes about a millisecond, and a
+# thread would cost more than it saves. Past the second, it can take seconds.
+INLINE_CHARS = 4096
+_HEAVY_CHARS = 128 * 1024
+_MOST_LIGHT_THREADS = 8
+_HEAVY_THREADS = 2  # each can take some 300 MB
+# A request needs the GIL several times, and beside busy Python code waits this long for each.
+_SWITCH_S = 0.0005
+
+
+class Threads:
+    """For one stage. Heavy work has threads of its own, so that nothing else queues behind it."""
+
+    def __init__(self, name: str) -> None:
+        self._light = ThreadPoolExecutor(min(usable_cores() + 2, _MOST_LIGHT_THREADS), name)
+        self._heavy = ThreadPoolExecutor(_HEAVY_THREADS, f"{name}-heavy", give_way)
+
+    async def run(self, work: Callable[[], T], chars: int) -> T:
+        if chars <= INLINE_CHARS:
+            return work()
+        pool = self._heavy if chars > _HEAVY_CHARS else self._light
+        return await asyncio.get_running_loop().run_in_executor(pool, work)
+
+    def close(self) -> None:
+        for pool in (self._light, self._heavy):
+            pool.shutdown(cancel_futures=True)
+
+
+def shorten_pauses() -> None:
+    """For a server's process, once its imports are done."""
+    sys.setswitchinterval(_SWITCH_S)
+    gc.freeze()  # or each full collection would walk every module's objects, with the GIL held

@@ -59,13 +59,17 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
 
 @contextmanager
-def server(module: Sequence[str], environment: Mapping[str, str]) -> Iterator[tuple[str, int]]:
+def server(
+    module: Sequence[str],
+    environment: Mapping[str, str],
+    program: Sequence[str] = (sys.executable, "-m"),
+) -> Iterator[tuple[str, int]]:
     """Run `python -m MODULE...` on a free loopback port, and yield its URL and process id."""
     with socket.create_server((LOOPBACK, 0)) as probe:
         port = probe.getsockname()[1]
     with tempfile.TemporaryDirectory() as home, Path(home, "log").open("w+") as output:
         process = subprocess.Popen(
-            [sys.executable, "-m", *module, "--host", LOOPBACK, "--port", str(port)],
+            [*program, *module, "--host", LOOPBACK, "--port", str(port)],
             env={**os.environ, "BENTOML_HOME": home, "BENTOML_DO_NOT_TRACK": "True", **environment},
             stdout=output,
             stderr=output,

@@ -1,19 +1,21 @@
 """Locust against a real server on loopback: its peak, three times that, and a soak.
 
-Each stage stops by itself and writes an HTML report. Any failed request or wrong answer exits 1.
+The server has its default settings. Each stage stops by itself and writes an HTML report. Any
+request that fails, goes unanswered or gets a wrong answer exits 1.
 """
 
 import argparse
-import csv
 import json
 import random
 import socket
 import subprocess
 import sys
 import time
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import psutil
 
 from maskwell.export.samples import builtin_inputs
@@ -31,6 +33,55 @@ _MIX = {
 }
 _BAD_SHARE = 0.05
 _LONGEST_SOAK_S = 1800
+_LAST_ANSWER_S = 35  # at a stage's end, users get this long for the requests that they have sent
+# A user waits for its answer, so the overload needs this many for each answer a second of the peak.
+_USERS_PER_RATE, _LEAST_USERS, _MOST_USERS = 8, 400, 3000
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    requests: list[dict[str, Any]]  # one that went unanswered has no outcome
+    memory_mb: list[float]
+    has_failed: bool
+
+    @property
+    def seconds(self) -> float:
+        return self.requests[-1]["at"] - self.requests[0]["at"]
+
+    @property
+    def answers(self) -> list[dict[str, Any]]:
+        """Those that came while requests were still being sent."""
+        end = self.requests[-1]["at"]
+        return [x for x in self.ending("ok") if x["at"] + x["seconds"] <= end]
+
+    @property
+    def rate(self) -> float:
+        return len(self.answers) / self.seconds
+
+    @property
+    def work_rate(self) -> float:
+        """Each answer counts by its cost, or refusing the dearest would look like a gain."""
+        return sum(each["cost_s"] for each in self.answers) / self.seconds
+
+    def ending(self, outcome: str | None) -> list[dict[str, Any]]:
+        return [each for each in self.requests if each.get("outcome") == outcome]
+
+    def milliseconds(self, outcome: str, percentile: int, call: str | None = None) -> float:
+        found = [x["seconds"] for x in self.ending(outcome) if call in (None, x["call"])]
+        return 1000 * float(np.percentile(found, percentile)) if found else float("nan")
+
+    def row(self) -> list[str]:
+        calls, memory = sorted({x["call"] for x in self.requests}), self.memory_mb
+        return [
+            self.name,
+            f"{len(self.requests) / self.seconds:.0f}",
+            f"{self.rate:.0f}",
+            ", ".join(f"{call} {self.milliseconds('ok', 99, call):.0f}" for call in calls),
+            f"{len(self.ending('overloaded')) / self.seconds:.0f}",
+            str(len(self.ending(None))),
+            ", ".join(f"{memory[(len(memory) - 1) * quarter // 4]:.0f}" for quarter in range(1, 5)),
+        ]
 
 
 def build_cases(repository: Path, is_soak: bool) -> list[dict[str, Any]]:
@@ -46,13 +97,17 @@ def build_cases(repository: Path, is_soak: bool) -> list[dict[str, Any]]:
             items = chance.choices(probes, k=count * (5 if is_soak else 1))
             if is_soak:
                 items = [_resized(item, chance) for item in items]
-            for item, result in zip(items, model.predict(items), strict=True):
+            started = time.process_time()
+            results = model.predict(items)
+            cost_s = (time.process_time() - started) / len(items)
+            for item, result in zip(items, results, strict=True):
                 case = {
                     "model": name,
                     "call": call,
                     "input": item,
                     "parameters": {},
                     "result": result,
+                    "cost_s": cost_s,
                 }
                 if is_soak and chance.random() < _BAD_SHARE:
                     case |= {
@@ -71,13 +126,12 @@ def _resized(item: Any, chance: random.Random) -> Any:
     return " ".join((item.split() * 400)[: round(400 ** chance.random())])
 
 
-def run_stage(
-    name: str, options: list[str], output: Path, process_id: int
-) -> tuple[float, list[str]]:
-    """Answers a second, and a row of the table."""
+def run_stage(name: str, options: list[str], output: Path, process_id: int) -> Stage:
+    (outcomes := output / f"{name}.json").unlink(missing_ok=True)
     command = [sys.executable, "-m", "locust", "-f", str(Path(__file__).with_name("locustfile.py"))]
     command += ["--headless", "--only-summary", "--spawn-rate=1000", "--loglevel=ERROR"]
     command += [f"--csv={output / name}", f"--html={output / name}.html", *options]
+    command += [f"--outcomes={outcomes}", f"--stop-timeout={_LAST_ANSWER_S}"]
     locust, root, memory = (
         subprocess.Popen(command, stdout=sys.stderr),
         psutil.Process(process_id),
@@ -86,23 +140,24 @@ def run_stage(
     while locust.poll() is None:
         memory.append(sum(x.memory_info().rss for x in [root, *root.children(True)]) / 1e6)
         time.sleep(1)
-    if locust.returncode:
-        raise SystemExit(f"Requests failed; see {output / name}.html")
+    if not outcomes.exists():
+        raise SystemExit("Locust did not finish")
+    return Stage(name, json.loads(outcomes.read_text("utf-8")), memory, bool(locust.returncode))
 
-    with (output / f"{name}_stats.csv").open() as file:
-        *rows, total = csv.DictReader(file)
-    refused = [row for row in rows if row["Name"] == "refused"]
-    answered = [row for row in rows if row["Name"] not in ("refused", "bad input")]
-    rate = sum(float(row["Requests/s"]) for row in answered)
-    return rate, [
-        name,
-        f"{int(total['Request Count']):,}",
-        f"{float(total['Requests/s']):.0f}",
-        f"{rate:.0f}",
-        max((row["99%"] for row in answered), key=int),
-        max((row["99%"] for row in refused), key=int, default=""),
-        ", ".join(f"{memory[(len(memory) - 1) * quarter // 4]:.0f}" for quarter in range(1, 5)),
-    ]
+
+def print_targets(peak: Stage, overload: Stage) -> None:
+    kept = f"{overload.work_rate / peak.work_rate:.0%}; of answers, {overload.rate / peak.rate:.0%}"
+    refusal = ", ".join(f"{overload.milliseconds('overloaded', each):.0f}" for each in (50, 99))
+    offered = len(overload.requests) / overload.seconds / peak.rate
+    print_table(
+        [f"At {offered:.1f}x the peak", "Measured", "Target"],
+        [
+            ["Share of the peak's work that is kept", kept, "at least 80%"],
+            ["Accepted p99, ms", f"{overload.milliseconds('ok', 99):.0f}", "under 3000"],
+            ["A 429's p50 and p99, ms", refusal, "under 100"],
+            ["Unanswered", str(len(overload.ending(None))), "0"],
+        ],
+    )
 
 
 def main() -> None:
@@ -110,7 +165,6 @@ def main() -> None:
     parser.add_argument("--repository", type=Path, default=Path("model_repository"))
     parser.add_argument("--output", type=Path, default=Path("runs/load"))
     parser.add_argument("--seconds", type=int, default=30, help="of each stage")
-    parser.add_argument("--queue-tokens", type=int, default=1024, help="for each model")
     parser.add_argument("--soak", type=int, metavar="REQUESTS", help="in place of the two stages")
     arguments = parser.parse_args()
     output = arguments.output
@@ -121,8 +175,6 @@ def main() -> None:
     with socket.create_server((LOOPBACK, 0)) as probe:
         grpc_port = probe.getsockname()[1]
     settings = {"MASKWELL_GRPC_PORT": str(grpc_port)}
-    if not arguments.soak:
-        settings["MASKWELL_MAX_QUEUE_TOKENS"] = str(arguments.queue_tokens)
     with server(maskwell_server(arguments.repository), settings) as (url, process_id):
         shared = [
             f"--host={url}",
@@ -131,15 +183,21 @@ def main() -> None:
         ]
         if arguments.soak:
             limits = [f"--requests={arguments.soak}", f"--run-time={_LONGEST_SOAK_S}"]
-            rows = [run_stage("soak", [*shared, "--users=32", *limits], output, process_id)[1]]
+            stages = [run_stage("soak", [*shared, "--users=32", *limits], output, process_id)]
         else:
             shared.append(f"--run-time={arguments.seconds}")
-            peak, first = run_stage("peak", [*shared, "--users=16"], output, process_id)
-            users = ["--users=400", f"--pace={3 * peak / 400}"]
-            rows = [first, run_stage("overload", [*shared, *users], output, process_id)[1]]
+            peak = run_stage("peak", [*shared, "--users=16"], output, process_id)
+            count = min(max(round(_USERS_PER_RATE * peak.rate), _LEAST_USERS), _MOST_USERS)
+            users = [f"--users={count}", f"--pace={3 * peak.rate / count}"]
+            stages = [peak, run_stage("overload", [*shared, *users], output, process_id)]
     print(describe_machine())
-    header = ["Stage", "Requests", "Sent/s", "Answered/s", "Worst p99 ms", "p99 ms of a 429"]
-    print_table([*header, "Server MB, each quarter"], rows)
+    header = ["Stage", "Sent/s", "Answered/s", "Their p99, ms", "Refused/s", "Unanswered"]
+    print_table([*header, "Server MB, each quarter"], (stage.row() for stage in stages))
+    if not arguments.soak:
+        print()
+        print_targets(*stages)
+    if failed := [stage.name for stage in stages if stage.has_failed or stage.ending(None)]:
+        raise SystemExit(f"Requests failed; see {output / failed[0]}.html")
 
 
 if __name__ == "__main__":

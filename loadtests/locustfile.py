@@ -17,16 +17,25 @@ from locust import FastHttpUser, User, events, task
 
 from maskwell.service.grpc_messages import SERVICE, message_class, shaped
 
-gevent.get_hub().threadpool.maxsize = 500  # each gRPC call in flight takes one; there are 10
+gevent.get_hub().threadpool.maxsize = 1000  # each gRPC call in flight takes one; there are 10
 grpc_gevent.init_gevent()
+
+_PATIENCE_S = 30  # after this, a request is unanswered
+_outcomes: list[dict[str, Any]] = []
 
 
 @events.init_command_line_parser.add_listener
 def add_options(parser: Any) -> None:
     parser.add_argument("--cases", help="JSON: requests, with the right answer to each")
+    parser.add_argument("--outcomes", help="JSON to write: what became of each request")
     parser.add_argument("--grpc-host")
     parser.add_argument("--pace", type=float, default=0, help="a user's requests a second")
     parser.add_argument("--requests", type=int, default=0, help="stop after this many")
+
+
+@events.quitting.add_listener
+def write_outcomes(environment: Any) -> None:
+    Path(environment.parsed_options.outcomes).write_text(json.dumps(_outcomes), "utf-8")
 
 
 @cache
@@ -46,7 +55,7 @@ class Caller(User):
     def on_start(self) -> None:
         self._options = self.environment.parsed_options
         self._due = time.monotonic()
-        gevent.sleep(self.wait_time())
+        self._has_waited = not self._options.pace
 
     def wait_time(self) -> float:
         """Poisson arrivals. A user that has fallen behind catches up, so the offer stays level."""
@@ -56,20 +65,26 @@ class Caller(User):
         return max(self._due - time.monotonic(), 0)
 
     def send(self, case: dict[str, Any]) -> tuple[str, bool]:
-        """ "ok" or the error_type, and whether the result is the right one."""
+        """ "ok", the error_type or "" for no answer; and whether the result is the right one."""
         raise NotImplementedError
 
     @task
     def ask(self) -> None:
+        if not self._has_waited:  # in Locust's own wait, which a stage's end cuts short
+            self._has_waited = True
+            return
         case, started = random.choice(read_cases(self._options.cases)), time.perf_counter()
+        _outcomes.append(noted := {"call": case["call"], "cost_s": case["cost_s"], "at": started})
         outcome, is_right = self.send(case)
+        if outcome:
+            noted |= {"outcome": outcome, "seconds": time.perf_counter() - started}
         name, fault = case["call"], None
         if outcome == "overloaded":
             name = "refused"
         elif case["result"] is None and outcome == "invalid_input":
             name = "bad input"
         elif not is_right:
-            fault = AssertionError("a wrong answer" if outcome == "ok" else outcome)
+            fault = AssertionError("a wrong answer" if outcome == "ok" else outcome or "no answer")
         self.environment.events.request.fire(
             request_type=self.protocol,
             name=name,
@@ -83,6 +98,7 @@ class Caller(User):
 
 class HttpCaller(Caller, FastHttpUser):
     protocol, weight = "HTTP", 3
+    network_timeout = connection_timeout = _PATIENCE_S
 
     def send(self, case: dict[str, Any]) -> tuple[str, bool]:
         body = {"inputs": [case["input"]], "parameters": case["parameters"]}
@@ -90,7 +106,7 @@ class HttpCaller(Caller, FastHttpUser):
         reply = self.client.post(f"/models/{case['model']}", json=body, catch_response=True)
         if reply.status_code == 200:
             return "ok", reply.json() == [case["result"]]
-        return (reply.json()["error_type"] if reply.text else f"status {reply.status_code}"), False
+        return (reply.json()["error_type"] if reply.text else ""), False
 
 
 class GrpcCaller(Caller):
@@ -104,9 +120,10 @@ class GrpcCaller(Caller):
         )
         item = {"text": case["input"]} if method.name == "Classify" else case["input"]
         try:
-            found = call(request(model=case["model"], inputs=[item], **case["parameters"]), 120)
+            asked = request(model=case["model"], inputs=[item], **case["parameters"])
+            found = call(asked, _PATIENCE_S)
         except grpc.RpcError as error:
-            return dict(error.trailing_metadata() or ()).get("error-type", error.code().name), False
+            return dict(error.trailing_metadata() or ()).get("error-type", ""), False
         kind = reply.DESCRIPTOR.fields[0].message_type
         return "ok", case["result"] is not None and found == reply(
             results=[shaped(case["result"], kind)]

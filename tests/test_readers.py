@@ -97,6 +97,7 @@ TABLE = 'text,label\n"Café, good",1\nbad,0\n'
         ("a.csv", "Reviews in March,\n\n" + TABLE + ",\n\n"),
         ("a.csv", "sep=;\n Label ;TEXT;\npos;Café, good;\nneg;bad;"),
         ("a.csv", 'label, text\n1.0, "Café, good"\n0.0, "bad"\n'),
+        ("a.csv", "id; text; label\n1; Café, good; ＰＯＳ\n2; bad; neg\n"),
         ("a.csv", 'feedback,sentiment\n"Café, good",TRUE\nbad,FALSE\n'),
         ("a.tsv", "id\tsentence\tlabel\n7\tCafé, good\tPOS\n8\tbad\tNEG\n"),
         ("a.tsv", '"text"\t"label"\n"Café, good"\t1\n"bad"\t0\n'),
@@ -227,6 +228,10 @@ def test_any_bytes_give_examples_or_a_message(files, settings, name, parts, head
         ("a.csv", "text,text,label\na,b,1\n", SINGLE, "repeats 'text'"),
         ("a.csv", "text,label\na,1\nb,2\n", SINGLE, "line 3: '2' is not one of the model's labels"),
         ("a.csv", 'text,label\na,"1,234"\n', NUMBER, "not a plain number"),
+        ("a.csv", "text,label\na,1\nb,2.5\nTotal,3.5\n", NUMBER, "line 4 is the total"),
+        ("a.csv", "```csv\ntext,label\na,1\n```\n", SINGLE, "code fence"),
+        ("a.csv", "Details,Values\ntext,label\na,1\n", SINGLE, "lines above the real header"),
+        ("a.jsonl", '{"label": 1, "_view_id": "text"}', SINGLE, "--text-column"),
         ("a.csv", "text,label\n", SINGLE, "no examples"),
         ("a.xlsx", b"PK\x03\x04....", SINGLE, "save it as CSV"),
         ("a.csv.gz", gzip.compress(TABLE.encode(), mtime=0)[:-9], SINGLE, "cannot be read"),
@@ -240,6 +245,22 @@ def test_any_bytes_give_examples_or_a_message(files, settings, name, parts, head
 def test_faults_name_their_cause(files, name, content, settings, message):
     with pytest.raises(DataError, match=message):
         files.examples(name, content, settings)
+
+
+@pytest.mark.parametrize(
+    ("written", "number"),
+    [
+        *[(x, 1234.5) for x in ["1,234.5", "1.234,5", "1\xa0234,5", "１２３４．５", "1.2345E3"]],
+        *[("1.234", 1.234), ("1 234", 1234), ("-1,234,567", -1234567), ("0,125", 0.125)],
+    ],
+)
+def test_numbers(files, written, number):
+    assert files.examples("a.tsv", f"text\tscore\na\t{written}\n", NUMBER) == [("a", number)]
+
+
+def test_empty_texts_are_noted(files):
+    assert files.examples("a.csv", "text,label\na,1\n,0\n")[1] == ("", "NEG")
+    assert "1 of the texts are empty (first: line 3)" in files.notes
 
 
 def test_a_named_encoding(files):

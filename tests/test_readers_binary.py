@@ -8,7 +8,7 @@ import pyarrow.parquet
 import pytest
 
 from maskwell.tasks.errors import DataError
-from maskwell.tasks.readers.files import read_examples
+from maskwell.tasks.readers.files import read_examples, read_rows
 from maskwell.tasks.readers.options import ReadOptions
 
 from .test_readers import MULTI, NER, SINGLE
@@ -45,6 +45,14 @@ def test_several_sheets_need_a_choice(tmp_path):
     assert read(tmp_path / "a.xlsx#dev") == [("b", "NEG", "row 2")]
 
 
+def test_a_sheet_of_notes_is_passed_over_and_a_table_may_start_anywhere(tmp_path):
+    rows = [[], [], [None, None, "text", "label"], [None, None, "a", 1]]
+    path = write_book(tmp_path / "a.xlsx", about=[["Read me"], ["Made in May"]], data=rows)
+    assert read(path) == [("a", "POS", "row 4")]
+    rows = read_rows(path, SINGLE, ReadOptions(header=False, text_column="3"), print)
+    assert [row.input for row in rows] == ["text", "a"]
+
+
 def test_a_sheet_with_no_header_or_a_column_per_label(tmp_path):
     path = write_book(tmp_path / "a.xlsx", only=[["cracked", None, True], ["slow", 1, 0]])
     with pytest.raises(DataError, match="--no-header"):
@@ -52,6 +60,14 @@ def test_a_sheet_with_no_header_or_a_column_per_label(tmp_path):
     assert read(path, header=False, text_column="1", label_column="3")[1][:2] == ("slow", "NEG")
     path = write_book(path, only=[["id", "text", "Damaged", "late"], [7, "cracked", True, None]])
     assert read(path, MULTI) == [("cracked", {"damaged"}, "row 2")]
+
+
+def test_parquet_with_no_dictionary_and_with_other_types(tmp_path):
+    pairs = pyarrow.array([[("a", "b")], None], pyarrow.map_(pyarrow.string(), pyarrow.string()))
+    table = pyarrow.table({"text": ["a", "ab"], "label": [1, 0], "a.b": ["c", None], "map": pairs})
+    for options in {}, {"use_dictionary": False, "column_encoding": {"text": "DELTA_BYTE_ARRAY"}}:
+        pyarrow.parquet.write_table(table, tmp_path / "a", **options)
+        assert read(tmp_path / "a") == [("a", "POS", "row 1"), ("ab", "NEG", "row 2")]
 
 
 def test_parquet_labels_take_their_saved_names_and_not_the_models_order(tmp_path):

@@ -36,6 +36,11 @@ def test_labels_are_text_and_each_merge_is_noted(files):
     assert "'python  3' as 'Python 3'; '2.0' as '2'; 'e\u0301' as 'é'" in files.notes[-1]
 
 
+def test_labels_that_differ_by_a_full_stop_are_pointed_out(files):
+    assert len(files.learn("a.csv", labelled(["good", "good.", "bad"]), "classification")[0]) == 3
+    assert "'good.' and the same without the full stop" in files.notes[-1]
+
+
 @pytest.mark.parametrize(
     "joined",
     [

@@ -147,7 +147,7 @@ def ods_row(*texts, times=1):
 
 def test_a_text_that_a_workbook_stores_once_counts_each_time(tmp_path):
     def book(times):
-        rows = ods_row("text", "label") + ods_row("a" * 32_767, "1", times=times)
+        rows = ods_row("text", "label") + ods_row("a" * 32_735, "1", times=times)
         return write_ods(tmp_path / "a.ods", rows)
 
     assert len(read(book(511))) == 511
@@ -195,6 +195,15 @@ def test_what_parquet_expands_to(tmp_path, value):
     assert len(read(write_parquet(tmp_path / "a", 511, more=[value] * 511))) == 511
     with pytest.raises(DataError, match=EXPANDS):
         read(write_parquet(tmp_path / "a", 513, more=[value] * 513))
+
+
+def test_nesting_in_parquet(tmp_path):
+    def nested_objects(depth):
+        return {"a": nested_objects(depth - 1)} if depth else "a"
+
+    assert read(write_parquet(tmp_path / "a", 1, more=[nested_objects(63)])) == [("a", "POS")]
+    with pytest.raises(DataError, match="nested over 64 deep"):
+        read(write_parquet(tmp_path / "a", 1, more=[nested_objects(64)]))
 
 
 def test_a_run_of_values_in_parquet_is_refused_before_it_is_read(tmp_path):

@@ -82,6 +82,8 @@ def columns(form, before="", after="\n", header=""):
         ("mixed.txt", columns("{word} NN\t{tag}"), 1, 3),
         ("header.tsv", columns("{word}\t{tag}", header="Token\tNER\n"), 1, 2),
         ("ids.tsv", columns("{sentence}\t{word}\t{tag}", after=""), 2, 3),
+        ("R.tsv", columns('"{n}.0"\t"{word}"\t"{tag}"'), 2, 3),
+        ("typed.csv", columns("{word}, {tag}", header="Names in May\nword, tag\n"), 1, 2),
         ("a.csv", columns("{word};{tag}", after=";\n"), 1, 2),
         (
             "Kaggle.csv",

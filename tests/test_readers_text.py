@@ -83,6 +83,7 @@ def test_one_damaged_line_does_not_garble_the_rest(files):
         ("Good; cheap,1\nBad; slow,0\n", ["Good; cheap", "Bad; slow"]),
         ("Good, cheap|1\nBad; slow|0\n", ["Good, cheap", "Bad; slow"]),
         ("Good, cheap\t1\nBad, slow\t0\n", ["Good, cheap", "Bad, slow"]),
+        ("Good;1;\nBad;0;\n", ["Good", "Bad"]),
         ("sep=;\na,b;1\nc,d;0\n", ["a,b", "c,d"]),
     ],
 )

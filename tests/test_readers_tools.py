@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import random
 
 import pandas as pd
 import pyarrow
@@ -303,3 +304,35 @@ def test_label_studios_ground_truth_wins_and_its_controls_can_be_chosen(files):
         files.examples(
             "a.json", json.dumps([task(A, chose("POS")), task(B) | {"annotations": [1]}])
         )
+
+
+def damage(value, chance):
+    """The same value, with one part of it replaced or removed."""
+    if isinstance(value, list | dict) and value and chance.random() < 0.85:
+        value = value.copy()
+        key = chance.choice(list(value) if isinstance(value, dict) else range(len(value)))
+        if chance.random() < 0.15:
+            del value[key]
+        else:
+            value[key] = damage(value[key], chance)
+        return value
+    return chance.choice(
+        [None, True, -1, 2.5, "", "x", "[{'a': 1}]", [], [[]], [{}], {}, {"a": []}]
+    )
+
+
+@pytest.mark.parametrize("settings", [SINGLE, MULTI, NUMBER, NER, QA, CHOICE, GENERATION])
+def test_a_damaged_export_gives_examples_or_a_message(files, settings):
+    tasks = [tasks for _, tasks, _ in PROJECTS.values()]
+    prodigy = OFFERED | ASKED | {"answer": "accept", "_task_hash": 1, "accept": ["POS"]}
+    prodigy |= {"options": [{"id": "POS", "text": "a"}], "spans": [{"start": 0, "end": 2}]}
+    exports = [*tasks, *(list(flat_rows(x)) for x in tasks), [prodigy, prodigy]]
+    exports += [ARGILLA, ARGILLA_NESTED, ARGILLA_1, DOCCANO, SPACY]
+    chance = random.Random(0)
+    for records in exports * 5:
+        content = json.dumps(damage(records, chance))
+        try:
+            outcome = files.examples("a.json", content, settings)
+        except DataError as error:
+            outcome = "a.json" in str(error)
+        assert outcome

@@ -8,19 +8,24 @@ from typing import Any
 from ..errors import DataError, InputError, quote
 from ..qa import Gold
 from ..validation import check_text
-from .cells import as_index, is_blank, is_strings
+from .cells import as_float, as_index, fold_label, is_blank, is_strings
 from .printed import unpack
+
+# Thousands that cannot be decimals: 1,234.5 or 1.234,5 or 1 234.
+_GROUPED = re.compile(
+    r"-?[1-9]\d{0,2}(?P<mark>[,. ])\d{3}(?:(?P=mark)\d{3})*"
+    r"(?:(?!(?P=mark))[.,]\d+|(?<= \d{3})|(?<=(?P=mark)\d{3}(?P=mark)\d{3}))"
+)
 
 
 def read_number(value: Any) -> float:
-    text = str(value).strip().replace("\u2212", "-")
+    text = fold_label(value).replace("\u2212", "-")
+    if grouped := _GROUPED.fullmatch(text):
+        text = text.replace(grouped["mark"], "")
     if not re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", text):  # 1,234 could be either
         text = text.replace(",", ".")
-    try:
-        if math.isfinite(number := float(text)):
-            return number
-    except ValueError:
-        pass
+    if (number := as_float(text)) is not None and math.isfinite(number):
+        return number
     raise DataError(f"{quote(value)} is not a plain number; write it like 3.25 or 1200")
 
 

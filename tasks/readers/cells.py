@@ -6,18 +6,34 @@ import unicodedata
 from typing import Any
 
 _BOOLEANS = {"false": 0, "true": 1, "no": 0, "yes": 1}
+_NARROW = {wide: wide - 0xFEE0 for wide in range(0xFF01, 0xFF5F)}  # from a CJK keyboard
 _WHOLE_NUMBER = re.compile(r"(-?[0-9]+)\.0*")  # as pandas and spreadsheets write one
 
 
 def fold_label(value: Any) -> str:
     """What the spellings of one label share."""
-    text = " ".join(unicodedata.normalize("NFC", str(value)).casefold().split())
+    text = str(value)
+    if not text.isascii():
+        text = unicodedata.normalize("NFC", text).translate(_NARROW)
+    text = " ".join(text.casefold().split())
     return whole[1] if (whole := _WHOLE_NUMBER.fullmatch(text)) else text
+
+
+def fold_name(name: str) -> str:
+    """What the spellings of one column's name share."""
+    return re.sub(r"[\W_]", "", name.casefold())
 
 
 def as_index(value: Any) -> int | None:
     text = fold_label(value)
     return int(text) if re.fullmatch("[0-9]{1,9}", text) else _BOOLEANS.get(text)
+
+
+def as_float(value: Any) -> float | None:
+    try:
+        return float(fold_label(value))
+    except ValueError:
+        return None
 
 
 def is_blank(value: Any) -> bool:

@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 from ..errors import DataError, quote, quote_all
 from ..settings import TaskSettings
-from .label_studio import BOOKKEEPING
+from .cells import fold_name
+from .label_studio import BOOKKEEPING, SIGNATURE
 from .options import ReadOptions
 from .tools import RESPONSES
 
-# Usual names, in order of preference, as `_simplify` writes them.
+# Usual names, in order of preference, as `fold_name` writes them.
 _TEXTS = (
     "text sentence inputs input review comment commenttext message tweet utterance content body"
 )
@@ -61,17 +62,17 @@ class _Header:
     def __init__(self, names: Sequence[str], task: str) -> None:
         self.names = names
         self._task = task
-        self._known = {_simplify(name): name for name in reversed(names) if _simplify(name)}
+        self._known = {fold_name(name): name for name in reversed(names) if fold_name(name)}
         self._questions = [name for name in names if name.endswith(RESPONSES)]
-        self._known |= {_simplify(name.removesuffix(RESPONSES)): name for name in self._questions}
-        self._is_studio = {"annotation_id", "annotator"} <= set(names)
+        self._known |= {fold_name(name.removesuffix(RESPONSES)): name for name in self._questions}
+        self._is_studio = self._known.keys() >= SIGNATURE
 
     def given(self, name: str) -> str:
-        if name not in self.names and _simplify(name) not in self._known:
+        if name not in self.names and fold_name(name) not in self._known:
             raise DataError(
                 f"there is no column {quote(name)}; choose from {quote_all(self.names)}"
             )
-        return name if name in self.names else self._known[_simplify(name)]
+        return name if name in self.names else self._known[fold_name(name)]
 
     def given_list(self, names: str) -> tuple[str, ...]:
         return (names,) if names in self.names else tuple(map(self.given, names.split(",")))
@@ -83,8 +84,8 @@ class _Header:
         return ()
 
     def others(self, *taken: str) -> tuple[str, ...]:
-        unused = {"", *taken, *((*BOOKKEEPING, "id") if self._is_studio else ())}
-        return tuple(name for name in self.names if name not in unused)
+        unused = BOOKKEEPING if self._is_studio else ()
+        return tuple(x for x in self.names if x and x not in taken and fold_name(x) not in unused)
 
     def annotated(self) -> tuple[str, ...]:
         """The label's column in a tool's export, if only one can be it."""
@@ -121,7 +122,7 @@ def choose_columns(
         inputs, choices = _texts(header, targets, task, options), ()
     if task == "multi-label" and not targets:
         others = header.others(*inputs)
-        flags = tuple(name for name in others if not _ROW_NUMBER.fullmatch(_simplify(name)))
+        flags = tuple(name for name in others if not _ROW_NUMBER.fullmatch(fold_name(name)))
         targets = flags if len(flags) > 1 else ()
     if labelled and not targets:
         raise DataError(f"none of {quote_all(names)} is known to be the label; use --label-column")
@@ -136,8 +137,9 @@ def _texts(
         inputs = (header.given(options.text_column), *inputs[1 : 2 if task == "qa" else 1])
     others = header.others(*targets)
     if not inputs and len(others) == 1 and (targets or not options.header):
-        name = _simplify(others[0])
-        inputs = () if _ROW_NUMBER.fullmatch(name) or _HALF_A_PAIR.fullmatch(name) else others
+        name = fold_name(others[0])
+        is_other = _ROW_NUMBER.fullmatch(name) or _HALF_A_PAIR.fullmatch(name)
+        inputs = () if is_other or others[0].startswith("_") else others  # as in _view_id
     if inputs and options.pair_column:
         inputs = (inputs[0], header.given(options.pair_column))
 
@@ -165,12 +167,12 @@ def _context_and_choices(
         choices = header.given_list(options.pair_column)
     elif options.header:
         lists, singles = (
-            tuple(name for name in others if pattern.fullmatch(_simplify(name)))
+            tuple(name for name in others if pattern.fullmatch(fold_name(name)))
             for pattern in (_CHOICE_LIST, _ONE_CHOICE)
         )
         # An answer's position follows the columns' numbers or letters, wherever they stand.
         choices = lists[:1] or tuple(
-            sorted(singles, key=lambda x: (len(_simplify(x)), _simplify(x)))
+            sorted(singles, key=lambda x: (len(fold_name(x)), fold_name(x)))
         )
     else:
         choices = others
@@ -180,7 +182,3 @@ def _context_and_choices(
             "with --pair-column, as in 'first,second,third'"
         )
     return inputs, choices
-
-
-def _simplify(name: str) -> str:
-    return re.sub(r"[\W_]", "", name.casefold())

@@ -14,7 +14,9 @@ from .options import Notify, ReadOptions, Record
 
 _SAMPLED_LINES = 5000
 _DOCUMENT = ("-DOCSTART-", "#begin document")
-_NO_WORD = re.compile(r"\d+[-.]\d+")  # CoNLL-U's number for a contraction, or an unspoken word
+_NO_WORD = re.compile(
+    r"\d+(-\d+|\.[1-9]\d*)"
+)  # CoNLL-U's number for a contraction, or an unspoken word
 
 _Word = tuple[int, list[str]]  # its line's number, and its cells
 
@@ -25,6 +27,8 @@ def read_conll(lines: Lines, options: ReadOptions, notify: Notify) -> Iterator[R
     layout = find_layout(sample, options)
     tags = "" if layout.tag is None else f", tags from column {layout.tag + 1}"
     notify(f"words are read from column {layout.word + 1}{tags}")
+    if any(x.strip() for x in sample[: max(layout.header_line - 1, 0)]):
+        notify(f"the header is on line {layout.header_line}; the lines above it were skipped")
     for number, (document, words) in enumerate(_sentences(chain(sample, source), layout), 1):
         if fault := _first_fault(words, layout):
             yield Record(number, f"line {fault[0]}", fault[1])
@@ -39,10 +43,12 @@ def read_conll(lines: Lines, options: ReadOptions, notify: Notify) -> Iterator[R
 def _sentences(lines: Iterator[str], layout: Layout) -> Iterator[tuple[int | None, list[_Word]]]:
     """Each with its document, which is known by the count of sentences before it."""
     words: list[_Word] = []
-    count, document, awaits_header = 0, None, layout.has_header
+    count, document = 0, None
     names: dict[int, str] = {}  # of the sentence, which may stand on its first word alone
-    for number, line in enumerate(chain(lines, [""]), 1):
+    for number, line in islice(enumerate(lines, 1), layout.header_line, None):
         cells = split_cells(line, layout.separator)
+        if not cells and layout.header_line and layout.sentence:
+            continue  # a table's empty row
         is_numbered_document = layout.number is not None and line.startswith("# newdoc")
         begins_document = line.startswith(_DOCUMENT) or is_numbered_document
         is_word = bool(cells) and not begins_document and not _is_comment(line, cells, layout)
@@ -53,23 +59,24 @@ def _sentences(lines: Iterator[str], layout: Layout) -> Iterator[tuple[int | Non
         names |= own
         if begins_document:
             document = count
-        if is_word and awaits_header:
-            awaits_header = False
-        elif is_word and not (layout.number == 0 and _NO_WORD.fullmatch(cells[0])):
+        if is_word and not (layout.number == 0 and _NO_WORD.fullmatch(cells[0])):
             words.append((number, cells))
+    if words:
+        yield document, words
 
 
 def _is_comment(line: str, cells: list[str], layout: Layout) -> bool:
     """`#` with a tag in its place is a word, and so is a hashtag."""
     if not line.startswith("#"):
         return False
+    is_tagged = TAG.fullmatch(spell_tag(_tag_cell(cells, layout)))
     if layout.word:
-        return True
+        return not is_tagged or len(cells) != layout.width
     if cells[0] != "#":
         return line.startswith("# ")
     if layout.tag is None or len(cells) == 1:
         return len(cells) > 1 or layout.tag is not None
-    return len(cells) > layout.width or not TAG.fullmatch(spell_tag(_tag_cell(cells, layout)))
+    return len(cells) > layout.width or not is_tagged
 
 
 def _tag_cell(cells: list[str], layout: Layout) -> str:

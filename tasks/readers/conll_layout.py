@@ -4,13 +4,16 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Sequence
-from itertools import groupby, pairwise
+from itertools import groupby, pairwise, takewhile
 from typing import Literal, NamedTuple
 
 from ..errors import DataError, quote
 from ..tags import OUTSIDE, split_tag
+from .cells import as_float
 from .entities import spell_tag
+from .limits import MAX_LINE_CHARS
 from .options import ReadOptions
+from .tables import MAX_TITLE_LINES
 
 TAG = re.compile(r"O|[BI]|[BIESLU][-_]\S+")
 IN_MISC = re.compile(r"(?:^|\|)(?:name|NE|NER)=([^|]+)")  # CoNLL-U's last column
@@ -38,7 +41,7 @@ class Layout(NamedTuple):
     style: Literal["tags", "misc", "brackets"] = "tags"
     number: int | None = None  # of the word in its sentence
     sentence: tuple[int, ...] = ()  # a new value in any of these begins one
-    has_header: bool = False
+    header_line: int = 0  # from 1, if there is one
 
 
 class _Sample:
@@ -46,12 +49,14 @@ class _Sample:
 
     def __init__(self, lines: Sequence[str], separator: str) -> None:
         self.separator = separator
-        rows = [split_cells(x, separator) for x in lines if not x.startswith(("#", "-DOCSTART-"))]
-        self.header = next(filter(None, rows), [])
-        if _is_header(self.header):
-            rows.remove(self.header)
-        else:
-            self.header = []
+        rows = [
+            [] if x.startswith(("#", "-DOCSTART-")) else split_cells(x, separator) for x in lines
+        ]
+        top = enumerate(rows[:MAX_TITLE_LINES], 1)
+        # Only titles may stand above a header.
+        untagged = takewhile(lambda x: not any(map(TAG.fullmatch, x[1])), top)
+        self.header_line, self.header = next((x for x in untagged if _is_header(x[1])), (0, []))
+        rows = rows[self.header_line :]
         self.rows = [row for row in rows if row]
         self._pairs = [x for filled, run in groupby(rows, bool) if filled for x in pairwise(run)]
         widths = Counter(map(len, self.rows))
@@ -68,8 +73,8 @@ class _Sample:
         return [(a[at], b[at]) for a, b in self._pairs if at < min(len(a), len(b))]
 
     def _counts(self, at: int) -> bool:
-        pairs = [x for x in self._neighbours(at) if all(re.fullmatch("[0-9]{1,9}", y) for y in x)]
-        return sum(int(a) + 1 == int(b) for a, b in pairs) > 0.6 * len(self._pairs)
+        pairs = (map(as_float, pair) for pair in self._neighbours(at))
+        return sum(a is not None and a + 1 == b for a, b in pairs) > 0.6 * len(self._pairs)
 
     def repeats(self, at: int) -> bool:
         return sum(b in (a, "") for a, b in self._neighbours(at)) > 0.6 * len(self._pairs)
@@ -121,9 +126,11 @@ class _Sample:
 def split_cells(line: str, separator: str) -> list[str]:
     """No cells for a blank line."""
     if separator in ",;":
-        cells = next(csv.reader([line.rstrip("\r\n")], delimiter=separator), [])
+        cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
     elif separator == "\t" and separator in line.strip():
         cells = line.rstrip(" \t\r\n").split("\t")
+        if all(len(cell) > 2 and cell[0] == cell[-1] == '"' for cell in cells):  # as R writes
+            cells = [cell[1:-1].replace('""', '"') for cell in cells]
     else:
         cells = _SPACES.split(line.strip(" \t\r\n"))
     return [cell.strip(" ") for cell in cells] if "".join(cells).strip() else []
@@ -134,6 +141,7 @@ def looks_like_conll(head: Sequence[str]) -> bool:
 
 
 def find_layout(lines: Sequence[str], options: ReadOptions) -> Layout:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARS))
     sample = _tagged_sample(lines) or _Sample(lines, "\t")
     found, style = sample.tag_columns()
     tag = sample.given(options.label_column)
@@ -160,7 +168,7 @@ def find_layout(lines: Sequence[str], options: ReadOptions) -> Layout:
         style,
         sample.number if word else None,
         tuple(at for at in sentence if at not in (word, tag, *found)),
-        bool(sample.header),
+        sample.header_line,
     )
 
 
@@ -171,7 +179,11 @@ def _tagged_sample(lines: Sequence[str]) -> _Sample | None:
     has_tabs = bool(spaces) and (len(set(spaces)) > 1 or not spaces[0] or len(spaces) < 3)
     if any(" " in x.strip().rpartition("\t")[2] for x in lines if "\t" in x):
         has_tabs = True
-    for separator in ("\t" if has_tabs else " ", ",", ";"):
+    separators = ["\t" if has_tabs else " ", ",", ";"]
+    filled = list(filter(str.strip, lines))
+    if not has_tabs and sum(", " in x or "; " in x for x in filled) > max(0.8 * len(filled), 1):
+        separators.reverse()  # the space is part of the separator
+    for separator in separators:
         sample = _Sample(lines, separator)
         found, _ = sample.tag_columns()
         if found and (sample.has_words() or (separator == "\t" and found == [sample.width - 1])):
@@ -180,8 +192,7 @@ def _tagged_sample(lines: Sequence[str]) -> _Sample | None:
 
 
 def _is_header(cells: list[str]) -> bool:
-    is_named = any(map(_WORD_NAME.fullmatch, cells)) and any(map(_TAG_NAME.fullmatch, cells))
-    return is_named and not any(map(TAG.fullmatch, cells))
+    return any(map(_WORD_NAME.fullmatch, cells)) and any(map(_TAG_NAME.fullmatch, cells))
 
 
 def _choose_tags(sample: _Sample, found: list[int]) -> int:

@@ -14,7 +14,7 @@ from .choices import split_questions
 from .columns import Columns, choose_columns
 from .entities import join_sentences
 from .formats import read_records
-from .gold import LeftOut, drop_minus_one, settle
+from .gold import LeftOut, check_texts, drop_minus_one, settle
 from .label_lists import split_labels
 from .options import Notify, ReadOptions, Row
 from .rows import rows_of
@@ -84,6 +84,7 @@ def read_labelled_rows(
     rows = _all_good(path, list(read_rows(path, settings, options, notify, labelled=True)))
     known = getattr(settings, "labels", ())
     try:
+        check_texts(rows, settings.task, notify)
         if settings.task == "multi-label":
             lists = split_labels([row.label for row in rows], known, notify)
             rows = [row._replace(label=each) for row, each in zip(rows, lists, strict=True)]

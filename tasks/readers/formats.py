@@ -1,5 +1,6 @@
 """Which format a file is in, and its records."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -66,6 +67,9 @@ def _read_text_file(
     check_header: CheckHeader | None,
     notify: Notify,
 ) -> Iterator[Record]:
+    has_structure = labelled or _suffix(path) in (*_SUFFIXES, ".json")
+    if has_structure and re.fullmatch(r"```\w*\s*", lines.head[0]):
+        raise DataError("it begins with a Markdown code fence; remove the lines of ``` around it")
     if not options.format:
         if lines.head[0].startswith(FIRST_LINE):
             return read_webanno(lines, options.label_column, notify)
@@ -75,9 +79,9 @@ def _read_text_file(
             return read_lines(lines, parser)
     match options.format or _detect(path, lines.head, settings, options, labelled):
         case "csv":
-            return read_table(lines, ",", options.separator, check_header, notify)
+            return read_table(lines, ",", options, check_header, notify)
         case "tsv":
-            return read_table(lines, "\t", options.separator, check_header, notify)
+            return read_table(lines, "\t", options, check_header, notify)
         case "conll":
             return read_conll(lines, options, notify)
         case "jsonl":
@@ -87,10 +91,14 @@ def _read_text_file(
     return read_lines(lines, plain_text)
 
 
+def _suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
 def _detect(
     path: Path, head: list[str], settings: TaskSettings, options: ReadOptions, labelled: bool
 ) -> Format:
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    suffix = _suffix(path)
     first = next(line for line in head if line.strip()).strip()
     is_json = first.startswith(('{"', '[{"', '["', '[["'))
     if settings.task == "ner" and not is_json and looks_like_conll(head):

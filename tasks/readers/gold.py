@@ -1,5 +1,6 @@
 """Which of a file's labels count: not the missing ones, and one for each text that several gave."""
 
+import math
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from statistics import fmean
@@ -7,7 +8,7 @@ from typing import Any
 
 from ..errors import DataError
 from .answers import read_number
-from .cells import as_index, fold_label
+from .cells import as_index, fold_label, fold_name, is_blank
 from .options import Notify, Row
 
 
@@ -48,6 +49,26 @@ def drop_minus_one(rows: list[Row], known: Sequence[str], notify: Notify) -> lis
             left_out.add("marked -1", row.place)
     left_out.report(True, notify)
     return [row for row in rows if fold_label(row.label) != "-1"]
+
+
+def check_texts(rows: Sequence[Row], task: str, notify: Notify) -> None:
+    """A label with no text is rarely meant, and a spreadsheet's totals never are."""
+    if task == "regression" and len(rows) > 2 and _is_total(rows):
+        raise DataError(f"{rows[-1].place} is the total of the rows above it; remove it")
+    if empty := [row for row in rows if is_blank(row.input)]:
+        notify(f"{len(empty):,} of the texts are empty (first: {empty[0].place})")
+
+
+def _is_total(rows: Sequence[Row]) -> bool:
+    given = rows[-1].input
+    texts = given.values() if isinstance(given, dict) else [given]
+    if not all(fold_name(str(text)) in ("", "total", "grandtotal", "sum") for text in texts):
+        return False
+    try:
+        *numbers, last = (read_number(row.label) for row in rows)
+    except DataError:  # it is reported later, with its row
+        return False
+    return last != 0 and math.isclose(sum(numbers), last, rel_tol=1e-3)
 
 
 def settle(rows: list[Row], task: str, notify: Notify) -> list[Row]:

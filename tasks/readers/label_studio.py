@@ -4,11 +4,13 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ..errors import DataError, quote_all
-from .cells import is_blank
+from .cells import fold_name, is_blank
 from .options import Record
 from .printed import unpack
 
-BOOKKEEPING = ("annotation_id", "annotator", "created_at", "updated_at", "lead_time", "agreement")
+# The columns that a flat export adds, as `fold_name` writes them.
+SIGNATURE = {"annotationid", "annotator"}
+BOOKKEEPING = {*SIGNATURE, "id", "createdat", "updatedat", "leadtime", "agreement"}
 _NOT_ANNOTATED = "not annotated"
 # For each task, the field that its label goes to, and the controls that can give it, best first.
 _CONTROLS = {
@@ -29,16 +31,16 @@ def is_task(fields: dict[str, Any]) -> bool:
 
 
 def is_flat(fields: dict[str, Any]) -> bool:
-    if "annotation_id" in fields and "annotator" in fields:
+    if set(map(fold_name, fields)) >= SIGNATURE:
         return True
     firsts = (value[0] for value in fields.values() if isinstance(value, list) and value)
     return any(isinstance(x, dict) and {"start", "labels"} <= x.keys() for x in firsts)
 
 
 def read_inputs(record: Record) -> Record:
-    fields = record.fields
-    is_nested = isinstance(fields, dict) and is_task(fields)
-    return record._replace(fields=fields["data"]) if is_nested else record  # type: ignore[index]
+    if isinstance(fields := record.fields, dict) and is_task(fields):
+        return record._replace(fields=fields["data"])
+    return record
 
 
 def read_tasks(records: list[Record], task: str, column: str | None) -> Iterator[Record]:
@@ -52,26 +54,26 @@ def read_tasks(records: list[Record], task: str, column: str | None) -> Iterator
             yield record._replace(fields=annotations)
         elif isinstance(annotations, str):
             yield record._replace(skipped=annotations)
-        else:
-            record = read_inputs(record)._replace(item=record.number)
+        elif isinstance(record.fields, dict):
             for results in annotations:
                 values = [result["value"] for result in results if _control(result) in controls]
                 label = {column or usual: _plain(values, task)} if controls or not column else {}
-                yield record._replace(fields=record.fields | label)  # type: ignore[operator]
+                yield record._replace(fields=record.fields["data"] | label, item=record.number)
 
 
 def read_flat(records: list[Record], task: str) -> Iterator[Record]:
     """A row has no field for a control that was left empty."""
     rows = [record.fields for record in records if isinstance(record.fields, dict)]
     names = dict.fromkeys(name for fields in rows for name in fields)
+    spelled = {fold_name(name): name for name in names}
     for record in records:
         if isinstance(fields := record.fields, DataError):
             yield record
-        elif is_blank(fields.get("annotation_id", "unknown")):
+        elif is_blank(fields.get(spelled.get("annotationid", "annotation_id"), "unknown")):
             yield record._replace(skipped=_NOT_ANNOTATED)
         else:
             plain = {name: _from_cell(fields.get(name), task) for name in names}
-            yield record._replace(fields=plain, item=fields.get("id"))
+            yield record._replace(fields=plain, item=fields.get(spelled.get("id", "id")))
 
 
 def _annotations(record: Record) -> list[list[dict[str, Any]]] | str | DataError:
@@ -84,7 +86,8 @@ def _annotations(record: Record) -> list[list[dict[str, Any]]] | str | DataError
         kept = [x for x in kept if x.get("ground_truth")] or kept
         # A relation has no value.
         results = [[r for r in x.get("result") or [] if r.get("value")] for x in kept]
-        if isinstance(fields["data"], dict) and all(_control(r) for x in results for r in x):
+        values = [fields["data"], *(result["value"] for each in results for result in each)]
+        if all(isinstance(value, dict) for value in values):
             return results or ("skipped by the annotator" if given else _NOT_ANNOTATED)
     except (AttributeError, KeyError, TypeError):
         pass
@@ -97,7 +100,7 @@ def _annotations(record: Record) -> list[list[dict[str, Any]]] | str | DataError
 def _control(result: dict[str, Any]) -> tuple[str, str]:
     """Its name and kind. What is chosen or typed about one region is not about the text."""
     kind = str(result.get("type")).lower()
-    is_of_region = kind != "labels" and "start" in result["value"].keys()  # noqa: SIM118
+    is_of_region = not kind.endswith("labels") and result["value"].get("start") is not None
     return str(result.get("from_name", kind)), f"{kind} of a region" if is_of_region else kind
 
 

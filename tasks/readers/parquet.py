@@ -19,15 +19,13 @@ def read_parquet(path: Path, check_header: CheckHeader) -> Iterator[Record]:
     import pyarrow.parquet
 
     try:
-        with path.open("rb") as raw:
-            metadata = pyarrow.parquet.read_metadata(raw)
+        with path.open("rb") as raw, pyarrow.parquet.ParquetFile(raw) as file:
             stored = path.stat().st_size
-            _check_metadata(metadata, stored)
-            # As dictionaries, repeated texts can be measured before they are written out.
-            leaves = [metadata.schema.column(at).path for at in range(metadata.num_columns)]
-            file = pyarrow.parquet.ParquetFile(raw, metadata=metadata, read_dictionary=leaves)
+            check_width(file.metadata.num_columns)
+            _check_depth(list(file.schema_arrow))
             check_distinct(file.schema_arrow.names)
             check_header(file.schema_arrow.names)
+            _check_size(raw, file.metadata, stored)
             label_names = _label_names(file.schema_arrow.metadata or {})
             for number, row in enumerate(_rows(file, stored), 1):
                 fields = {name: _named(row[name], label_names.get(name, [])) for name in row}
@@ -36,38 +34,65 @@ def read_parquet(path: Path, check_header: CheckHeader) -> Iterator[Record]:
         raise DataError(f"it is not whole Parquet ({error}); save or download it again") from None
 
 
-def _check_metadata(metadata: Any, stored_bytes: int) -> None:
-    check_width(metadata.num_columns)
-    groups = map(metadata.row_group, range(metadata.num_row_groups))
-    chunks = (group.column(at) for group in groups for at in range(group.num_columns))
+def _check_depth(fields: list[Any]) -> None:
+    for _ in range(MAX_NESTING):
+        fields = [x.type.field(at) for x in fields for at in range(x.type.num_fields)]
+    if fields:
+        raise too_deep()
+
+
+def _check_size(raw: Any, metadata: Any, stored_bytes: int) -> None:
+    """Before any row is read, as one batch of them could fill the memory."""
+    import pyarrow.parquet
+
+    chunks = [
+        (group, metadata.row_group(group).column(at))
+        for group in range(metadata.num_row_groups)
+        for at in range(metadata.num_columns)
+    ]
     # A run of equal values takes no room in the file, and at least a byte each when it is read.
-    check_expansion(sum(max(x.total_uncompressed_size, x.num_values) for x in chunks), stored_bytes)
+    expanded = sum(max(x.total_uncompressed_size, x.num_values) for _, x in chunks)
+    check_expansion(expanded, stored_bytes)
+
+    coded = [(group, x.path_in_schema) for group, x in chunks if _has_dictionary_of_texts(x)]
+    columns = list({column for _, column in coded})
+    file = pyarrow.parquet.ParquetFile(raw, metadata=metadata, read_dictionary=columns)
+    expanded = 0
+    for group, column in coded:
+        expanded += _repeated_bytes(file.iter_batches(_BATCH_ROWS, [group], [column]))
+        check_expansion(expanded, stored_bytes)
+
+
+def _has_dictionary_of_texts(chunk: Any) -> bool:
+    is_delta = any("DELTA" in each for each in chunk.encodings)  # Arrow reads no dictionary then
+    return chunk.physical_type == "BYTE_ARRAY" and chunk.has_dictionary_page and not is_delta
+
+
+def _repeated_bytes(batches: Iterator[Any]) -> int:
+    """What one column's dictionary comes to when each use of it is written out."""
+    import pyarrow
+    import pyarrow.compute
+
+    total, sizes = 0, set()
+    for batch in batches:
+        array = batch.column(0)
+        while array.type.num_fields:
+            array = array.field(0) if isinstance(array, pyarrow.StructArray) else array.values
+        if not isinstance(array, pyarrow.DictionaryArray):
+            break
+        lengths = pyarrow.compute.binary_length(array.dictionary)
+        total += pyarrow.compute.sum(lengths.take(array.indices)).as_py() or 0
+        sizes.add(len(lengths))
+        if len(sizes - {0}) > 1:  # the writer gave up its dictionary, and stored the rest in full
+            break
+    return total
 
 
 def _rows(file: Any, stored_bytes: int) -> Iterator[dict[str, Any]]:
     expanded = 0
-    for group in range(file.num_row_groups):  # nested dictionaries cannot span two
-        for batch in file.iter_batches(_BATCH_ROWS, [group]):
-            expanded += sum(_expanded_bytes(column, 1) for column in batch.columns)
-            check_expansion(expanded, stored_bytes)
-            yield from batch.to_pylist()
-
-
-def _expanded_bytes(array: Any, depth: int) -> int:
-    import pyarrow
-    import pyarrow.compute
-
-    if isinstance(array, pyarrow.ExtensionArray):
-        array = array.storage
-    if isinstance(array, pyarrow.DictionaryArray):
-        lengths = pyarrow.compute.binary_length(array.dictionary).take(array.indices)
-        return int(pyarrow.compute.sum(lengths).as_py() or 0)
-    if not array.type.num_fields:
-        return len(array)
-    if depth == MAX_NESTING:
-        raise too_deep()
-    parts = array.flatten() if isinstance(array, pyarrow.StructArray) else [array.values]
-    return sum(_expanded_bytes(part, depth + 1) for part in parts)
+    for batch in file.iter_batches(_BATCH_ROWS):
+        check_expansion(expanded := expanded + batch.nbytes, stored_bytes)
+        yield from batch.to_pylist()
 
 
 def _label_names(metadata: dict[bytes, bytes]) -> dict[str, list[str]]:

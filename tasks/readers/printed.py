@@ -21,7 +21,7 @@ _TOKEN = re.compile(
       | (?P<option>(?:dtype|shape)=(?:\([\d, ]*\)|[^\s,)]+))
       | (?P<call>(?:array|list|set|np\.\w+)\()
       | (?P<mark>[][(){}:]|\.\.\.)
-      | (?P<number>[-+]?\d+\.?\d*(?:e[-+]?\d+)?(?![\w.-]))
+      | (?P<number>[-+]?\d++\.?+\d*+(?:e[-+]?\d++)?(?![\w.-]))
       | (?P<name>(?:None|nan|(?:np\.)?(?:True|False)_?)\b)
       | (?P<other>.)
     )""",

@@ -2,7 +2,8 @@
 
 calamine holds the whole rectangle around a sheet's cells, and aborts if it cannot. So it runs in
 a process of its own, which imports nothing from this package. The lines printed are JSON: the
-names of all sheets and of the filled ones, then [row, [[column, text], ...]], numbered from 1.
+names of all sheets, of the filled ones and of the one that is read; then, numbered from 1,
+[row, [[column, text], ...]].
 """
 
 import io
@@ -21,6 +22,7 @@ from python_calamine import CalamineWorkbook
 _CELL = re.compile(rb"""(<(?:\w+:)?c\s(?:[^<>]*?\s)?r=["'])([A-Z]{1,3})([0-9]{1,7})(?=["'])""")
 _ANY_CELL = re.compile(rb"<(?:\w+:)?c[\s>]")
 _ROOMY_CELLS = 1 << 20  # a rectangle of up to this many costs little, however empty
+_MOST_NOTES = 20  # a sheet of one column and no more rows may be a "Read me"
 
 _Places = tuple[Sequence[int], Sequence[int]]  # the true number of each row, and of each column
 _UNMOVED = (range(1, 1 << 32), range(1, 1 << 32))
@@ -77,13 +79,12 @@ def _print_cells(file: BinaryIO, sheet: str | None) -> None:
     file.seek(0)
     book = CalamineWorkbook.from_filelike(file)  # so the content, not the suffix, gives the format
     names = book.sheet_names
-    filled, chosen = [], None
-    for name in [sheet] if sheet in names else names:
-        if (found := book.get_sheet_by_name(name)).height:
-            filled.append(name)
-            chosen = found
-    print(json.dumps([names, filled]), flush=True)
-    if chosen and chosen.start:
+    sheets = {name: book.get_sheet_by_name(name) for name in ([sheet] if sheet in names else names)}
+    filled = [name for name in sheets if sheets[name].height]
+    tables = [x for x in filled if sheets[x].width > 1 or sheets[x].height > _MOST_NOTES] or filled
+    name = tables[0] if len(tables) == 1 else None
+    print(json.dumps([names, filled, name]), flush=True)
+    if name is not None and (chosen := sheets[name]).start:
         for row, cells in zip(rows, chosen.iter_rows(), strict=False):
             # iter_rows starts at the sheet's first row, but at its first filled column.
             placed = enumerate(cells, chosen.start[1])

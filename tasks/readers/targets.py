@@ -8,7 +8,7 @@ from ..ner import TaggedWords
 from ..settings import NerSettings, TaskSettings
 from ..tags import OUTSIDE, chunk_tags, detect_scheme, split_tag
 from .answers import read_answers, read_number, read_references
-from .cells import as_index, fold_label
+from .cells import as_float, as_index, fold_label
 from .choices import choice_converter
 from .entities import Tagged
 from .options import Notify
@@ -81,17 +81,24 @@ def _note_merges(by_name: dict[str, str], spellings: Sequence[str], notify: Noti
     if merged:
         parts = [f"{quote_all(others, most=5)} as {quote(x)}" for x, others in merged.items()]
         notify(f"other spellings of labels are read: {'; '.join(parts)}")
+    if dotted := [by_name[x] for x in by_name if x.endswith(".") and x[:-1] in by_name]:
+        notify(f"{quote_all(dotted)} and the same without the full stop are different labels")
 
 
 def _raised_flags(flags: dict[str, Any]) -> list[str]:
     """The names of the 0/1 columns that hold 1. An empty cell is 0."""
     for name, value in flags.items():
-        if as_index(value or 0) not in (0, 1):
+        if _flag(value) not in (0, 1):
             raise DataError(
                 f"the column {quote(name)} holds {quote(value)}, not 0 or 1; list the labels' "
                 "columns with --label-column, as in 'first,second'"
             )
-    return [name for name, value in flags.items() if as_index(value)]
+    return [name for name, value in flags.items() if _flag(value)]
+
+
+def _flag(value: Any) -> float | None:
+    index = as_index(value or 0)
+    return as_float(value) if index is None else index
 
 
 def _bare_types(values: Sequence[Tagged]) -> set[str]:

@@ -14,11 +14,12 @@ from tempfile import TemporaryFile
 from ..errors import DataError, quote, quote_all
 from .limits import MAX_EXPANSION, check_expansion
 from .options import Notify, Record
-from .tables import MAX_TITLE_LINES, CheckHeader, check_distinct
+from .tables import MAX_TITLE_LINES, CheckHeader, check_distinct, no_header
 
 _PROGRAM = str(Path(__file__).with_name("sheet_cells.py"))
 _LEAST_MEMORY_BYTES = 256 << 20
 _MOST_MEMORY_BYTES = 4 << 30
+_CELL_BYTES = 16  # beside its text; less than it takes in a sheet's XML
 
 _Cells = dict[int, str]  # the filled ones, by their column's number
 
@@ -32,7 +33,7 @@ def split_sheet(path: Path) -> tuple[Path, str | None]:
 def read_workbook(
     path: Path, sheet: str | None, check_header: CheckHeader | None, notify: Notify
 ) -> Iterator[Record]:
-    rows = _read_sheet(path, sheet)
+    rows = _read_sheet(path, sheet, notify)
     if not rows:
         return
     if check_header:
@@ -52,25 +53,28 @@ def read_workbook(
         yield Record(number, f"row {row}", {name: cells.get(at, "") for at, name in names.items()})
 
 
-def _read_sheet(path: Path, sheet: str | None) -> list[tuple[int, _Cells]]:
+def _read_sheet(path: Path, sheet: str | None, notify: Notify) -> list[tuple[int, _Cells]]:
     """The rows that are not blank, each with its number."""
     stored = path.stat().st_size
     with suppress(zipfile.BadZipFile, NotImplementedError, ValueError), zipfile.ZipFile(path) as z:
         check_expansion(sum(part.file_size for part in z.infolist()), stored)
     memory = min(_LEAST_MEMORY_BYTES + MAX_EXPANSION * stored, _MOST_MEMORY_BYTES)
     command = [sys.executable, "-P", _PROGRAM, str(path), str(memory), *([sheet] if sheet else [])]
-    rows, chars = [], 0
+    rows, expanded = [], 0
     with (
         TemporaryFile() as errors,
         Popen(command, stdin=DEVNULL, stdout=PIPE, stderr=errors) as process,
     ):
         # A process that dies may leave half a line. One that we leave ends on the closed pipe.
         lines = (json.loads(line) for line in process.stdout or () if line.endswith(b"\n"))
-        for names, filled in islice(lines, 1):
-            _check_sheet(path, sheet, names, filled)
+        for names, filled, chosen in islice(lines, 1):
+            _check_sheet(path, sheet, names, filled, chosen)
+            if len(filled) > 1:
+                notify(f"the sheet {quote(chosen)} is read, as the others hold only a few notes")
         for row, cells in lines:
             # A text is stored once, however many cells show it.
-            check_expansion(chars := chars + sum(len(text) for _, text in cells), stored)
+            expanded += sum(_CELL_BYTES + len(text) for _, text in cells)
+            check_expansion(expanded, stored)
             if any(text.strip() for _, text in cells):
                 rows.append((row, dict(cells)))
         if process.wait():
@@ -79,10 +83,12 @@ def _read_sheet(path: Path, sheet: str | None) -> list[tuple[int, _Cells]]:
     return rows
 
 
-def _check_sheet(path: Path, sheet: str | None, names: list[str], filled: list[str]) -> None:
+def _check_sheet(
+    path: Path, sheet: str | None, names: list[str], filled: list[str], chosen: str | None
+) -> None:
     if sheet is not None and sheet not in names:
         raise DataError(f"it has no sheet {quote(sheet)}; choose from {quote_all(filled)}")
-    if len(filled) > 1:
+    if filled and chosen is None:
         raise DataError(
             f"the sheets {quote_all(filled)} all hold data; choose one, as in "
             f"{quote(f'{path.name}#{filled[0]}')}"
@@ -109,6 +115,6 @@ def _find_header(rows: list[_Cells], check_header: CheckHeader) -> tuple[int, _C
     try:
         check_header(list(names.values()))
     except DataError as complaint:
-        raise DataError(f"{complaint}, with --no-header if the first row is data") from None
+        raise no_header(complaint, "row", (x.values() for x in rows[index + 1 :])) from None
     check_distinct(list(names.values()))
     return index, names

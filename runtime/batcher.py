@@ -20,6 +20,7 @@ from .watching import Watcher
 
 # Below this, reading the weights costs more than the arithmetic, so a batch is not worth splitting.
 _MIN_SHARE_TOKENS = 64
+_MIN_HURRIED_TOKENS = 96
 
 
 @dataclass(eq=False)
@@ -44,6 +45,7 @@ class Batcher:
     ) -> None:
         self.watcher = Watcher()
         self.pace = Pace(streams, max_batch_tokens)
+        self.max_batch_s: float | None = None  # a request waits out the whole of its batch
         self._runner = runner
         self._min_share_tokens: int = getattr(runner, "min_share_tokens", _MIN_SHARE_TOKENS)
         self._max_batch_tokens = max_batch_tokens
@@ -129,7 +131,7 @@ class Batcher:
                 return []
             # Leave other idle streams their share, or a small request would use one core only.
             share = max(-(-self._schedule.tokens // self._idle_streams), self._min_share_tokens)
-            batch = self._schedule.take(min(share, self._max_batch_tokens))
+            batch = self._schedule.take(min(share, self._batch_tokens()))
             self._idle_streams -= 1
             self.watcher.queued(self._schedule.tokens)
             for job, _ in batch:
@@ -140,6 +142,12 @@ class Batcher:
             if self._schedule:
                 self._has_work.notify()
             return [(job, index, job.windows[index]) for job, index in batch]
+
+    def _batch_tokens(self) -> int:
+        if not self.max_batch_s or not self.pace.token_s:
+            return self._max_batch_tokens
+        in_time = max(int(self.max_batch_s / self.pace.token_s), _MIN_HURRIED_TOKENS)
+        return min(in_time, self._max_batch_tokens)
 
     def _run(self, batch: list[tuple[_Job, int, Window]]) -> None:
         started, windows = time.monotonic(), [window for _, _, window in batch]

@@ -5,7 +5,7 @@ import threading
 import time
 
 # The past fades by 1/e for each of these: of work by every stream, and of time by the clock.
-_BUSY_S = 1
+_BUSY_S = 0.5
 _IDLE_S = 30
 
 

@@ -26,6 +26,7 @@ _CHUNK_TOKENS = 8192
 # A batch cannot be interrupted, so the kernel's scheduler is what lets a small request in. This
 # leaves the bulk lane a sixth of a core that both lanes want.
 _BULK_NICENESS = 7
+_USUAL_BATCH_S = 0.4
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,12 @@ class Pipeline:
         return [lane.pace for lane in self._lanes]
 
     def add_bulk_lane(self) -> None:
-        """Lane 1: a queue whose streams give way to lane 0's. Call it before any work."""
+        """Lane 1: a queue whose streams give way to lane 0's, which is then tuned for latency.
+
+        Call it before any work.
+        """
+        if isinstance(usual := self._lanes[0], Batcher):
+            usual.max_batch_s = _USUAL_BATCH_S
         self._lanes.append(self._start(self._settings, _BULK_NICENESS))
 
     def _start(self, settings: RuntimeSettings, niceness: int = 0) -> Any:

@@ -109,6 +109,16 @@ def test_a_lone_request_runs_at_once_and_later_ones_share_a_batch(busy):
     assert runner.batches == [[0], [1, -1, 2, -2, 3, -3]]
 
 
+@pytest.mark.parametrize(("token_s", "size"), [(0.0001, 38), (0.0019, 21), (1, 9)])
+def test_a_slow_models_batches_are_cut_to_fit_the_time(token_s, size):
+    runner = Echo()
+    with closing(Batcher(runner, streams=1, max_batch_tokens=384, max_queue_tokens=999)) as batcher:
+        batcher.max_batch_s, batcher.pace.token_s = 0.4, token_s
+        runner.released.set()
+        batcher.submit([window(n) for n in range(50)], wait=False).result(30)
+    assert len(runner.batches[0]) == size
+
+
 def test_a_full_queue_refuses_and_a_cancelled_request_frees_its_place(busy):
     batcher, runner = busy
     abandoned = batcher.submit([window(1, 45)], wait=False)

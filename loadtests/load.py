@@ -12,6 +12,7 @@ import subprocess
 import sys
 import time
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +34,7 @@ _MIX = {
 }
 _BAD_SHARE = 0.05
 _LONGEST_SOAK_S = 1800
-_LAST_ANSWER_S = 35  # at a stage's end, users get this long for the requests that they have sent
+_SPARE_S = 60  # for a stage's last answers
 # A user waits for its answer, so the overload needs this many for each answer a second of the peak.
 _USERS_PER_RATE, _LEAST_USERS, _MOST_USERS = 8, 400, 3000
 
@@ -126,12 +127,16 @@ def _resized(item: Any, chance: random.Random) -> Any:
     return " ".join((item.split() * 400)[: round(400 ** chance.random())])
 
 
-def run_stage(name: str, options: list[str], output: Path, process_id: int) -> Stage:
+def run_stage(name: str, options: list[str], seconds: int, output: Path, process_id: int) -> Stage:
     (outcomes := output / f"{name}.json").unlink(missing_ok=True)
     command = [sys.executable, "-m", "locust", "-f", str(Path(__file__).with_name("locustfile.py"))]
     command += ["--headless", "--only-summary", "--spawn-rate=1000", "--loglevel=ERROR"]
     command += [f"--csv={output / name}", f"--html={output / name}.html", *options]
-    command += [f"--outcomes={outcomes}", f"--stop-timeout={_LAST_ANSWER_S}"]
+    command += [
+        f"--outcomes={outcomes}",
+        f"--seconds={seconds}",
+        f"--run-time={seconds + _SPARE_S}",
+    ]
     locust, root, memory = (
         subprocess.Popen(command, stdout=sys.stderr),
         psutil.Process(process_id),
@@ -182,14 +187,16 @@ def main() -> None:
             f"--cases={output}/cases.json",
         ]
         if arguments.soak:
-            limits = [f"--requests={arguments.soak}", f"--run-time={_LONGEST_SOAK_S}"]
-            stages = [run_stage("soak", [*shared, "--users=32", *limits], output, process_id)]
+            options = [*shared, "--users=32", f"--requests={arguments.soak}"]
+            stages = [run_stage("soak", options, _LONGEST_SOAK_S, output, process_id)]
         else:
-            shared.append(f"--run-time={arguments.seconds}")
-            peak = run_stage("peak", [*shared, "--users=16"], output, process_id)
+            run = partial(
+                run_stage, seconds=arguments.seconds, output=output, process_id=process_id
+            )
+            peak = run("peak", [*shared, "--users=16"])
             count = min(max(round(_USERS_PER_RATE * peak.rate), _LEAST_USERS), _MOST_USERS)
             users = [f"--users={count}", f"--pace={3 * peak.rate / count}"]
-            stages = [peak, run_stage("overload", [*shared, *users], output, process_id)]
+            stages = [peak, run("overload", [*shared, *users])]
     print(describe_machine())
     header = ["Stage", "Sent/s", "Answered/s", "Their p99, ms", "Refused/s", "Unanswered"]
     print_table([*header, "Server MB, each quarter"], (stage.row() for stage in stages))

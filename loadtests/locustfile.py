@@ -4,6 +4,7 @@
 """
 
 import json
+import math
 import random
 import time
 from functools import cache
@@ -14,6 +15,7 @@ import gevent
 import grpc
 from grpc.experimental import gevent as grpc_gevent
 from locust import FastHttpUser, User, events, task
+from locust.exception import StopUser
 
 from maskwell.service.grpc_messages import SERVICE, message_class, shaped
 
@@ -30,7 +32,27 @@ def add_options(parser: Any) -> None:
     parser.add_argument("--outcomes", help="JSON to write: what became of each request")
     parser.add_argument("--grpc-host")
     parser.add_argument("--pace", type=float, default=0, help="a user's requests a second")
-    parser.add_argument("--requests", type=int, default=0, help="stop after this many")
+    parser.add_argument("--requests", type=float, default=math.inf, help="send this many")
+    parser.add_argument("--seconds", type=float, help="and send for this long at most")
+
+
+def has_sent_all(options: Any) -> bool:
+    seconds = time.perf_counter() - _outcomes[0]["at"] if _outcomes else 0
+    return seconds > options.seconds or len(_outcomes) >= options.requests
+
+
+@events.test_start.add_listener
+def quit_after_the_last_answer(environment: Any) -> None:
+    """Locust's own stop can kill a user that has just sent a request."""
+
+    def watch() -> None:
+        while not has_sent_all(environment.parsed_options):
+            gevent.sleep(0.2)
+        while not all("seconds" in each for each in _outcomes):
+            gevent.sleep(0.2)
+        environment.runner.quit()
+
+    gevent.spawn(watch)
 
 
 @events.quitting.add_listener
@@ -55,7 +77,7 @@ class Caller(User):
     def on_start(self) -> None:
         self._options = self.environment.parsed_options
         self._due = time.monotonic()
-        self._has_waited = not self._options.pace
+        gevent.sleep(self.wait_time())
 
     def wait_time(self) -> float:
         """Poisson arrivals. A user that has fallen behind catches up, so the offer stays level."""
@@ -70,14 +92,12 @@ class Caller(User):
 
     @task
     def ask(self) -> None:
-        if not self._has_waited:  # in Locust's own wait, which a stage's end cuts short
-            self._has_waited = True
-            return
+        if has_sent_all(self._options):
+            raise StopUser
         case, started = random.choice(read_cases(self._options.cases)), time.perf_counter()
         _outcomes.append(noted := {"call": case["call"], "cost_s": case["cost_s"], "at": started})
         outcome, is_right = self.send(case)
-        if outcome:
-            noted |= {"outcome": outcome, "seconds": time.perf_counter() - started}
+        noted |= {"outcome": outcome or None, "seconds": time.perf_counter() - started}
         name, fault = case["call"], None
         if outcome == "overloaded":
             name = "refused"
@@ -88,12 +108,10 @@ class Caller(User):
         self.environment.events.request.fire(
             request_type=self.protocol,
             name=name,
-            response_time=1000 * (time.perf_counter() - started),
+            response_time=1000 * noted["seconds"],
             response_length=0,
             exception=fault,
         )
-        if self.environment.stats.total.num_requests == self._options.requests:
-            gevent.spawn(self.environment.runner.quit)
 
 
 class HttpCaller(Caller, FastHttpUser):

@@ -86,7 +86,7 @@ def with_adapter(source: Source, note: Note) -> Source:
     is_alone = not (source.find(WEIGHTS_FILE) or source.find(INDEX_FILE))
     base = _find_base(source, options) if is_alone else source
     note(f"Merging the LoRA adapter into {base.name if is_alone else 'the weights beside it'}")
-    if base.find("modules.json") and is_alone:
+    if not source.find("modules.json") and base.find("modules.json"):
         note("The base's sentence-transformers modules are not the adapter's, and are left out")
     described = source if source.find("config.json") else base
     return Adapted(
@@ -164,8 +164,8 @@ def _config_changes(
         labels = {index: f"LABEL_{index}" for index in range(count)}
         changes |= {"id2label": labels, "label2id": None, "problem_type": None}
         note(
-            "The adapter does not name its labels, so they are numbered; to name them, call "
-            "model.config.save_pretrained on its folder"
+            "The adapter does not name its labels, so they are numbered; to keep their names and "
+            "any problem_type, call model.config.save_pretrained on its folder"
         )
     elif count and described.find(CONFIG_FILE) is None:
         note(f"The adapter does not name its labels, so they are those of {described.name}")

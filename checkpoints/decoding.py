@@ -54,6 +54,8 @@ def generation_settings(source: Source, config: Seq2SeqConfig, note: Note) -> Ge
         if (beams := saved.get("num_beams", 1)) > MOST_BEAMS:
             defaults["num_beams"] = MOST_BEAMS
             note(f"The checkpoint asks for {beams} beams, and gets {MOST_BEAMS}, the most served")
+        if beams > 1 and saved.get("do_sample"):
+            note("The checkpoint asks for sampling with beams, and is sampled with one")
         if (count := saved.get("num_return_sequences", 1)) > 1:
             note(f"The checkpoint asks for {count} texts for each input, and one is returned")
         summary = dict(for_tasks.get("summarization") or {})

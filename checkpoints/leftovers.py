@@ -53,11 +53,15 @@ def note_other_files(source: Source, note: Note) -> None:
         note(f"Not used, as they are no part of the model itself: {quote_all(sorted(names))}")
 
 
+def foreign_weights(weights: Weights) -> list[str]:
+    """Once `weights` has been asked for all that its model uses."""
+    return [name for name in weights.unread() if not _USUAL_WEIGHTS.search(name)]
+
+
 def check_unread_weights(
     source: Source, config: ModelConfig, weights: Weights, note: Note, *, serves_head: bool
 ) -> None:
-    """`weights` has been asked for all that the model uses."""
-    unread = [name for name in weights.unread() if not _USUAL_WEIGHTS.search(name)]
+    unread = foreign_weights(weights)
     if adapters := list(filter(_ADAPTER_WEIGHTS.search, unread)):
         raise CheckpointError(
             f"{source.name} has adapter layers among its weights ({_modules(adapters)}), which "

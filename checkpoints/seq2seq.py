@@ -6,6 +6,7 @@ import numpy as np
 
 from ..tasks.tokens import Floats
 from .config import Seq2SeqConfig
+from .families import Head
 from .weights import Embeddings, Layer, Linear, Norm, Weights
 
 _LANGUAGES_TENSOR = "languages.weight"  # part of the stored format
@@ -37,6 +38,10 @@ class Seq2SeqWeights(Weights):
         for index in range(self._config.decoder_layers):
             self.decoder_layer(index)
             self.cross_attention(index)
+
+    def check_head(self, head: Head) -> None:
+        if head == "decoder":
+            self.projection()
 
     def embeddings(self, side: str = "encoder") -> Embeddings:
         config, hidden = self._config, self._config.hidden_size
@@ -74,5 +79,7 @@ class Seq2SeqWeights(Weights):
     def _words(self, own: str) -> Floats:
         """Tied weights are saved once, under any of their names."""
         names = [f"{name}.weight" for name in (own, *_TIED_NAMES)]
+        if own == "lm_head" and not self._config.tie_word_embeddings:
+            names = names[:1]
         name = next((each for each in names if each in self.tensors), names[0])
         return self._tensor(name, self._config.vocab_size, self._config.hidden_size)

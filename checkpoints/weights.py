@@ -64,7 +64,7 @@ class Weights:
     def check_head(self, head: Head) -> None:
         if head == "mask":
             self.vocabulary_head()
-        elif head not in ("features", "decoder"):
+        elif head != "features":
             self.classifier(head)
         if head in POOLED_HEADS:
             if f"{self._family.pooler_of(head)}.weight" not in self.tensors:

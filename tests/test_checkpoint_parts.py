@@ -102,11 +102,11 @@ def test_what_does_not_change_the_answers_is_only_named(folder):
     assert "'bert.encoder.layer.1." in notes_on(folder)
 
 
-def test_an_untied_projection_is_not_replaced_by_the_embeddings(masked_lm, tmp_path):
-    folder = shutil.copytree(masked_lm, tmp_path / "copy")
-    edit_json(folder / "config.json", tie_word_embeddings=False)
-    with pytest.raises(CheckpointError, match=r"no weight cls\.predictions\.decoder\.weight"):
-        open_checkpoint(str(folder))
+def test_an_untied_projection_is_not_replaced_by_the_embeddings(masked_lm, bart, tmp_path):
+    for folder in (shutil.copytree(masked_lm, tmp_path / "copy"), bart):
+        edit_json(folder / "config.json", tie_word_embeddings=False)
+        with pytest.raises(CheckpointError, match=r"no weight .*(decoder|lm_head)\.weight"):
+            open_checkpoint(str(folder))
 
 
 @pytest.mark.parametrize(
@@ -165,6 +165,11 @@ def test_a_camembert_that_transformers_saved_again_opens(tmp_path):
     assert max(opened.encode("<unk>NOTUSED").ids) <= len(pieces)
     assert "no embedding for '<unk>NOTUSED'" in notes_on(tmp_path)
 
+    edit_json(tmp_path / "tokenizer_config.json", add_prefix_space=False)
+    expected = transformers.AutoTokenizer.from_pretrained(tmp_path)("tous sot")["input_ids"]
+    assert expected != opened.encode("tous sot").ids
+    assert open_checkpoint(str(tmp_path)).tokenizer.encode("tous sot").ids == expected
+
 
 @pytest.mark.parametrize("file", ["generation_config.json", "config.json"])
 @pytest.mark.parametrize(
@@ -183,8 +188,10 @@ def test_transformers_defaults_pass_and_an_unknown_option_does_not(bart):
     defaults = transformers.GenerationConfig._get_default_generation_params()
     edit_json(bart / "generation_config.json", **defaults, _from_model_config=True)
     assert not notes_on(bart)
-    edit_json(bart / "generation_config.json", num_beams=12, num_return_sequences=3)
-    assert all(phrase in notes_on(bart) for phrase in ("12 beams, and gets 8", "3 texts"))
+    edit_json(bart / "generation_config.json", num_beams=12, num_return_sequences=3, do_sample=True)
+    assert all(
+        phrase in notes_on(bart) for phrase in ("12 beams, and gets 8", "3 texts", "with one")
+    )
     edit_json(bart / "generation_config.json", an_option_of_a_later_release=0.5)
     with pytest.raises(CheckpointError, match="an_option_of_a_later_release"):
         open_checkpoint(str(bart))

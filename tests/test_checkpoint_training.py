@@ -86,14 +86,15 @@ def test_transformers_own_report_is_read_too(base):
 
 def test_what_starts_at_random_or_is_left_out_is_named_once(masked_lm, checkpoints, tmp_path):
     folder, notes = shutil.copytree(masked_lm, tmp_path / "base"), []
-    edit_weights(folder, lambda x: x | {"crf.transitions": np.zeros((3, 3), np.float32)})
+    edit_weights(folder, lambda x: x | {"crf.transitions": np.full((3, 3), -np.inf, np.float32)})
     base = open_base(str(folder), notes.append)
     for _ in range(2):
         load_model(base, open_base(str(checkpoints / "classification")).settings, keep_head=False)
     as_seq2seq(base, ())
     assert notes == [
         "These weights of the checkpoint are not used: 'crf'",
-        "Not in the checkpoint, so starting at random: 'bert.pooler.dense', 'classifier'",
+        "The checkpoint has none that fit, so these start at random: "
+        "'bert.pooler.dense', 'classifier'",
         "The checkpoint is an encoder, so the decoder's layers start at random",
     ]
 

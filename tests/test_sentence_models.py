@@ -5,6 +5,7 @@ import shutil
 
 import httpx
 import numpy as np
+import peft
 import pytest
 import torch
 from hypothesis import given, settings
@@ -129,6 +130,15 @@ def test_modules_decide_the_task_whatever_the_architecture(folder):
     edit_json(folder / "config.json", architectures=["BertForMaskedLM"])
     assert_agrees(folder)
     assert "modules and prompts are left out" in notes_on(folder, "last")
+
+
+def test_a_model_that_was_trained_with_an_adapter(saved, tmp_path):
+    model = SentenceTransformer(str(saved[0]), device="cpu")
+    model.add_adapter(peft.LoraConfig(task_type="FEATURE_EXTRACTION", init_lora_weights=False))
+    model.save(str(tmp_path / "model"), create_model_card=False)
+    assert np.abs(model.encode(TEXTS) - saved[1].encode(TEXTS)).max() > 0.01
+    assert_agrees(tmp_path / "model")
+    assert "left out" not in notes_on(tmp_path / "model")
 
 
 def test_any_text_agrees(saved):

@@ -25,7 +25,7 @@ from ..checkpoints.config import (
 )
 from ..checkpoints.errors import CheckpointError, Note
 from ..checkpoints.families import CLASS_PREFIXES, POOLED_HEADS, Head
-from ..checkpoints.leftovers import check_unread_weights
+from ..checkpoints.leftovers import check_unread_weights, foreign_weights
 from ..checkpoints.parts import open_parts
 from ..checkpoints.source import Source
 from ..checkpoints.weights import Weights
@@ -119,11 +119,11 @@ def load_pretrained(base: Base, class_ending: str, **changes: Any) -> Any:
 def load_weights(model_class: Any, config: Any, base: Base) -> Any:
     """From the tensors that export would read. Only a head or a pooler may start at random."""
     assert base.weights
-    tensors = base.weights.tensors
+    tensors, foreign = base.weights.tensors, set(foreign_weights(base.weights))
     state = {
         name: torch.from_numpy(tensors.read(name, *stored.shape))
         for name, stored in tensors.stored.items()
-        if stored.is_float
+        if stored.is_float and name not in foreign
     }
     model, report = model_class.from_pretrained(
         None,
@@ -134,7 +134,7 @@ def load_weights(model_class: Any, config: Any, base: Base) -> Any:
         output_loading_info=True,
     )
     names = [*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]
-    new = sorted({name.rpartition(".")[0] for name in names})
+    new = sorted({name.rpartition(".")[0] or name for name in names})
     is_bare = model.base_model is model
     prefix = "" if is_bare else f"{model.base_model_prefix}."
     if lost := [name for name in new if name.startswith(prefix) and "pooler" not in name]:
@@ -143,7 +143,7 @@ def load_weights(model_class: Any, config: Any, base: Base) -> Any:
             "its config.json implies; save the whole model again with save_pretrained"
         )
     if new and not is_bare:  # nothing reads a bare encoder's pooler
-        base.note(f"Not in the checkpoint, so starting at random: {quote_all(new)}")
+        base.note(f"The checkpoint has none that fit, so these start at random: {quote_all(new)}")
     return model
 
 

@@ -178,7 +178,7 @@ print([x[:3] for x in read_workbook(pathlib.Path({str(path)!r}), None, len, prin
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     note, records = done.stdout.splitlines()
-    assert "first row 1048576, have cells only outside" in note
+    assert "are skipped: 1 (first: row 1048576)" in note
     assert records == str(
         [(1, "row 2", {"text": "a", "label": "1"}), (2, "row 900", {"text": "b", "label": "0"})]
     )

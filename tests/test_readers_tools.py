@@ -145,6 +145,18 @@ def test_minus_one_from_the_datasets_library(files):
     assert "1 marked -1 (first: line 2)" in files.notes[-1]
 
 
+@pytest.mark.parametrize(
+    ("name", "header", "options"),
+    [("a.txt", "label,text\n", {}), ("a.csv", "", {"header": False, "label_column": "1"})],
+)
+def test_a_table_with_fasttexts_labels_is_a_table(files, name, header, options):
+    content = header + "__label__1,so bad\n__label__2,so good\n"
+    assert files.learn(name, content, "classification", **options)[0] == (
+        "__label__1",
+        "__label__2",
+    )
+
+
 def test_other_tasks_of_doccano_and_argilla(files):
     content = lines({"id": 1, "text": "Hallo", "label": ["Hello"]}, {"text": "?", "label": []})
     assert files.examples("a.jsonl", content, GENERATION) == [("Hallo", ["Hello"])]

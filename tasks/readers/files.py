@@ -51,12 +51,9 @@ def read_rows(
             try:
                 if isinstance(record.fields, DataError):
                     raise record.fields
-                is_skipped = labelled and record.skipped
-                rows = (
-                    []
-                    if is_skipped
-                    else rows_of(record, columns_of(tuple(record.fields)), settings)
-                )
+                rows = []
+                if not (labelled and record.skipped):
+                    rows = rows_of(record, columns_of(tuple(record.fields)), settings)
             except (DataError, InputError) as error:
                 rows = [Row(record.number, record.place, DataError(str(error)))]
             if not rows:

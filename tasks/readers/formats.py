@@ -75,7 +75,9 @@ def _read_text_file(
             return read_webanno(lines, options.label_column, notify)
         if labelled and lines.head[0].startswith("<?xml"):
             raise DataError("it is XML, which is not read; export CoNLL, WebAnno TSV or JSON lines")
-        if parser := find_parser(lines.head, settings.task):
+        # A table too may have fastText's labels in its first column.
+        is_table = _suffix(path) in _SUFFIXES or options.separator or not options.header
+        if not is_table and (parser := find_parser(lines.head, settings.task)):
             return read_lines(lines, parser)
     match options.format or _detect(path, lines.head, settings, options, labelled):
         case "csv":

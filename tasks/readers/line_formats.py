@@ -33,8 +33,9 @@ def plain_text(line: str) -> dict[str, Any]:
 def find_parser(head: list[str], task: str) -> _Parse | None:
     filled = [line for line in head if line.strip()]
     if task != "ner":
-        is_marked = any(line.lstrip('"').startswith(_FASTTEXT_LABEL) for line in filled)
-        return _fasttext if is_marked else None
+        # doccano begins a text that has no label with a space.
+        first = next((x for x in filled if not x.lstrip('"').startswith(" ")), "")
+        return _fasttext if first.lstrip('"').startswith(_FASTTEXT_LABEL) else None
     words = [word.rpartition("|") for word in filled[0].split()]
     is_tagged = len(words) > 1 and all(word and TAG.fullmatch(tag) for word, _, tag in words)
     return _tagged_words if is_tagged else None

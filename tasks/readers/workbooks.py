@@ -45,8 +45,8 @@ def read_workbook(
         names = {at: str(at) for at in sorted({at for _, cells in rows for at in cells})}
     if strays := [row for row, cells in rows if names.keys().isdisjoint(cells)]:
         notify(
-            f"{len(strays):,} of the rows, first row {strays[0]}, have cells only outside the "
-            "header's columns, and were skipped"
+            "rows with cells only outside the header's columns are skipped: "
+            f"{len(strays):,} (first: row {strays[0]})"
         )
     inside = (each for each in rows if not names.keys().isdisjoint(each[1]))
     for number, (row, cells) in enumerate(inside, 1):

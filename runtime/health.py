@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 
+from ..tasks.errors import MaskwellError
 from . import predictor
 from .damage import find_damage
 from .errors import ModelError
@@ -53,7 +54,7 @@ class Health:
         try:
             # A GPU may be another machine's, or filled by the server.
             if read_manifest(self._folder(version)).target == "cpu":
-                predictor.load(self.name, self.repository.root, version=version).close()
+                _load(self.name, self.repository.root, version).close()
         except ModelError as error:
             return str(error)
         return None
@@ -74,7 +75,7 @@ def load(
     As a server does, it passes over a broken version, and then warns.
     """
     if version is not None:
-        return predictor.load(name, repository, version=version, threads=threads)
+        return _load(name, Path(repository), version, threads)
     return load_live(name, Path(repository), lambda x: warnings.warn(x, stacklevel=4), threads)
 
 
@@ -85,7 +86,7 @@ def load_live(
     repository.find(name)
     for version in repository.standing(name):
         try:
-            loaded = predictor.load(name, root, version=version, threads=threads)
+            loaded = _load(name, root, version, threads)
         except ModelError as error:
             damage = find_damage(folder := root / name / str(version))
             problems.append(damage or str(error))
@@ -96,3 +97,16 @@ def load_live(
                 note(f"Version {version} of {name} is used, because {problem}")
             return loaded
     raise ModelError(problems[0])
+
+
+def _load(name: str, root: Path, version: int, threads: int | None = None) -> predictor.Predictor:
+    try:
+        return predictor.load(name, root, version=version, threads=threads)
+    except MaskwellError:
+        raise
+    except Exception as error:  # files that can be read, and do not fit each other
+        raise unloadable(name, version, error) from None
+
+
+def unloadable(name: str, version: int, error: Exception) -> ModelError:
+    return ModelError(f"{name} version {version} cannot be loaded ({error!r}); export it again")

@@ -107,10 +107,10 @@ def roll_back(
 
     with _changing(repository, name, choose) as target:
         later = {each for each in repository.versions(name) if each > target}
-        try:
-            history, highest = repository.history(name), repository.highest(name)
-        except DamagedHistoryError:
-            history, highest = History(), max(repository.versions(name))
+        history, highest = History(), max(repository.versions(name))
+        with suppress(DamagedHistoryError):
+            history = repository.history(name)
+            highest = max(highest, history.highest)
         rolled_back = sorted((set(history.rolled_back) | later) - {target})
         _record(repository.root / name / HISTORY_FILE, rolled_back, highest)
         name_live_version(repository.root / name, target if later else None)

@@ -75,6 +75,8 @@ class _ServedHealth(Health):
             x["version"]: x["problem"] for x in self._catalog.broken if x["name"] == name
         }
         served = self._catalog.live.get(name)
+        if served and served.pipeline.problem:  # as while Triton is down
+            self._faults[served.version] = served.pipeline.problem
         self._served = None if not served or served.pipeline.is_refused else served
 
     def known_problem(self, version: int) -> str | None:

@@ -103,6 +103,10 @@ class Catalog:
         for name in self.live.keys() - self._listings.keys():
             self._loader.retire(self.live.pop(name))
             log("model_removed", model=name)
+        for name, model in list(self.live.items()):
+            has_changed = not self._is_current(name, model.version, model.stamp)
+            if has_changed and self._loader.is_cut(model):
+                self._loader.retire(self.live.pop(name))
         under_way = list(self._following.values())
         for name, listing in self._listings.items():
             if (name, listing) not in under_way:
@@ -120,8 +124,8 @@ class Catalog:
     async def _follow(self, name: str, listing: Listing) -> None:
         """Serve the first standing version that works. If none does, keep what there is."""
         for version in listing.standing:
-            stamp, current, model = listing.stamps[version], self.live.get(name), None
-            is_rollback = current and version < current.version
+            stamp, model = listing.stamps[version], None
+            is_rollback = self._watching and version < max(listing.stamps)  # or a fallback
             lane = self._loader.for_rollbacks if is_rollback else self._loader.usual
             with suppress(ModelError):
                 model = await self._open(name, version, stamp, lane)

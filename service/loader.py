@@ -2,11 +2,13 @@
 
 import asyncio
 import os
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
 from ..runtime.errors import ModelError
+from ..runtime.health import unloadable
 from ..tasks.errors import MaskwellError
 from .listings import damage_of
 from .served import Served, Stamp, give_way, open_version, return_memory
@@ -39,14 +41,12 @@ class Loader:
         return model
 
     def is_overwritten(self, model: Served) -> bool:
-        """Whether its weights were changed in place, so that a request could end the process."""
-        for path, then in self._mapped[model].items():
-            with suppress(OSError):
-                now = path.stat()
-                is_changed = (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns)
-                if is_changed and os.path.samestat(now, then):
-                    return True
-        return False
+        """Whether its mapped weights were written in place, and so may have changed under it."""
+        return any(now.st_mtime_ns != then.st_mtime_ns for now, then in self._same_files(model))
+
+    def is_cut(self, model: Served) -> bool:
+        """Reading past the end of a mapped file would end the process."""
+        return any(now.st_size < then.st_size for now, then in self._same_files(model))
 
     def retire(self, model: Served) -> None:
         self._leaving.add(model)
@@ -66,6 +66,13 @@ class Loader:
         for lane in (self.for_rollbacks, self.usual):
             await asyncio.to_thread(lane.thread.shutdown)
 
+    def _same_files(self, model: Served) -> Iterator[tuple[os.stat_result, os.stat_result]]:
+        """Its weights' files now and at the load, but for those deleted or renamed over since."""
+        for path, then in self._mapped[model].items():
+            with suppress(OSError):
+                if os.path.samestat(now := path.stat(), then):
+                    yield now, then
+
     def _open(
         self, name: str, version: int, stamp: Stamp
     ) -> tuple[Served, dict[Path, os.stat_result]]:
@@ -74,9 +81,8 @@ class Loader:
             mapped = {} if self._settings.triton else {x: x.stat() for x in folder.glob("*.data")}
             model = open_version(self._settings, name, version, stamp)
         except Exception as error:
-            problem = str(error)
-            if not isinstance(error, MaskwellError):
-                problem = f"{name} version {version} cannot be loaded ({error!r}); export it again"
+            is_ours = isinstance(error, MaskwellError)
+            problem = str(error if is_ours else unloadable(name, version, error))
         else:
             # Triton's refusal of damaged files is the version's fault, and not Triton's.
             if not (model.pipeline.is_refused and damage_of(folder)):

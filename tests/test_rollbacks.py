@@ -120,6 +120,13 @@ def test_the_commands_say_which_broken_version_they_pass_over(root, tmp_path):
     assert "Version 1 of mine is used, because mine version 3 cannot be loaded" in said
 
 
+def test_a_manifest_that_reads_but_does_not_fit_is_listed_as_broken(root):
+    path = root / "mine/3/manifest.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"probes": []}))
+    [listed] = json.loads(in_process("models", "list", "--json", root=root))
+    assert [each["state"] for each in listed["versions"]] == ["broken", "live", "earlier"]
+
+
 def test_the_command_asks_before_it_changes_the_task(root):
     arguments = ["models", "rollback", "mine", "--to=1"]
     with pytest.raises(ConflictError, match=r"regression .* classification.* add --change-task"):
@@ -193,6 +200,13 @@ def test_only_the_default_repository_may_be_missing(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
+async def until(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        await asyncio.sleep(0.01)
+
+
 @pytest.mark.parametrize("other", ["slow", "mine"])
 def test_a_rollback_waits_for_no_other_load(root, repository, monkeypatch, other):
     is_loading, may_finish = threading.Event(), threading.Event()
@@ -202,12 +216,6 @@ def test_a_rollback_waits_for_no_other_load(root, repository, monkeypatch, other
             is_loading.set()
             may_finish.wait()
         return load(name, *arguments, version=version, **options)
-
-    async def until(condition):
-        deadline = time.monotonic() + 30
-        while not condition():
-            assert time.monotonic() < deadline
-            await asyncio.sleep(0.01)
 
     async def scenario():
         catalog = Catalog(ServerSettings.read(repository=root, watch_every_s=0.01))
@@ -227,4 +235,24 @@ def test_a_rollback_waits_for_no_other_load(root, repository, monkeypatch, other
             await catalog.close()
 
     monkeypatch.setattr(served, "load", slow_load)
+    asyncio.run(scenario())
+
+
+def test_cut_weights_are_let_go_without_waiting_for_a_load(root, monkeypatch):
+    may_finish = threading.Event()
+
+    async def scenario():
+        catalog = Catalog(ServerSettings.read(repository=root, watch_every_s=0.01))
+        await catalog.start()
+        monkeypatch.setattr(served, "load", lambda *x, **y: may_finish.wait() and load(*x, **y))
+        try:
+            os.truncate(root / "mine/3/model.onnx.data", 100)
+            await until(lambda: not catalog.live)
+            may_finish.set()
+            await until(lambda: catalog.live)
+            assert catalog.live["mine"].version == 2
+        finally:
+            may_finish.set()
+            await catalog.close()
+
     asyncio.run(scenario())

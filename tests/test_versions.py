@@ -166,17 +166,18 @@ def test_rollbacks_sent_together_go_back_once_and_a_deleted_model_leaves_the_met
 
     def roll(_):
         url = f"{server.url}/models/twice/rollback"
-        return httpx.post(url, json={"expected": 3}, headers=ADMIN, timeout=120)
+        return httpx.post(url, json={"expected": 2}, headers=ADMIN, timeout=120)
 
-    for _ in range(3):
+    for _ in range(2):
         with going_live(server, "twice"):
             add(repository / "regression", server.root, "twice")
     with going_live(server, "twice"), ThreadPoolExecutor(8) as pool:
         replies = sorted(pool.map(roll, range(8)), key=lambda each: each.status_code)
     assert [each.status_code for each in replies] == [200] + [409] * 7
-    assert [x["state"] for x in replies[0].json()["versions"]] == ["rolled-back", "live", "earlier"]
-    assert ask(server, "twice").headers["X-Model-Version"] == "2"
-    assert versions_in_metrics() == {"1", "2", "3"}
+    assert [x["state"] for x in replies[0].json()["versions"]] == ["rolled-back", "live"]
+    assert all("not live (version 1 is)" in each.json()["error"] for each in replies[1:])
+    assert ask(server, "twice").headers["X-Model-Version"] == "1"
+    assert versions_in_metrics() == {"1", "2"}
     assert server.admin.delete("twice").is_success
     wait_until(lambda: not versions_in_metrics(), "its series to go", 10)
 

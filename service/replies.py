@@ -4,20 +4,26 @@ One call to a serialiser holds the GIL until it ends, on whatever thread, and a 
 """
 
 import asyncio
-from collections.abc import Iterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack, asynccontextmanager
 from itertools import islice
 from typing import Any
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from ..runtime.errors import OverloadedError
 from .errors import error_response, json_response, to_json
 from .grpc_messages import shaped
 
 _PIECE_VALUES = 1024  # about a millisecond of floats
 _CHARS_PER_VALUE = 64
 _PIECES_PER_TURN = 8
+# Writing vectors can be slower than computing them, so the model's wait does not bound these.
+_MOST_HELD_VALUES = 1 << 22
+_UNCOUNTED_VALUES = 1 << 16
+_held: list[int] = []  # the values of each reply that is being written or sent
 # Replies take turns on it. More threads would only compete for the GIL.
 _writer = ThreadPoolExecutor(1, "maskwell-reply")
 
@@ -49,8 +55,9 @@ async def protobuf_reply(kind: Any, results: list[Any]) -> Any:
         return kind(results=[shaped(result, descriptor) for result in results])
     reply = kind()
     steps = (step for x in results for step in _fill(reply.results, [shaped(x, descriptor)]))
-    while await _next_turn(steps):
-        pass
+    async with _holding(results):
+        while await _next_turn(steps):
+            pass
     return reply
 
 
@@ -58,23 +65,42 @@ def _is_small(value: Any) -> bool:
     return count_values(value, _PIECE_VALUES) <= _PIECE_VALUES
 
 
+@asynccontextmanager
+async def _holding(content: Any) -> AsyncIterator[None]:
+    loop = asyncio.get_running_loop()
+    count = await loop.run_in_executor(_writer, count_values, content, _MOST_HELD_VALUES)
+    if count > _UNCOUNTED_VALUES and sum(_held) > _MOST_HELD_VALUES:
+        raise OverloadedError("too many large replies are being sent; retry shortly")
+    _held.append(count)
+    try:
+        yield
+    finally:
+        _held.remove(count)
+
+
 class _LargeReply(Response):
     def __init__(self, content: Any, headers: Mapping[str, str]) -> None:
         super().__init__(None, 200, headers, "application/json")
-        self._pieces = _json_pieces(content)
+        self._content = content
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        parts = []
-        try:
-            while pieces := await _next_turn(self._pieces):
-                parts.append("".join(pieces).encode())
-        except Exception as error:
-            await error_response(error)(scope, receive, send)
-            return
-        self.headers["content-length"] = str(sum(map(len, parts)))
-        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-        for left, part in zip(reversed(range(len(parts))), parts, strict=True):
-            await send({"type": "http.response.body", "body": part, "more_body": bool(left)})
+        async with AsyncExitStack() as stack:
+            try:
+                await stack.enter_async_context(_holding(self._content))
+                parts = await self._write()
+            except Exception as error:
+                await error_response(error)(scope, receive, send)
+                return
+            self.headers["content-length"] = str(sum(map(len, parts)))
+            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+            for left, part in zip(reversed(range(len(parts))), parts, strict=True):
+                await send({"type": "http.response.body", "body": part, "more_body": bool(left)})
+
+    async def _write(self) -> list[bytes]:
+        steps, self._content, parts = _json_pieces(self._content), None, []
+        while pieces := await _next_turn(steps):
+            parts.append("".join(pieces).encode())
+        return parts
 
 
 async def _next_turn(steps: Iterator[Any]) -> list[Any]:

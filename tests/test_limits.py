@@ -12,6 +12,7 @@ import pytest
 from starlette.responses import Response
 
 from maskwell.runtime import load
+from maskwell.service import replies
 from maskwell.service.bodies import CheckBodies
 from maskwell.tasks.errors import LimitError
 
@@ -233,6 +234,34 @@ def test_only_so_many_large_bodies_are_held_and_small_ones_still_pass():
             assert (await client.post("/", content=large)).status_code == 200
 
     asyncio.run(scenario())
+
+
+def test_only_so_many_large_replies_are_held_and_small_ones_still_pass(monkeypatch):
+    monkeypatch.setattr(replies, "to_json", lambda _: "[]")
+
+    async def scenario():
+        statuses, released = [], asyncio.Event()
+
+        async def send(message):
+            statuses.extend([message["status"]] if "status" in message else [])
+            await released.wait()
+
+        def reply(values):
+            content = [[0.5] * 1000] * (values // 1000)
+            return asyncio.ensure_future(
+                replies.json_reply(content, {})({"type": "http"}, None, send)
+            )
+
+        sending = []
+        for values in (100_000, 2_000_000, 2_000_000, 100_000, 100_000, 60_000):
+            sending.append(reply(values))
+            await until(lambda: len(statuses) == len(sending))
+        released.set()
+        await asyncio.gather(*sending)
+        await reply(100_000)
+        return statuses
+
+    assert asyncio.run(scenario()) == [200, 200, 200, 200, 429, 200, 200]
 
 
 @pytest.mark.parametrize("path", ["/fine-tunes", "/fine-tunes/preview"])

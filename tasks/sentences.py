@@ -1,7 +1,7 @@
 """Where a document is cut, so that a tagger reads what it was trained on: single sentences."""
 
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import compress, pairwise
 
 import regex
 from sentencex import get_sentence_boundaries
@@ -13,8 +13,8 @@ _INNER_STOP = regex.compile(r"\p{Sentence_Terminal}\s*+.")
 _MID_SENTENCE = regex.compile(r"[\p{Ll}\p{Lo}]")
 _FIRST_WORD = regex.compile(r"\S{1,30}")
 
-# In characters: the narrowest column that prose is wrapped to, and how ragged its edge may be.
-_LEAST_WIDTH = 30
+# In characters: the columns that prose is wrapped to, and how ragged its edge may be.
+_LEAST_WIDTH, _MOST_WIDTH = 30, 140
 _FULL_LINE = 0.8
 _FEW_LINES = 3  # so few may all start with a capital by chance
 
@@ -47,15 +47,23 @@ def _paragraphs(text: str) -> Iterator[list[Span]]:
 
 def _unwrapped(text: str, lines: list[Span]) -> list[Span]:
     """Mail and PDFs break prose where the next word does not fit. Rows and headlines stay apart."""
-    is_prose = len(lines) <= _FEW_LINES or any(_MID_SENTENCE.match(text, a) for a, _ in lines[1:])
-    if not is_prose:
+    width = max(end - start for start, end in lines)
+    goes_on = [bool(_MID_SENTENCE.match(text, start)) for start, _ in lines[1:]]
+    if width > _MOST_WIDTH or (len(lines) > _FEW_LINES and not any(goes_on)):
         return lines
-    full = max(_FULL_LINE * max(end - start for start, end in lines), _LEAST_WIDTH)
+    # How long each line would be with the next one's first word.
+    reaches = [
+        end - start + 1 + len(_FIRST_WORD.match(text, following)[0])
+        for (start, end), (following, _) in pairwise(lines)
+    ]
+    # The lines that were plainly wrapped show how ragged this text's edge is.
+    least = max(_FULL_LINE * width, _LEAST_WIDTH)
+    wrapped = (reach for reach in compress(reaches, goes_on) if reach >= least)
+    full = max(min(min(wrapped, default=least), width + 1), least)
     joined = lines[:1]
-    for (start, end), following in pairwise(lines):
-        word = _FIRST_WORD.match(text, following[0])
-        if end - start + len(word[0]) >= full:
-            joined[-1] = (joined[-1][0], following[1])
+    for reach, line in zip(reaches, lines[1:], strict=True):
+        if reach >= full:
+            joined[-1] = (joined[-1][0], line[1])
         else:
-            joined.append(following)
+            joined.append(line)
     return joined

@@ -52,6 +52,12 @@ def test_wrapped_prose_reads_as_if_it_ran_on(width, newline):
     assert windows_of(newline.join(textwrap.wrap(prose, width))) == windows_of(prose)
 
 
+def test_a_short_line_among_wrapped_ones_stands_alone():
+    dateline, prose = "The Darwin House, St. Louis and London, 22 August", " ".join(SENTENCES[:3])
+    text = "\n".join([dateline, *textwrap.wrap(prose, 60)])
+    assert windows_of(text) == windows_of(dateline) + windows_of(prose)
+
+
 def test_rows_and_headlines_stand_alone_and_no_entity_joins_two():
     rows = ["RESULTS", "Chile", "Japan", "Sweden 2 London 1", "Paris"]
     assert windows_of("\n".join(rows)) == [windows_of(row)[0] for row in rows]

@@ -42,11 +42,12 @@ class Parts:
         return weights, fit_tokenizer(source, self.tokenizer, rows, note)
 
 
-def open_parts(name: str, note: Note) -> Parts:
+def open_parts(name: str, note: Note, *, tokenizer_as_saved: bool = False) -> Parts:
     root = find_source(name)
     if root.snapshot and not root.snapshot.is_online:
         note(f"The Hub was not reached, so only the files of {name} in the cache are read")
     modules, encoder = read_modules(root)
     source = with_adapter(encoder, note)
     config = read_config(source)
-    return Parts(root, source, modules, config, load_tokenizer(source, config.family, note))
+    tokenizer = load_tokenizer(source, config.family, note, as_saved=tokenizer_as_saved)
+    return Parts(root, source, modules, config, tokenizer)

@@ -31,7 +31,9 @@ _OLDER_FILES = {"wordpiece": ("vocab.txt",), "byte-level": ("vocab.json", "merge
 _PLAIN_CLASSES = ("BertTokenizer", "DistilBertTokenizer", "RobertaTokenizer", "BartTokenizer")
 
 
-def load_tokenizer(source: Source, family: Family, note: Note) -> Tokenizer:
+def load_tokenizer(
+    source: Source, family: Family, note: Note, *, as_saved: bool = False
+) -> Tokenizer:
     saved = source.find("tokenizer.json")
     options = _options(source)
     files = _OLDER_FILES.get(family.tokenizer)
@@ -48,11 +50,11 @@ def load_tokenizer(source: Source, family: Family, note: Note) -> Tokenizer:
     note_unapplied(options, note)
     added = source.read_json("added_tokens.json")
     # Our own training uses the tokenizer.json that it saves, whatever options it copies.
-    is_ours = saved and source.find("training.json")
+    as_saved = as_saved or bool(saved and source.find("training.json"))
     try:
         if saved:
             tokenizer = Tokenizer.from_file(str(saved))
-            if not is_ours:
+            if not as_saved:
                 apply_options(tokenizer, options, note)
                 _add_named_tokens(tokenizer, options, added)
         else:

@@ -38,7 +38,8 @@ class Served:
         self._predictor = predictor
 
     def describe(self) -> dict[str, Any]:
-        shown = {"max_length", "labels", "null_threshold", "mask_token", "width", "directions"}
+        shown = {"max_length", "labels", "null_threshold", "mask_token", "directions"}
+        shown |= {"width", "text_width", "prompts"}
         return {
             "name": self.name,
             "version": self.version,

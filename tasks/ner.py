@@ -70,7 +70,7 @@ class Ner(Task[NerSettings, NerParameters, EncodedWords]):
         text = check_text(item, "an input")
         tokenise = tokenise_pieces if self.settings.inside_words else tokenise_words
         tokens = tokenise(self.encoder, text, max_tokens)
-        cuts, line_starts = [0], []
+        cuts, line_starts = [0], list[int]()
         if self.settings.document_context:
             tokens = self._with_line_marks(text, tokens)
         elif parameters.split == "sentences":

@@ -35,7 +35,7 @@ def tokenise_pieces(encoder: TextEncoder, text: str, max_tokens: int | None) -> 
     words, encoding = _encode(encoder, text, spans)
     tokens = zip(encoding.word_ids, encoding.tokens, strict=True)
     # One rare letter makes a whole word unknown to WordPiece, which would hide where its name ends.
-    if unknown := {word for word, token in tokens if token in _UNKNOWN}:
+    if unknown := {word for word, token in tokens if token in _UNKNOWN and word is not None}:
         check_budget(sum(spans[word][1] - spans[word][0] for word in unknown), max_tokens)
         spans = [
             part

@@ -1,5 +1,6 @@
 import json
 
+import httpx
 import numpy as np
 import pytest
 import torch
@@ -85,6 +86,9 @@ def test_the_inference_client_gets_the_checkpoints_own_pooling(encoder):
         np.testing.assert_allclose(client.feature_extraction(TEXT), mean / mean.norm(), atol=1e-5)
         raw = client.feature_extraction([TEXT, "b"], normalize=False, truncate=True)
         np.testing.assert_allclose(raw[0], mean, atol=1e-4)
+        reply = httpx.post(client.model, json={"inputs": TEXT, "prompt_name": "absent"})
+        assert "prompt" in reply.json()["error"]
+        assert "unknown field" not in reply.json()["error"]
     data = repository.with_name("config.json")
     assert_refused(
         run("evaluate", "vectors", "--data", data, "--repository", repository), "predict"

@@ -100,6 +100,9 @@ def test_a_checkpoint_exports_as_the_next_version(release, tmp_path, task):
 def test_a_stopped_run_ends_as_the_unbroken_one_did(release, monkeypatch, name):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", release.hub["HF_HUB_CACHE"])
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    # Where a tokenizer's two files disagree, the run goes on with the one that it began with.
+    base = release.folder / "hub/models--tiny--base/snapshots" / ("0" * 40)
+    (base / "tokenizer_config.json").write_text('{"do_lower_case": true}')
     data, output, progress = release.folder / "data", release.folder / "stopped" / name, Quiet()
     options = {"progress": progress, "threads": 1}
     if name == "pretraining":

@@ -38,7 +38,7 @@ from .pretrained import (
 )
 from .recipe import Recipe
 from .report import write_report
-from .run_state import RunState, stopped_identity
+from .run_state import RunState, began_in_format_1
 from .search import Trial, search
 from .tagger import FeatureStore
 from .workspace import (
@@ -73,17 +73,16 @@ def finetune(
     """Train and save. Under torchrun, only the main process returns an outcome."""
     recipe = recipe.for_task(task)
     with claiming_output(output), accelerating(recipe, threads) as accelerator:
+        is_old = began_in_format_1(output)
         with accelerator.local_main_process_first():  # one download per machine
-            base = open_base(source)
+            base = open_base(source, progress.note, tokenizer_as_saved=is_old)
         if task == "generation":
             languages = recipe.languages if recipe.languages and recipe.is_two_way else ()
             base = as_seq2seq(base, languages, dropout=recipe.dropout)
             data = load_pairs(base, train_path, dev_path, reading, progress, recipe)
         else:
             check_is_encoder(base.source, base.config)
-            # A run whose identity lacks this key began before NER read by sentence.
-            stopped = stopped_identity(output) if task == "ner" else None
-            whole = stopped is not None and "inside_words" not in stopped
+            whole = is_old and task == "ner"
             data = load_data(
                 task, base, train_path, dev_path, reading, progress, recipe, reads_whole_texts=whole
             )

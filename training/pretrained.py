@@ -63,9 +63,9 @@ class Base:
     note: Note = field(default=_warn, kw_only=True)
 
 
-def open_base(name: str, note: Note = _warn) -> Base:
+def open_base(name: str, note: Note = _warn, *, tokenizer_as_saved: bool = False) -> Base:
     note = cache(note)  # a search loads the model many times, and says each thing once
-    parts = open_parts(name, note)
+    parts = open_parts(name, note, tokenizer_as_saved=tokenizer_as_saved)
     source, config = parts.source, parts.config
     weights, tokenizer = parts.load_weights(note)
     _check_table_sizes(source, weights)

@@ -13,7 +13,7 @@ import torch
 
 from ..tasks.errors import MaskwellError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 STATE_FILE = "run-state.pt"
 
 
@@ -26,6 +26,7 @@ class RunState:
     """There is no random state: the order of the data and dropout follow from the seed and step."""
 
     identity: dict[str, Any]  # what must be unchanged for a run to be the same run
+    first_format: int = FORMAT_VERSION  # of the release that began it
     step: int = 0
     model: dict[str, torch.Tensor] = field(default_factory=dict)
     optimizer: dict[str, Any] = field(default_factory=dict)
@@ -43,10 +44,13 @@ def save_state(state: RunState, folder: Path) -> None:
     draft.replace(folder / STATE_FILE)
 
 
-def stopped_identity(output: Path) -> dict[str, Any] | None:
-    """Of the run, or of a search's first run, that was stopped in `output`."""
+def began_in_format_1(output: Path) -> bool:
+    """Such a run, or search, must go on with the same tokens and windows.
+
+    It takes tokenizer.json as saved, whatever its options say, and reads NER's texts whole.
+    """
     paths = (output / STATE_FILE, *sorted(output.glob(f"{STATE_FILE}.*/{STATE_FILE}")))
-    return next((_read(path, mmap=True).identity for path in paths if path.exists()), None)
+    return next((_read(x, mmap=True).first_format == 1 for x in paths if x.exists()), False)
 
 
 def load_state(folder: Path, identity: dict[str, Any]) -> RunState:
@@ -56,10 +60,13 @@ def load_state(folder: Path, identity: dict[str, Any]) -> RunState:
         return RunState(identity)
     state = _read(path)
     if changed := [name for name, value in state.identity.items() if identity.get(name) != value]:
-        raise TrainingError(
+        message = (
             f"{folder} holds a stopped run that differs in {', '.join(changed)}; repeat its "
             "command to resume it, or choose another --output"
         )
+        if changed == ["data"] and state.first_format < FORMAT_VERSION:
+            message += ". If the files are the same, the release that began it misread them"
+        raise TrainingError(message)
     return state
 
 
@@ -70,4 +77,4 @@ def _read(path: Path, mmap: bool = False) -> RunState:
         raise TrainingError(f"{path} is damaged; delete it to start again") from None
     if saved.pop("format_version") > FORMAT_VERSION:
         raise TrainingError(f"{path} was written by a later release; upgrade Maskwell")
-    return RunState(**saved)
+    return RunState(**{"first_format": 1} | saved)

@@ -21,7 +21,6 @@ from ...tasks.tokens import TextEncoder
 from ..generation.data import plain_settings
 from ..generation.pairs import Pair, logits_and_targets
 from ..generation.start import as_seq2seq, load_seq2seq, save_seq2seq
-from ..pretrained import open_base
 from ..step import split_passes
 from .corpus import CorpusText, tokenise
 from .masking import Masker
@@ -29,7 +28,7 @@ from .recipe import PretrainingRecipe
 from .samples import Samples
 from .schedule import Phase, shuffled
 from .spans import mass_pair
-from .start import Setup, new_base
+from .start import Setup, Start
 
 _TAGGED_PATH = re.compile(r"([\w-]+)=(.+)", re.DOTALL)
 
@@ -47,7 +46,7 @@ def by_language(paths: Sequence[Path]) -> dict[str, list[Path]]:
 
 
 def set_up_mass(
-    source: str | None,
+    start: Start,
     paths: Sequence[Path],
     recipe: PretrainingRecipe,
     reading: CorpusOptions,
@@ -58,9 +57,9 @@ def set_up_mass(
     groups = by_language(paths)
     everything = CorpusText([path for own in groups.values() for path in own], reading, progress)
     base = as_seq2seq(
-        open_base(source) if source else new_base(recipe, everything, cache, progress),
+        start.open(recipe, everything, cache, progress),
         [language for language in groups if language],
-        is_new=not source,
+        is_new=not start.source,
         decoder_layers=recipe.decoder_layers,
     )
     known = base.config.generation.languages

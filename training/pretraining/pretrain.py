@@ -12,8 +12,8 @@ from ...tasks.readers.corpus import CorpusOptions, find_files
 from ...tasks.tokens import TextEncoder
 from ..curves import CURVES_FOLDER
 from ..loop import train
-from ..pretrained import Base, check_is_encoder, open_base
-from ..run_state import STATE_FILE
+from ..pretrained import Base, check_is_encoder
+from ..run_state import STATE_FILE, began_in_format_1
 from ..workspace import (
     accelerating,
     claiming_output,
@@ -28,7 +28,7 @@ from .objective import PretrainingObjective
 from .recipe import PretrainingRecipe
 from .samples import Samples
 from .schedule import Phase, Steps
-from .start import Setup, load_model, new_base, save
+from .start import Setup, Start, load_model, save
 
 _MOSTLY_RANDOM = 0.9
 
@@ -50,8 +50,9 @@ def pretrain(
         find_files(own)  # a wrong path is named before anything is written
     cache = cache or output / f"{STATE_FILE}.cache"
     with claiming_output(output), accelerating(recipe, threads) as accelerator:
+        start = Start(source, tokenizer_as_saved=began_in_format_1(output))
         with accelerator.main_process_first():  # the others then find all of it in the cache
-            setup = set_up(source, paths, recipe, reading, cache, accelerator.device, progress)
+            setup = set_up(start, paths, recipe, reading, cache, accelerator.device, progress)
         base, objective, model = setup.base, setup.objective, setup.model.to(accelerator.device)
         schedule = Steps(recipe, recipe.peak_rate(base.config, is_new=not source), setup.phases)
         with accelerator.autocast():  # in the precision of the scores that it is compared with
@@ -86,7 +87,7 @@ def pretrain(
 
 
 def _set_up_encoder(
-    source: str | None,
+    start: Start,
     paths: Sequence[Path],
     recipe: PretrainingRecipe,
     reading: CorpusOptions,
@@ -95,12 +96,12 @@ def _set_up_encoder(
     progress: Progress,
 ) -> Setup:
     text = CorpusText(paths, reading, progress)
-    base = open_base(source) if source else new_base(recipe, text, cache, progress)
+    base = start.open(recipe, text, cache, progress)
     check_is_encoder(base.source, base.config)
     corpus = tokenise(text, base.tokenizer, cache, progress)
     objective, phases = plan(base, corpus, recipe, device, progress)
     torch.manual_seed(recipe.seed)
-    model = load_model(base, recipe, progress, is_new=not source)
+    model = load_model(base, recipe, progress, is_new=not start.source)
     return Setup(
         base, corpus.digest, objective, phases, model, lambda to: save(model, base, to, recipe)
     )

@@ -16,7 +16,14 @@ from ...checkpoints.families import FAMILIES
 from ...checkpoints.source import Source, find_source
 from ...checkpoints.tokenizer import load_tokenizer
 from ...tasks.progress import Progress
-from ..pretrained import Base, check_is_encoder, copy_tokenizer_options, load_pretrained, save_model
+from ..pretrained import (
+    Base,
+    check_is_encoder,
+    copy_tokenizer_options,
+    load_pretrained,
+    open_base,
+    save_model,
+)
 from ..step import Objective
 from .cache import cached
 from .corpus import CorpusText
@@ -41,13 +48,31 @@ class Setup(NamedTuple):
     save: Callable[[Path], None]
 
 
-def new_base(recipe: PretrainingRecipe, text: CorpusText, cache: Path, progress: Progress) -> Base:
+class Start(NamedTuple):
+    source: str | None  # None for a new model
+    tokenizer_as_saved: bool
+
+    def open(
+        self, recipe: PretrainingRecipe, text: CorpusText, cache: Path, progress: Progress
+    ) -> Base:
+        if self.source:
+            return open_base(self.source, progress.note, tokenizer_as_saved=self.tokenizer_as_saved)
+        return new_base(recipe, text, cache, progress, self.tokenizer_as_saved)
+
+
+def new_base(
+    recipe: PretrainingRecipe,
+    text: CorpusText,
+    cache: Path,
+    progress: Progress,
+    tokenizer_as_saved: bool = False,
+) -> Base:
     """The family follows the tokenizer: WordPiece makes a BERT, and byte-level BPE a RoBERTa."""
     words = new_tokenizer(recipe, text, cache, progress)
     kind = words.read_json("config.json")["model_type"]
     kind = "bert" if kind == "distilbert" else kind
     family = FAMILIES[kind]
-    tokenizer = load_tokenizer(words, family, progress.note)
+    tokenizer = load_tokenizer(words, family, progress.note, as_saved=tokenizer_as_saved)
     layers, width = SHAPES[recipe.size]
     options: dict[str, Any] = {"max_position_embeddings": recipe.max_length}
     if family.positions_follow_padding:

@@ -17,5 +17,5 @@ export function outcome([error, promotion, state, live]) {
   if (!promotion.promoted) return notice(`Not promoted: ${promotion.reason}`, "warning");
   const [fate, tone] = FATES[state ?? "not-loaded"](promotion.version);
   const other = state !== "live" && live ? ` Version ${live.version} is live.` : "";
-  return notice(`${fate}${other}\nWhy it was promoted: ${promotion.reason}`, tone);
+  return notice(`${fate}${other}\nWhen it was published: ${promotion.reason}`, tone);
 }

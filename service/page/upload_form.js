@@ -7,6 +7,7 @@ import { byteSize } from "./format.js";
 import { preview } from "./preview.js";
 
 const MOST_UNASKED_BYTES = 5 << 20; // a larger upload is previewed only at the press of the button
+const READING = ["upload-error", "preview"];
 
 const form = byId("upload");
 const fileInputs = [...form.querySelectorAll("[type=file]")];
@@ -59,9 +60,12 @@ async function filledFields() {
   return fields;
 }
 
-function showError(error) {
+/** The server's last word on the files: a preview, an error, or nothing. */
+function showReading({ read, error }) {
   const message = error ? explainForAdmin(error) : "";
+  replaceContent(byId("preview"), read && preview(read));
   setText(byId("upload-error"), inFormWords(message));
+  for (const id of READING) byId(id).classList.remove("stale");
   for (const control of form.elements) control.ariaInvalid = null;
   for (const control of controlsNamedIn(message)) {
     control.ariaInvalid = "true";
@@ -69,26 +73,30 @@ function showError(error) {
   }
 }
 
-function forgetReading() {
+/** Faded, not removed: this can come between a button's press and release, and would move it. */
+function outdateReading() {
   previewing?.abort();
-  byId("preview").replaceChildren();
+  for (const id of READING) byId(id).classList.add("stale");
   setText(byId("upload-status"), "");
-  showError(null);
 }
 
 async function showPreview() {
-  if (isSending) return;
-  forgetReading();
+  outdateReading();
   const { signal } = (previewing = new AbortController());
   setText(byId("upload-status"), "Reading the files…");
   try {
     const options = { method: "POST", body: await filledFields(), signal };
-    replaceContent(byId("preview"), preview(await fetchJson("fine-tunes/preview", options)));
+    showReading({ read: await fetchJson("fine-tunes/preview", options) });
   } catch (error) {
     if (signal.aborted) return;
-    showError(error);
+    showReading({ error });
   }
   setText(byId("upload-status"), "");
+}
+
+function revealReading() {
+  const shown = READING.map(byId).find((each) => each.firstChild);
+  shown?.scrollIntoView({ block: "nearest" });
 }
 
 function setSending(value) {
@@ -100,28 +108,27 @@ function setSending(value) {
 form.addEventListener("submit", async (event) => {
   event.preventDefault();
   if (isSending) return;
-  previewing?.abort();
-  showError(null);
+  outdateReading();
   setSending(true);
   try {
     const job = await fetchJson("fine-tunes", { method: "POST", body: await filledFields() });
     form.reset();
-    forgetReading();
+    showReading({});
     if (!byId("fine-tunes-view").hidden) location.hash = `fine-tunes/${job.id}`;
   } catch (error) {
-    showError(error);
-    byId("upload-error").scrollIntoView({ block: "nearest" });
+    showReading({ error });
+    revealReading();
   }
   setSending(false);
 });
 
 form.addEventListener("change", ({ target }) => {
   if (isSending || !target.matches("[name=task], [type=file], #reading *")) return;
-  forgetReading();
+  outdateReading();
   if (form.elements.train.files.length && chosenBytes() <= MOST_UNASKED_BYTES) showPreview();
 });
 byId("show-preview").addEventListener("click", () => {
-  if (form.elements.train.reportValidity()) showPreview();
+  if (!isSending && form.elements.train.reportValidity()) showPreview().then(revealReading);
 });
 
 // A browser cannot point at a wrong value that is folded away.

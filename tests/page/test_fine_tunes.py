@@ -146,6 +146,13 @@ def test_a_refusal_names_the_users_file_and_the_forms_field(page, site, tmp_path
     assert "--" not in page.text("#upload-error")
     assert "label_column" in page.each("[aria-invalid=true]", "e.name")  # and it is unfolded
     assert_fits_a_phone(page)
+
+    # Leaving the field outdates the error while the button is down. The click must still land.
+    page.find("[name=label_column]").send_keys("absent")
+    with page.holding("fine-tunes"):
+        page.click("#start")
+        assert page.text("#upload-status").startswith("Uploading")
+    page.wait_for("#upload-error", "absent")
     assert_only_refusals(page, 422)
 
 

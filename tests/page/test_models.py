@@ -79,7 +79,8 @@ def test_a_busy_model_says_so_and_holds_up_no_other(page, api, stock):
         page.click("[aria-label='Roll back: slow']")
         page.click("[aria-label='Roll back: quick']")
         page.wait_for("#models-status", "Version 1 of quick is live.")
-        assert page.is_in_view("#models-status")
+        on_screen = "(box => box.top > 0 && box.bottom < innerHeight)(e.getBoundingClientRect())"
+        assert page.each("#models-status", on_screen) == [True]
     page.wait_for("#models-status", "Version 2 of slow is live.")
     assert page.texts(f"{slow} [aria-disabled], {quick} [aria-disabled]") == []
     assert (live_version(api, "slow"), live_version(api, "quick")) == (2, 1)

@@ -8,7 +8,7 @@ import tempfile
 import threading
 import time
 import traceback
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from redis import RedisError
 
@@ -62,17 +62,17 @@ class Worker:
             self._has_redis = True
 
     def _attempt(self, job_id: str) -> bool:
-        """False if another worker has the job, or it is gone."""
-        try:
-            job = self._store.find(job_id)
-            with job.running() as right:
-                if right is not None:
+        """False if another worker has the job, or it cannot be run."""
+        with ExitStack() as stack:  # a failure is counted before another worker can take the job
+            try:
+                job = self._store.find(job_id)
+                if (right := stack.enter_context(job.running())) is not None:
                     self._run(job, right)
                 return right is not None
-        except MaskwellError as error:  # it has been deleted
-            self._log.note(str(error))
-        except Exception as error:
-            self._count_failure(job_id, error)
+            except MaskwellError as error:  # it has been deleted
+                self._log.note(str(error))
+            except Exception as error:
+                self._count_failure(job_id, error)
         self._resting_until[job_id] = time.monotonic() + _REST_S
         return False
 

@@ -246,7 +246,7 @@ def test_a_running_job_is_handed_back_on_sigterm_and_can_be_cancelled(site):
         ({"content": b""}, "holds no examples"),
         ({"content": b"text,label\nthe water,sea\nthe city,land\n"}, "too few distinct examples"),
         ({"dev": ("d.csv", b"text,label\na,air\n")}, "d.csv, line 2: 'air' is not one of"),
-        ({"task": "generation"}, "tickets.csv"),
+        ({"task": "generation", "content": b"text,a,b\nx,y,z\n"}, "tickets.csv"),
         ({"sheet": "../../x"}, "bad field sheet"),
         ({"dev_sheet": "Dev"}, "tickets.csv is not a workbook; leave `dev_sheet` empty"),
         ({"task": "features"}, "bad field task"),

@@ -98,7 +98,7 @@ def recording(protocol: str, given_id: str | None, is_logged: bool) -> Iterator[
         if is_logged:
             fields = {name: value for name, value in vars(call).items() if name != "at_end"}
             exchange = _exchange.get(None) or Exchange()
-            asked = vars(exchange) | {"path": _shown_path(exchange.path)}
+            asked: dict[str, Any] = vars(exchange) | {"path": _shown_path(exchange.path)}
             log("request", protocol=protocol, **asked, **fields, ms=round(1000 * seconds, 1))
 
 

@@ -39,19 +39,22 @@ class _Lane:
     def __init__(self, pace: Pace, stand_in: Pace) -> None:
         self._pace, self._stand_in = pace, stand_in  # the second, until the first is known
         self._turn_tokens = pace.turn_tokens or 0
+        self._count = 0
         self._short_tokens = 0  # of all that fit in one turn, which can be thousands of requests
         self._long: list[int] = []
         self._settled_tokens = 0  # of the pace's done tokens, those of requests that have left
 
     def add(self, tokens: int) -> None:
-        if not self._short_tokens and not self._long:
+        if not self._count:
             self._settled_tokens = self._pace.done_tokens
+        self._count += 1
         if tokens > self._turn_tokens:
             self._long.append(tokens)
         else:
             self._short_tokens += tokens
 
     def remove(self, tokens: int, was_queued: bool) -> None:
+        self._count -= 1
         self._settled_tokens += tokens if was_queued else 0
         if tokens > self._turn_tokens:
             self._long.remove(tokens)
@@ -62,11 +65,11 @@ class _Lane:
         """Requests take turns, so another delays this one by no more than its own size."""
         turn = max(tokens, self._turn_tokens)
         ahead = self._short_tokens + sum(min(each, turn) for each in self._long)
-        wait_s = self._seconds(ahead := min(ahead, self._tokens_left()))
-        # A wait of one turn is always allowed, and so is one as long as the request's own work.
+        wait_s = self._seconds(min(ahead, self._tokens_left()))
+        # A wait for one other request is always allowed, as is one as long as its own work.
         parts = math.ceil(turn / self._turn_tokens) if self._turn_tokens else max(inputs, 1)
         own_s = self._seconds(tokens) * self._pace.streams / min(self._pace.streams, parts)
-        if ahead > turn and wait_s > max(max_wait_s, own_s):
+        if self._count > 1 and wait_s > max(max_wait_s, own_s):
             error = OverloadedError(
                 f"the model is busy: this request would wait about {wait_s:.1f} s, and the limit "
                 f"is {max_wait_s:g} s; retry in {self.retry_after_s(max_wait_s)} s"
@@ -105,6 +108,7 @@ class Place:
         self.lane, self._tokens, self._is_queued = admission.lane_for(guess), guess, False
         admission.lanes[self.lane].check(guess, inputs, max_wait_s)
         admission.lanes[self.lane].add(guess)
+        self._is_held = True
 
     def correct(self, tokens: int, inputs: int) -> None:
         """Its real size, as it is about to be queued. After a bad guess it can still be refused."""
@@ -113,13 +117,14 @@ class Place:
         if lane != self.lane or tokens > 2 * guess:
             lanes[lane].check(tokens, inputs, self._max_wait_s)
         lanes[lane].add(tokens)
-        self.lane, self._tokens, self._is_queued = lane, tokens, True
+        self.lane, self._tokens = lane, tokens
+        self._is_held = self._is_queued = True
 
     @property
     def retry_after_s(self) -> int:
         return self._admission.lanes[self.lane].retry_after_s(self._max_wait_s)
 
     def close(self) -> None:
-        """A second call does nothing."""
-        self._admission.lanes[self.lane].remove(self._tokens, self._is_queued)
-        self._tokens = 0
+        if self._is_held:
+            self._admission.lanes[self.lane].remove(self._tokens, self._is_queued)
+        self._is_held = False

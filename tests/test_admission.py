@@ -221,6 +221,15 @@ def test_no_one_request_causes_another_to_be_refused(first, second, token_s, str
         assert [place.lane for place in places] == [first > 4096, second > 4096]
 
 
+def test_a_very_slow_model_takes_less_than_a_batch():
+    admission = Admission([measured := Pace(1, 384)])
+    measured.record(50, 0.75)
+    for _ in range(3):
+        Place(admission, 50, 1, 2)
+    with pytest.raises(OverloadedError, match=r"would wait about 2\.[23] s"):
+        Place(admission, 50, 1, 2)
+
+
 def test_retry_after_counts_down_as_large_requests_progress():
     admission = Admission([measured := Pace(1, 384)])
     measured.record(1000, 1)

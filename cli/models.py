@@ -68,9 +68,12 @@ def rollback(
     try:
         version = go_back(change_task=change_task)
     except TaskChangeError as error:
-        if not sys.stdin.isatty():
+        if sys.stdin.isatty():
+            typer.confirm(f"{error.cause}. Go ahead?", abort=True, err=True)
+        elif expected is not None:
             raise ConflictError(f"{error.cause}; to go ahead, add --change-task") from None
-        typer.confirm(f"{error.cause}. Go ahead?", abort=True, err=True)
+        else:  # a script that knows neither option keeps its released behaviour
+            ConsoleProgress().note(f"Warning: {error.cause}")
         version = go_back(change_task=True)
     for problem in health.problems:
         ConsoleProgress().note(f"Passed over: {problem}")

@@ -29,9 +29,10 @@ class _Promotion(Parameters):
     change_task: bool = False
 
 
-class _Rollback(_Promotion):
+class _Rollback(Parameters):
     version: PositiveInt | None = None
     expected: PositiveInt | None = None
+    change_task: bool | None = None
 
 
 def admin_route(method: str, path: str, action: Action, handlers: Callable[[], Handlers]) -> Route:
@@ -105,9 +106,12 @@ async def _list(request: Request, handlers: Handlers) -> dict[str, Any]:
 async def _roll_back(request: Request, handlers: Handlers) -> dict[str, Any]:
     asked = _Rollback.parse(await _optional_body(request, '{"version": N, "expected": N}'))
     health = _ServedHealth(handlers, name := request.path_params["name"])
+    arguments = asked.model_dump()
+    if asked.change_task is None:  # a caller that knows neither field keeps its released behaviour
+        arguments["change_task"] = asked.expected is None
     # Not in asyncio's threads: the catalog needs those while this one waits for it.
     version = await run_in_threadpool(
-        roll_back, health.repository, name, **asked.model_dump(), health=health
+        roll_back, health.repository, name, **arguments, health=health
     )
     log("rolled_back", model=name, version=version)
     await handlers.catalog.refresh(name)

@@ -130,7 +130,7 @@ def test_a_manifest_that_reads_but_does_not_fit_is_listed_as_broken(root):
 def test_the_command_asks_before_it_changes_the_task(root):
     arguments = ["models", "rollback", "mine", "--to=1"]
     with pytest.raises(ConflictError, match=r"regression .* classification.* add --change-task"):
-        in_process(*arguments, root=root)
+        in_process(*arguments, "--expected=3", root=root)
     for answer, status, version in [(b"n\n", 1, 3), (b"y\n", 0, 1)]:
         keyboard, terminal = pty.openpty()
         os.write(keyboard, answer)
@@ -140,6 +140,8 @@ def test_the_command_asks_before_it_changes_the_task(root):
         assert (done.returncode, "Go ahead?" in done.stderr, live(root)) == (status, True, version)
     in_process("models", "rollback", "mine", "--to=2", "--change-task", root=root)
     assert live(root) == 2
+    in_process(*arguments, root=root)  # as a script of the first release would
+    assert live(root) == 1
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -213,10 +213,10 @@ def test_the_routes_of_versions_need_the_admin_key(root):
         assert http.post("mine", json={"inputs": TEXT}).headers["X-Model-Version"] == "2"
         assert http.post("mine/rollback", json={"version": "3"}).status_code == 422
         assert http.post("mine/rollback", json={"version": 9}).status_code == 404
-        refusal = http.post("mine/rollback", json={"version": 1})
+        refusal = http.post("mine/rollback", json={"version": 1, "expected": 2})
         assert (refusal.status_code, "change_task" in refusal.json()["error"]) == (409, True)
-        for version in (1, 2):
-            body = {"version": version, "change_task": True}
+        for version, more in [(1, {"expected": 2, "change_task": True}), (2, {})]:
+            body = {"version": version, **more}
             assert http.post("mine/rollback", json=body).is_success
             assert ask(server, "mine").headers["X-Model-Version"] == str(version)
         assert http.delete("/mine:2").status_code == 409

@@ -19,7 +19,7 @@ def limit_spinning() -> None:
 
 
 def require_train_extra() -> None:
-    if not all(map(find_spec, ("torch", "accelerate", "transformers", "sentencex"))):
+    if not all(map(find_spec, ("torch", "accelerate", "transformers"))):
         raise MaskwellError("training needs the train extra; in a clone: pip install '.[train]'")
 
 

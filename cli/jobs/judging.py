@@ -5,9 +5,9 @@ from contextlib import suppress
 from functools import partial
 from typing import cast
 
-from ...runtime import ModelError, Predictor, load
+from ...runtime import Predictor, load
 from ...runtime.evaluation import score_examples
-from ...runtime.manifest import read_manifest
+from ...runtime.health import load_live
 from ...runtime.repository import Repository
 from ...service.jobs.promotion import promote
 from ...service.jobs.record import JobRecord, Promotion
@@ -60,7 +60,9 @@ def _judge(
         if not job.repository.versions(record.deploy):
             return scores, Promotion(promoted=True, reason=f"{record.deploy} had no live version")
         try:
-            with _load_serving(job.repository, record.deploy) as current:
+            with load_live(
+                record.deploy, job.repository.root, lambda why: reporter.note(job.plain(why))
+            ) as current:
                 title = f"version {current.version} of {record.deploy}"
                 if current.task != record.task:
                     reason = f"{title} is for {current.task}, and this model for {record.task}"
@@ -104,21 +106,6 @@ def _respell(labels: Sequence[str], model: TaskSettings, notify: Notify) -> dict
         with suppress(DataError):
             renamed[label] = convert(label)
     return renamed
-
-
-def _load_serving(repository: Repository, name: str) -> Predictor:
-    """As a server does, pass over a version whose files are broken."""
-    *newer, oldest = repository.standing(name)
-    for version in newer:
-        try:
-            return load(name, repository.root, version=version)
-        except ModelError:
-            with suppress(ModelError):
-                if read_manifest(repository.find(name, version)).target != "cpu":
-                    break  # it may well run on the server
-    else:
-        version = oldest
-    return load(name, repository.root, version=version)
 
 
 def _score_live(model: Predictor, dev: Sequence[Example], reporter: JobReporter) -> Scores:

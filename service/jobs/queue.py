@@ -5,7 +5,7 @@ import secrets
 
 from redis import Redis
 
-from ...tasks.errors import InputError
+from ..redis_url import check_redis_url
 from .store import JobStore
 
 _TIMEOUT_S = 5
@@ -15,18 +15,10 @@ class Queue:
     """Its key and entries are named as in release 1, whose servers queue through RQ."""
 
     def __init__(self, url: str, store: JobStore) -> None:
-        try:
-            self.redis = Redis.from_url(
-                url, socket_timeout=_TIMEOUT_S, socket_connect_timeout=_TIMEOUT_S
-            )
-            pool = self.redis.connection_pool
-            pool.connection_class(**pool.connection_kwargs)  # it does not connect yet
-        except ValueError:  # its message can quote the password
-            raise InputError("the Redis URL cannot be read; percent-encode its password") from None
-        except TypeError:
-            raise InputError(
-                "the Redis URL has an option that is not known; for TLS, start it with rediss://"
-            ) from None
+        check_redis_url(url)
+        self.redis = Redis.from_url(
+            url, socket_timeout=_TIMEOUT_S, socket_connect_timeout=_TIMEOUT_S
+        )
         self._key = f"rq:queue:maskwell-{store.identity()}"
 
     def announce(self, job_id: str) -> None:

@@ -4,9 +4,10 @@ import math
 import threading
 import time
 
-# The past fades by 1/e for each of these: of work by every stream, and of time by the clock.
-_BUSY_S = 0.5
-_IDLE_S = 30
+# The past fades by 1/e in this much work by every stream. The slower of the two averages counts,
+# so a slowdown is seen at once, and a lucky moment does not let a crowd in.
+_BUSY_S = (0.5, 3)
+_IDLE_S = 30  # it also fades by the clock
 
 
 class Pace:
@@ -17,18 +18,16 @@ class Pace:
         self.turn_tokens = turn_tokens  # of a batch; None if each text stays with one stream
         self.token_s: float | None = None  # of one stream's time
         self.done_tokens = 0
-        self._tokens = self._seconds = 0.0
+        self._sums = [(0.0, 0.0)] * len(_BUSY_S)  # of tokens and of seconds
         self._recorded_at = time.monotonic()
         self._lock = threading.Lock()
 
     def record(self, tokens: int, seconds: float) -> None:
         with self._lock:
             now = time.monotonic()
-            kept = math.exp(-seconds / self.streams / _BUSY_S - (now - self._recorded_at) / _IDLE_S)
-            self._tokens, self._seconds = (
-                kept * self._tokens + tokens,
-                kept * self._seconds + seconds,
-            )
-            self._recorded_at = now
+            idle, self._recorded_at = (now - self._recorded_at) / _IDLE_S, now
+            for index, (past_tokens, past_s) in enumerate(self._sums):
+                kept = math.exp(-seconds / self.streams / _BUSY_S[index] - idle)
+                self._sums[index] = kept * past_tokens + tokens, kept * past_s + seconds
             self.done_tokens += tokens
-            self.token_s = self._seconds / self._tokens
+            self.token_s = max(spent_s / count for count, spent_s in self._sums)

@@ -221,6 +221,16 @@ def test_no_one_request_causes_another_to_be_refused(first, second, token_s, str
         assert [place.lane for place in places] == [first > 4096, second > 4096]
 
 
+def test_the_pace_follows_a_slowdown_at_once_and_a_recovery_slowly():
+    measured, seen = Pace(1), []
+    for token_s, batches in [(0.001, 100), (0.004, 4), (0.004, 100), (0.001, 10), (0.001, 300)]:
+        for _ in range(batches):
+            measured.record(100, 100 * token_s)
+        seen.append(1000 * measured.token_s)
+    assert seen[::2] == pytest.approx([1, 4, 1], rel=0.01)
+    assert min(seen[1::2]) > 1.8
+
+
 def test_a_very_slow_model_takes_less_than_a_batch():
     admission = Admission([measured := Pace(1, 384)])
     measured.record(50, 0.75)

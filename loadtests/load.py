@@ -44,6 +44,7 @@ class Stage:
     name: str
     requests: list[dict[str, Any]]  # one that went unanswered has no outcome
     memory_mb: list[float]
+    timer_delays_s: list[float]  # of this idle process: the machine's own pauses
     has_failed: bool
 
     @property
@@ -142,17 +143,22 @@ def run_stage(name: str, options: list[str], seconds: int, output: Path, process
         psutil.Process(process_id),
         [],
     )
+    delays = []
     while locust.poll() is None:
         memory.append(sum(x.memory_info().rss for x in [root, *root.children(True)]) / 1e6)
-        time.sleep(1)
+        for due in time.monotonic() + np.linspace(0.02, 1, 50):
+            time.sleep(max(due - time.monotonic(), 0))
+            delays.append(time.monotonic() - due)
     if not outcomes.exists():
         raise SystemExit("Locust did not finish")
-    return Stage(name, json.loads(outcomes.read_text("utf-8")), memory, bool(locust.returncode))
+    requests = json.loads(outcomes.read_text("utf-8"))
+    return Stage(name, requests, memory, delays, bool(locust.returncode))
 
 
 def print_targets(peak: Stage, overload: Stage) -> None:
     kept = f"{overload.work_rate / peak.work_rate:.0%}; of answers, {overload.rate / peak.rate:.0%}"
     refusal = ", ".join(f"{overload.milliseconds('overloaded', each):.0f}" for each in (50, 99))
+    pause_ms = 1000 * np.percentile(overload.timer_delays_s, 99)
     offered = len(overload.requests) / overload.seconds / peak.rate
     print_table(
         [f"At {offered:.1f}x the peak", "Measured", "Target"],
@@ -160,6 +166,7 @@ def print_targets(peak: Stage, overload: Stage) -> None:
             ["Share of the peak's work that is kept", kept, "at least 80%"],
             ["Accepted p99, ms", f"{overload.milliseconds('ok', 99):.0f}", "under 3000"],
             ["A 429's p50 and p99, ms", refusal, "under 100"],
+            ["For scale, the p99 delay of an idle process's timer, ms", f"{pause_ms:.0f}", ""],
             ["Unanswered", str(len(overload.ending(None))), "0"],
         ],
     )

@@ -3,6 +3,7 @@
 `python -m loadtests.load` runs them. A refusal with 429 is listed as "refused", and is no failure.
 """
 
+import gc
 import json
 import math
 import random
@@ -53,6 +54,7 @@ def quit_after_the_last_answer(environment: Any) -> None:
         environment.runner.quit()
 
     gevent.spawn(watch)
+    gc.freeze()  # a full collection here would be counted against the server
 
 
 @events.quitting.add_listener

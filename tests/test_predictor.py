@@ -61,12 +61,12 @@ def test_a_stream_reads_a_bounded_way_ahead(classifier):
 
 
 def test_a_forgotten_predictor_ends_its_threads(repository):
-    before = threading.active_count()
+    before = set(threading.enumerate())
     predictor = load("ner", repository, threads=3)
-    assert threading.active_count() == before + 3
+    assert len(set(threading.enumerate()) - before) == 3
     del predictor
     gc.collect()
-    assert threading.active_count() == before
+    assert set(threading.enumerate()) <= before
 
 
 @pytest.mark.parametrize(

@@ -52,7 +52,10 @@ class MultipleChoice(Task[ChoiceSettings, ChoiceParameters, EncodedChoices]):
         room = longest - template.special_count
         windows, tokens, truncated = [], 0, False
         for choice in choices:
-            parts = [*shared, self.encoder.encode(_complete(question, choice), longest).ids]
+            ending = _complete(question, choice)
+            parts = [*shared, self.encoder.encode(ending, longest).ids]
+            if shared and min(map(len, parts)) > longest:  # both are cut, so which is longer counts
+                parts = self.encoder.encode_parts([context, ending], longest)
             truncated |= sum(map(len, parts)) > room
             windows.append(template.fill(*truncate(parts, room)))
             tokens += len(windows[-1])

@@ -54,7 +54,7 @@ class Classification(Task[ClassificationSettings, ClassificationParameters, Enco
         else:
             texts = list(check_fields(item, _SHAPE, ("text",), ("text_pair",)).values())
         enough = max_tokens if parameters.long_text == "windows" else self.settings.max_length
-        parts = [self.encoder.encode(text, enough).ids for text in texts]
+        parts = self.encoder.encode_parts(texts, enough)
         template = self.encoder.single if len(parts) == 1 else self.encoder.pair
         room = self.settings.max_length - template.special_count
         length = sum(map(len, parts))

@@ -21,7 +21,7 @@ class WordTokens:
 
 
 def tokenise_words(encoder: TextEncoder, text: str, max_tokens: int | None) -> WordTokens:
-    words, encoding = _encode(encoder, text, _split(text, max_tokens))
+    words, encoding = _encode(encoder, text, _split(text, max_tokens), max_tokens)
     # A word of control characters has no token, and so no tag.
     pieces = np.bincount(np.array(encoding.word_ids, np.int64))
     [tagged] = pieces.nonzero()
@@ -32,7 +32,7 @@ def tokenise_words(encoder: TextEncoder, text: str, max_tokens: int | None) -> W
 def tokenise_pieces(encoder: TextEncoder, text: str, max_tokens: int | None) -> WordTokens:
     """The same tokens, but each that starts a new character counts as a word."""
     spans = _split(text, max_tokens)
-    words, encoding = _encode(encoder, text, spans)
+    words, encoding = _encode(encoder, text, spans, max_tokens)
     tokens = zip(encoding.word_ids, encoding.tokens, strict=True)
     # One rare letter makes a whole word unknown to WordPiece, which would hide where its name ends.
     if unknown := {word for word, token in tokens if token in _UNKNOWN and word is not None}:
@@ -42,7 +42,7 @@ def tokenise_pieces(encoder: TextEncoder, text: str, max_tokens: int | None) -> 
             for word, (start, end) in enumerate(spans)
             for part in (_letters(start, end) if word in unknown else [(start, end)])
         ]
-        words, encoding = _encode(encoder, text, spans)
+        words, encoding = _encode(encoder, text, spans, max_tokens)
 
     owners = words[np.array(encoding.word_ids, np.int64)]
     # Offsets count the space that was put before each word.
@@ -65,8 +65,11 @@ def _split(text: str, max_tokens: int | None) -> list[tuple[int, int]]:
     return spans
 
 
-def _encode(encoder: TextEncoder, text: str, spans: list[tuple[int, int]]) -> tuple[Ids, Encoding]:
-    encoding = encoder.encode_words([text[start:end] for start, end in spans])
+def _encode(
+    encoder: TextEncoder, text: str, spans: list[tuple[int, int]], max_tokens: int | None
+) -> tuple[Ids, Encoding]:
+    encoding = encoder.encode_words([text[start:end] for start, end in spans], max_tokens)
+    check_budget(len(encoding), max_tokens)
     return np.array(spans, np.int64).reshape(-1, 2), encoding
 
 

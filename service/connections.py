@@ -35,6 +35,8 @@ class Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
+        # Uvicorn's 5 s is also httpx's, and a request sent just as we close is lost.
+        self.timeout_keep_alive = self._stall_s  # type: ignore[assignment]
         if len(self.connections) > (most := self.settings.max_connections):
             self._refuse(429, "overloaded", f"the server has {most:,} connections; retry shortly")
         else:

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import socket
+import time
 from contextlib import ExitStack, suppress
 from http.client import HTTPResponse, IncompleteRead
 
@@ -97,6 +98,13 @@ def test_an_endless_part_is_refused_before_it_ends_and_is_not_kept(server, part)
         with suppress(ConnectionError):
             connection.sendall(b"a" * 50 * MB)
         assert worker.memory_info().rss - before < 25 * MB
+
+
+def test_an_idle_connection_outlasts_the_five_seconds_after_which_clients_drop_theirs(server):
+    with connect(server) as connection:
+        assert answer(connection, head()) == (200, None)
+        time.sleep(5.5)
+        assert answer(connection, head()) == (200, None)
 
 
 def test_what_is_not_http_gets_the_usual_shape_of_error(server):

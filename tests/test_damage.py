@@ -94,7 +94,8 @@ def assert_tells_the_truth(seen, name, version):
 
 def test_the_cases_cover_every_file(every_task):
     for source in set(FILES.values()):
-        assert {x.name for x in (every_task / source / "1").iterdir()} <= {*FILES, "model.py"}
+        files = {x.name for x in (every_task / source / "1").iterdir() if x.is_file()}
+        assert files <= {*FILES, "model.py"}
 
 
 @each_case

@@ -98,7 +98,7 @@ def server(data, pretrained, checkpoints):
     shape = {"d_model": 256, "max_position_embeddings": 8192, "init_std": 0.02}
     tiny.save_bart(data / "slow", task_specific_params={"summarization": {}}, **shape)
     export(data / "slow", root, "slow", precision="fp32")
-    limits = {"MASKWELL_STREAMS": "1", "MASKWELL_MAX_BATCH_ROWS": "4"}
+    limits = {"MASKWELL_STREAMS": "1", "MASKWELL_MAX_BATCH_ROWS": "4", "MASKWELL_MAX_WAIT_S": "600"}
     with serving("--repository", root, environment=limits) as started:
         yield started.url
 
@@ -168,14 +168,16 @@ def test_the_hugging_face_client_streams_and_summarises(server):
 def test_others_are_served_during_a_long_generation_and_leaving_frees_its_slot(server):
     short = {"model": "slow", "text": "Go on.", "max_new_tokens": 3}
     endless = short | {"min_new_tokens": 8000, "max_new_tokens": 8000, "stream": True}
+    # Four beams need the whole batch, and this many tokens put them in the stream's lane.
+    wide = short | {"num_beams": 4, "max_new_tokens": 1030}
     with httpx.stream("POST", f"{server}/generate", json=endless) as response:
         parts = events(response)
         next(parts)
         assert httpx.post(f"{server}/classify", json={"text": "Fine."}).is_success
         assert httpx.post(f"{server}/generate", json=short).is_success
-        with pytest.raises(httpx.ReadTimeout):  # four beams need the whole batch
-            httpx.post(f"{server}/generate", json=short | {"num_beams": 4}, timeout=0.5)
-    assert httpx.post(f"{server}/generate", json=short | {"num_beams": 4}, timeout=15).is_success
+        with pytest.raises(httpx.ReadTimeout):
+            httpx.post(f"{server}/generate", json=wide, timeout=0.5)
+    assert httpx.post(f"{server}/generate", json=wide, timeout=60).is_success
     assert stack.metric(server, "requests_total", model="slow", outcome="cancelled") == 2
 
 

@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PIP := $(BIN)/python -m pip install --constraint constraints.txt
+# Compiling every module of torch and the rest would take minutes, and few are ever imported.
+PIP := $(BIN)/python -m pip install --no-compile --constraint constraints.txt
 PACKAGES := checkpoints cli export runtime service tasks training
 MODELS ?= sentiment=distilbert-base-uncased-finetuned-sst-2-english \
 	qa=deepset/roberta-base-squad2 \
@@ -23,7 +24,7 @@ platform: setup  ## Start Redis, a fine-tuning worker and the server; ARGS go to
 
 # Many tests wait for a server, so two files run at once.
 test: setup  ## Run the tests
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: setup build/types/maskwell  ## Check style, types and the import layers
 	$(BIN)/ruff check .

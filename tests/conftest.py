@@ -17,6 +17,13 @@ for variable in [name for name in os.environ if name.startswith("MASKWELL_")]:
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+_SLOWEST = ["install", "jobs", "versions", "generation_training", "finetune", "pretrain"]
+
+
+def pytest_collection_modifyitems(items):
+    """The slowest files first, so that neither process is left with a long one at the end."""
+    items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in _SLOWEST)
+
 
 @pytest.fixture(scope="session")
 def checkpoints(tmp_path_factory):

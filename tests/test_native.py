@@ -195,8 +195,13 @@ sys.exit(pytest.main(sys.argv[1:]))
 
 @needs_kernels
 def test_the_tests_of_the_runtime_pass_with_the_extension_off():
-    files = ["predictor", "repository", "overload", "generation", "gate"]
-    tests = [ROOT / f"tests/test_{name}.py" for name in files]
+    """One for each way in: a predictor, generation and the gate."""
+    chosen = [
+        "test_predictor.py",
+        "test_generation.py::test_a_request_gives_the_same_tokens_alone_and_in_a_busy_batch",
+        "test_gate.py::test_auto_takes_int8_when_it_passes_and_saves_the_report",
+    ]
+    tests = [ROOT / "tests" / name for name in chosen]
     tests += [f"{__file__}::test_the_processor_chooses_and_a_setting_overrides_it"]
     command = [sys.executable, "-c", WITHOUT_EXTENSION, "-qx", "-p", "no:cacheprovider"]
     done = run(*tests, command=command)

@@ -44,6 +44,7 @@ bench: setup  ## Compare with the peers; DATA is a folder laid out as in docs/be
 	$(BIN)/python -m loadtests.in_process qa $(DATA)/squad2/dev-v2.0.json --examples 64 --json runs/squad.json
 	$(BIN)/python -m loadtests.chart runs/speed.png 'DistilBERT, SST-2=runs/sst2.json' \
 		'BERT-base, CoNLL=runs/conll.json' 'RoBERTa-base, SQuAD=runs/squad.json'
+	$(BIN)/python -m loadtests.documents ner $(DATA)/conll2003/eng.testa
 	$(BIN)/python -m loadtests.protocols ner $(DATA)/conll2003/eng.testa
 	$(BIN)/python -m loadtests.switching ner $(DATA)/conll2003/eng.testa
 	$(BIN)/python -m loadtests.over_http sentiment $(DATA)/sst2/dev.tsv

@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Compiling every module of torch and the rest would take minutes, and few are ever imported.
 PIP := $(BIN)/python -m pip install --no-compile --constraint constraints.txt
-PACKAGES := checkpoints cli export runtime service tasks training
+PACKAGES := api architectures checkpoints cli export runtime service tasks training
 MODELS ?= sentiment=distilbert-base-uncased-finetuned-sst-2-english \
 	qa=deepset/roberta-base-squad2 \
 	ner=dslim/bert-base-NER

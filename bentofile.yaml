@@ -5,6 +5,8 @@ include:
   - "README.md"
   - "LICENSE"
   - "constraints.txt"
+  - "api/"
+  - "architectures/"
   - "checkpoints/"
   - "cli/"
   - "export/"

@@ -7,9 +7,10 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict
 
 from ..tasks.errors import quote, quote_all
-from .config import parse_config, read_config, saved_head
+from .config import parse_config, read_config
 from .errors import CheckpointError, Note
 from .families import CLASS_PREFIXES
+from .saved_task import saved_head
 from .source import Source, find_source
 from .tensors import INDEX_FILE, WEIGHTS_FILE, Stored, full_name, list_tensors
 from .tokenizer import OPTION_FILES, VOCABULARY_FILES

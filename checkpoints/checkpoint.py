@@ -4,14 +4,15 @@ from dataclasses import dataclass
 
 from tokenizers import Tokenizer
 
+from ..architectures.heads import Head
 from ..tasks.errors import InputError
 from ..tasks.settings import FeatureSettings, FillMaskSettings, Layers, TaskSettings, Use
-from .config import ModelConfig, Seq2SeqConfig, find_head, task_settings
+from .config import ModelConfig, Seq2SeqConfig
 from .decoding import generation_settings
 from .errors import Note
-from .families import Head
 from .leftovers import check_setfit, check_unread_weights
 from .parts import Parts, open_parts
+from .saved_task import find_head, task_settings
 from .source import Source
 from .tokenizer import find_mask
 from .tokenizer_options import lower_case

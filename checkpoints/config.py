@@ -1,4 +1,4 @@
-"""A checkpoint's config.json: the shape of its encoder, and the task of its head."""
+"""A checkpoint's config.json: the shape of its model."""
 
 import re
 from typing import Any, Literal, Self
@@ -6,10 +6,9 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, model_validator
 
 from ..tasks.errors import explain, quote
-from ..tasks.registry import new_settings
-from ..tasks.settings import Layers, TaskName, TaskSettings, Use
+from ..tasks.settings import Layers, Use
 from .errors import CheckpointError
-from .families import CLASS_PREFIXES, FAMILIES, SEQ2SEQ, SEQ2SEQ_TYPES, Family, Head
+from .families import CLASS_PREFIXES, FAMILIES, SEQ2SEQ, SEQ2SEQ_TYPES, Family
 from .source import Source
 
 # What fine-tuning adds to config.json. These are part of the stored format.
@@ -141,14 +140,6 @@ class Seq2SeqConfig(ModelConfig):
         return self.decoder_layers, heads, self.hidden_size // heads
 
 
-_HEADS: dict[str, Head] = {
-    "ForSequenceClassification": "text",
-    "ForMultipleChoice": "choice",
-    "ForTokenClassification": "token",
-    "ForQuestionAnswering": "span",
-}
-
-
 def read_config(source: Source) -> ModelConfig:
     raw: dict[str, Any] = source.read_json("config.json")
     if not raw:
@@ -183,53 +174,3 @@ def parse_config(raw: dict[str, Any], title: str) -> ModelConfig:
             f"config.json of {title} describes a variant that cannot be exported "
             f"({explain(error)}); use a checkpoint with the standard encoder"
         ) from None
-
-
-def saved_head(config: ModelConfig) -> Head | None:
-    """The head that fine-tuning gave it."""
-    if config.tagger:
-        return "tagger"
-    for architecture in config.architectures:
-        for suffix, head in _HEADS.items():
-            if architecture.endswith(suffix):
-                return head
-    return None
-
-
-def find_head(config: ModelConfig, source: Source) -> Head:
-    if isinstance(config, Seq2SeqConfig):
-        if saved_head(config):
-            raise CheckpointError(
-                f"{source.name} is a BART with a task head; only generation is served"
-            )
-        return "decoder"
-    if head := saved_head(config):
-        return head
-    if config.has_vocabulary_head:
-        return "mask"
-    if any(name.endswith("Model") for name in config.architectures):
-        return "features"
-    saved_as = ", ".join(map(quote, config.architectures)) or "no architecture"
-    raise CheckpointError(
-        f"{source.name} has no trained head that can be served (it was saved with {saved_as}); "
-        "train one with maskwell finetune and export the result, or use --features for its vectors"
-    )
-
-
-def task_settings(config: ModelConfig, head: Head, output_count: int) -> TaskSettings:
-    if head == "span":
-        usual = new_settings("qa", config.max_length)
-        return usual.model_copy(update={"null_threshold": config.null_threshold})
-    if head == "choice":
-        return new_settings("multiple-choice", config.max_length)
-    labels = tuple(config.id2label.get(index, f"LABEL_{index}") for index in range(output_count))
-    if head in ("token", "tagger"):
-        usual = new_settings("ner", config.max_length, labels)
-        reading = config.model_dump(include={"document_context", "inside_words"})
-        return usual.model_copy(update=reading)
-    task: TaskName = "classification"
-    if config.problem_type == "multi_label_classification":
-        task = "multi-label"
-    elif config.problem_type == "regression" or output_count == 1:
-        task = "regression"
-    return new_settings(task, config.max_length, labels)

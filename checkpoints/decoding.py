@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from ..tasks.errors import explain, quote_all
-from ..tasks.settings import MOST_BEAMS, DecodingDefaults, GenerationSettings, SpecialTokens
+from ..tasks.settings import MAX_BEAMS, DecodingDefaults, GenerationSettings, SpecialTokens
 from .config import Seq2SeqConfig
 from .errors import CheckpointError, Note
 from .source import Source
@@ -51,9 +51,9 @@ def generation_settings(source: Source, config: Seq2SeqConfig, note: Note) -> Ge
         defaults.setdefault("min_new_tokens", max(saved.get("min_length", 0) - 1, 0))
         most = saved.get("max_new_tokens", saved.get("max_length", config.max_length + 1) - 1)
         defaults["max_new_tokens"] = min(most, config.max_length)
-        if (beams := saved.get("num_beams", 1)) > MOST_BEAMS:
-            defaults["num_beams"] = MOST_BEAMS
-            note(f"The checkpoint asks for {beams} beams, and gets {MOST_BEAMS}, the most served")
+        if (beams := saved.get("num_beams", 1)) > MAX_BEAMS:
+            defaults["num_beams"] = MAX_BEAMS
+            note(f"The checkpoint asks for {beams} beams, and gets {MAX_BEAMS}, the most served")
         if beams > 1 and saved.get("do_sample"):
             note("The checkpoint asks for sampling with beams, and is sampled with one")
         if (count := saved.get("num_return_sequences", 1)) > 1:

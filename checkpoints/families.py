@@ -3,8 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
-Head = Literal["text", "choice", "token", "span", "tagger", "features", "mask", "decoder"]
-POOLED_HEADS = ("text", "choice")  # these read the first token, and give a row per text
+from ..architectures.heads import Head
 
 
 class VocabularyHead(NamedTuple):

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..tasks.tokens import Floats
+from ..architectures.heads import Head
+from ..tasks.text.tokens import Floats
 from .config import Seq2SeqConfig
-from .families import Head
 from .weights import Embeddings, Layer, Linear, Norm, Weights
 
 _LANGUAGES_TENSOR = "languages.weight"  # part of the stored format

@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from safetensors import SafetensorError, safe_open
 
 from ..tasks.errors import quote
-from ..tasks.tokens import Floats
+from ..tasks.text.tokens import Floats
 from .errors import CheckpointError
 from .families import Family
 from .source import Source

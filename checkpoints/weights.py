@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..architectures.heads import POOLED_HEADS, Head
 from ..tasks.base import softmax
-from ..tasks.tokens import Floats
+from ..tasks.text.tokens import Floats
 from .config import TAGGER_DEPTH, ModelConfig
 from .errors import CheckpointError
-from .families import POOLED_HEADS, Head
 from .tensors import Tensors
 
 

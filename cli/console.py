@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 
 if TYPE_CHECKING:
-    from ..runtime.manifest import Fidelity
+    from ..runtime.repository.manifest import Fidelity
 
 T = TypeVar("T")
 _LOG_INTERVAL_S = 30

@@ -11,7 +11,7 @@ from .console import ConsoleProgress, say, show_fidelity
 
 if TYPE_CHECKING:
     from ..checkpoints.checkpoint import Checkpoint
-    from ..runtime.repository import Repository
+    from ..runtime.repository.root import Repository
 
 PrecisionChoice = Literal["auto", "fp32", "int8", "fp16"]
 TargetChoice = Literal["cpu", "cuda", "tensorrt"]
@@ -73,9 +73,9 @@ def export(
 ) -> None:
     """Write the next version of NAME from a checkpoint, if it passes the fidelity gate."""
     from ..checkpoints.checkpoint import open_checkpoint
+    from ..export.gate.settings import GateSettings
     from ..export.publishing import check_destination
-    from ..export.settings import GateSettings
-    from ..runtime.repository import Repository
+    from ..runtime.repository.root import Repository
     from ..tasks.readers.files import read_examples, sample_inputs
 
     gate = GateSettings.read(min_agreement=min_agreement, max_score_loss=max_score_loss)

@@ -67,7 +67,7 @@ def finetune(
     require_train_extra()
     from ..checkpoints.checkpoint import open_checkpoint
     from ..export.publishing import check_destination
-    from ..runtime.repository import Repository
+    from ..runtime.repository.root import Repository
     from ..runtime.settings import RuntimeSettings
     from ..training.recipe import Recipe
 
@@ -88,7 +88,9 @@ def finetune(
     )
     if deploy is not None:
         check_destination(Repository(repository), deploy)
-    from ..training.finetune import finetune as run  # last, as torch takes seconds to import
+    from ..training.finetuning.finetune import (
+        finetune as run,  # last, as torch takes seconds to import
+    )
 
     outcome = run(
         task,

@@ -22,9 +22,9 @@ def list_versions(
     repository: options.RepositoryPath = options.DEFAULT_REPOSITORY,
 ) -> None:
     """Show each version's state, task, precision, scores and origin, and what is broken."""
-    from ..runtime.describing import describe_model
     from ..runtime.health import Health
-    from ..runtime.repository import Repository
+    from ..runtime.repository.listing import describe_model
+    from ..runtime.repository.root import Repository
 
     store, found = Repository(repository), []
     store.check_exists()
@@ -59,8 +59,8 @@ def rollback(
     """Make the version before the live one live, once it has loaded. Nothing is deleted."""
     from ..runtime.errors import ConflictError
     from ..runtime.health import Health
-    from ..runtime.repository import Repository
-    from ..runtime.versions import TaskChangeError, roll_back
+    from ..runtime.repository.root import Repository
+    from ..runtime.repository.versions import TaskChangeError, roll_back
 
     store = Repository(repository)
     health = Health(store, name)
@@ -87,8 +87,8 @@ def remove(
     repository: options.RepositoryPath = options.DEFAULT_REPOSITORY,
 ) -> None:
     """Delete a model with all its versions, or one that is neither live nor the last to work."""
-    from ..runtime import versions
-    from ..runtime.repository import Repository, split_version
+    from ..runtime.repository import versions
+    from ..runtime.repository.root import Repository, split_version
 
     store, (model, version) = Repository(repository), split_version(name)
     store.find(model, version or next(iter(store.versions(model)), None))

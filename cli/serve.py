@@ -11,7 +11,7 @@ from . import options
 from .console import ConsoleProgress
 
 if TYPE_CHECKING:
-    from ..runtime.repository import Repository
+    from ..runtime.repository.root import Repository
 
 
 def serve(
@@ -43,7 +43,7 @@ def serve(
     repository: options.RepositoryPath = options.DEFAULT_REPOSITORY,
 ) -> None:
     """Serve the live version of every model, and follow the repository as it changes."""
-    from ..runtime.repository import Repository, check_name
+    from ..runtime.repository.root import Repository, check_name
     from ..service.settings import ServerSettings
     from .launch import check_address, run_server
 
@@ -86,7 +86,7 @@ def serve(
 def _lacks(repository: "Repository", name: str, source: str) -> bool:
     from ..checkpoints.source import canonical_name
     from ..runtime.errors import ModelError
-    from ..runtime.manifest import read_manifest
+    from ..runtime.repository.manifest import read_manifest
 
     sources, of_source = {}, ""
     for version in repository.versions(name):

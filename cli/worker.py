@@ -30,7 +30,7 @@ def worker(
 ) -> None:
     """Run the jobs of a server that has --fine-tuning, one at a time."""
     from ..service.jobs.store import JobStore
-    from .jobs.taking import Worker
+    from .jobs.supervisor import Worker
 
     require_train_extra()
     Worker(reach_queue(redis, repository), JobStore(repository), save_every, priority).work()

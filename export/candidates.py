@@ -8,28 +8,28 @@ import numpy as np
 
 from ..checkpoints.checkpoint import Checkpoint
 from ..runtime.errors import ModelError, NotFiniteError
-from ..runtime.layout import DECODER_FILE, ENGINE_FILE, GRAPH_FILE
-from ..runtime.manifest import Precision, Probe, Target
-from ..runtime.native.choice import open_native
+from ..runtime.native.loader import open_native
 from ..runtime.probes import record_probes, relative_error
-from ..runtime.runner import Runner
-from ..runtime.runners import open_runner
-from ..runtime.seq2seq import Seq2SeqRunner
+from ..runtime.repository.layout import DECODER_FILE, ENGINE_FILE, GRAPH_FILE
+from ..runtime.repository.manifest import Precision, Probe, Target
+from ..runtime.runners.base import Runner
+from ..runtime.runners.loader import open_runner
+from ..runtime.runners.seq2seq import Seq2SeqRunner
 from ..runtime.settings import RuntimeSettings
 from ..tasks.base import AnyTask
 from ..tasks.generation import Generation
 from ..tasks.progress import Progress
-from ..tasks.tokens import Floats
-from .calibration import measure_input_peaks
-from .decoder_graph import write_decoder
-from .gate import Run, run_graph
-from .gate_data import GateData
-from .generation_gate import measure_channels, run_generation
-from .graph import Products, float_products, write_graph
-from .int8 import Int8Products
-from .padded_graph import write_padded_graph
-from .samples import stored_probes
-from .tensorrt_builder import build_engine
+from ..tasks.text.tokens import Floats
+from .gate.data import GateData
+from .gate.generation import measure_channels, run_generation
+from .gate.samples import stored_probes
+from .gate.trials import Run, run_graph
+from .graphs.decoder import write_decoder
+from .graphs.packed import Products, float_products, write_graph
+from .graphs.padded import write_padded_graph
+from .graphs.tensorrt_builder import build_engine
+from .quantisation.int8 import Int8Products
+from .quantisation.ranges import measure_input_peaks
 
 # Another processor rounds a few activations the other way, which moves int8 logits about as far
 # as they are from fp32's. A faulty kernel moves them many times further.

@@ -2,9 +2,9 @@
 
 from onnx import TensorProto, helper
 
-from ..runtime.manifest import Target
-from ..runtime.onnx_runner import open_cuda_session
-from ..runtime.tensorrt_engine import check_gpu
+from ..runtime.repository.manifest import Target
+from ..runtime.runners.onnx_runtime import open_cuda_session
+from ..runtime.runners.tensorrt_engine import check_gpu
 
 
 def check_device(target: Target) -> None:

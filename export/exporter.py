@@ -7,8 +7,8 @@ from importlib import metadata
 from typing import Literal
 
 from ..checkpoints.checkpoint import Checkpoint
-from ..runtime.layout import TOKENIZER_FILE
-from ..runtime.manifest import (
+from ..runtime.repository.layout import TOKENIZER_FILE
+from ..runtime.repository.manifest import (
     Fidelity,
     Manifest,
     Origin,
@@ -17,18 +17,18 @@ from ..runtime.manifest import (
     Trial,
     write_manifest,
 )
-from ..runtime.repository import Repository
+from ..runtime.repository.root import Repository
 from ..tasks.base import Example
 from ..tasks.errors import InputError, MaskwellError
 from ..tasks.progress import Progress, check_examples
 from ..tasks.registry import build_task
-from ..tasks.tokens import TextEncoder
+from ..tasks.text.tokens import TextEncoder
 from .candidates import Candidate, build_for_cpu, build_for_gpu, probe_tolerance
 from .devices import check_device
-from .gate import describe_failure, judge
-from .gate_data import choose_gate_data
+from .gate.data import choose_gate_data
+from .gate.settings import GateSettings
+from .gate.trials import describe_failure, judge
 from .publishing import check_destination, publish, scratch_folder
-from .settings import GateSettings
 from .triton_config import Backend, TritonConfig
 
 

@@ -8,10 +8,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ..runtime.errors import ModelError
-from ..runtime.layout import PYTHON_MODEL_FILE, TRITON_CONFIG_FILE
-from ..runtime.repository import Repository
-from ..runtime.storage import flush, locked
-from ..runtime.versions import add_version, check_is_ours
+from ..runtime.repository.layout import PYTHON_MODEL_FILE, TRITON_CONFIG_FILE
+from ..runtime.repository.root import Repository
+from ..runtime.repository.storage import flush, locked
+from ..runtime.repository.versions import add_version, check_is_ours
 from .triton_config import PYTHON_MODEL, TritonConfig
 
 _SCRATCH_PREFIX = ".maskwell-export-"

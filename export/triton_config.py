@@ -3,15 +3,15 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from ..runtime.layout import (
+from ..runtime.repository.layout import (
     GENERATION_OUTPUTS,
     INPUT_NAMES,
     OPTIONS_INPUT,
     OUTPUT_NAME,
     PADDED_INPUTS,
 )
-from ..runtime.manifest import Target
-from ..runtime.triton_config import outdates
+from ..runtime.repository.manifest import Target
+from ..runtime.triton.config import outdates
 from ..tasks.errors import InputError
 
 Backend = Literal["python", "onnxruntime", "tensorrt"]

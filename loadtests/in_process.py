@@ -16,8 +16,8 @@ from unittest.mock import patch
 
 from maskwell.runtime import load
 from maskwell.runtime.cpu import usable_cores
-from maskwell.runtime.layout import GRAPH_FILE
-from maskwell.runtime.repository import Repository
+from maskwell.runtime.repository.layout import GRAPH_FILE
+from maskwell.runtime.repository.root import Repository
 
 from .common import argument_parser, describe_machine, log, print_table, sample_examples
 from .peak import measure_peak, operations

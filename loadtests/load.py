@@ -19,9 +19,9 @@ from typing import Any
 import numpy as np
 import psutil
 
-from maskwell.export.samples import builtin_inputs
+from maskwell.export.gate.samples import builtin_inputs
 from maskwell.runtime import load
-from maskwell.runtime.repository import Repository
+from maskwell.runtime.repository.root import Repository
 
 from .common import LOOPBACK, describe_machine, log, maskwell_server, print_table, server
 
@@ -36,7 +36,7 @@ _BAD_SHARE = 0.05
 _LONGEST_SOAK_S = 1800
 _SPARE_S = 60  # for a stage's last answers
 # A user waits for its answer, so the overload needs this many for each answer a second of the peak.
-_USERS_PER_RATE, _LEAST_USERS, _MOST_USERS = 8, 400, 3000
+_USERS_PER_RATE, _MIN_USERS, _MAX_USERS = 8, 400, 3000
 
 
 @dataclass(frozen=True)
@@ -201,7 +201,7 @@ def main() -> None:
                 run_stage, seconds=arguments.seconds, output=output, process_id=process_id
             )
             peak = run("peak", [*shared, "--users=16"])
-            count = min(max(round(_USERS_PER_RATE * peak.rate), _LEAST_USERS), _MOST_USERS)
+            count = min(max(round(_USERS_PER_RATE * peak.rate), _MIN_USERS), _MAX_USERS)
             users = [f"--users={count}", f"--pace={3 * peak.rate / count}"]
             stages = [peak, run("overload", [*shared, *users])]
     print(describe_machine())

@@ -18,7 +18,7 @@ from grpc.experimental import gevent as grpc_gevent
 from locust import FastHttpUser, User, events, task
 from locust.exception import StopUser
 
-from maskwell.service.grpc_messages import SERVICE, message_class, shaped
+from maskwell.service.rpc.messages import SERVICE, message_class, shaped
 
 gevent.get_hub().threadpool.maxsize = 1000  # each gRPC call in flight takes one; there are 10
 grpc_gevent.init_gevent()

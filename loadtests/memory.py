@@ -14,8 +14,8 @@ from pathlib import Path
 import psutil
 
 from maskwell.runtime import load
-from maskwell.runtime.manifest import read_manifest
-from maskwell.runtime.repository import Repository
+from maskwell.runtime.repository.manifest import read_manifest
+from maskwell.runtime.repository.root import Repository
 
 from .common import (
     argument_parser,
@@ -29,7 +29,7 @@ from .over_http import drive
 
 _REQUESTS_PER_PASS = 32
 _PASSES = 3
-_MOST_WORDS = 500
+_MAX_WORDS = 500
 
 
 def resident_mb(process_id: int) -> float:
@@ -49,10 +49,10 @@ def server_rows(repository: Repository, texts: Sequence[str]) -> list[list[str]]
             for name, task in tasks.items():
                 inputs: list[object] = []
                 for _ in range(_REQUESTS_PER_PASS):
-                    text = " ".join(chance.choices(words, k=chance.randint(1, _MOST_WORDS)))
+                    text = " ".join(chance.choices(words, k=chance.randint(1, _MAX_WORDS)))
                     inputs.append({"question": "Who?", "context": text} if task == "qa" else text)
                 asyncio.run(drive(f"{url}/models/{name}", inputs, clients=16))
-            title = f"after {done * _REQUESTS_PER_PASS} requests each, of 1 to {_MOST_WORDS} words"
+            title = f"after {done * _REQUESTS_PER_PASS} requests each, of 1 to {_MAX_WORDS} words"
             rows.append([title, f"{resident_mb(process_id):.0f}"])
     return rows
 

@@ -14,7 +14,7 @@ import torch
 import transformers
 
 from maskwell.tasks.base import AnyTask
-from maskwell.tasks.tokens import Floats, Ids, Window
+from maskwell.tasks.text.tokens import Floats, Ids, Window
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # it falls back to a stub

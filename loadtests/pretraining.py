@@ -14,16 +14,16 @@ import transformers
 from maskwell.cli.console import ConsoleProgress
 from maskwell.runtime.cpu import usable_cores
 from maskwell.tasks.readers.corpus import CorpusOptions
-from maskwell.tasks.tokens import TextEncoder
-from maskwell.training.optimizer import new_optimizer, set_rate
+from maskwell.tasks.text.tokens import TextEncoder
+from maskwell.training.loop.optimizer import new_optimizer, set_rate
+from maskwell.training.loop.step import take_step
+from maskwell.training.loop.workspace import accelerating, describe_hardware
 from maskwell.training.pretraining.corpus import CorpusText, tokenise
+from maskwell.training.pretraining.initial_model import load_model, new_base
 from maskwell.training.pretraining.pretrain import plan
 from maskwell.training.pretraining.recipe import SHAPES, PretrainingRecipe
 from maskwell.training.pretraining.samples import Samples
 from maskwell.training.pretraining.schedule import shuffled
-from maskwell.training.pretraining.start import load_model, new_base
-from maskwell.training.step import take_step
-from maskwell.training.workspace import accelerating, describe_hardware
 
 from .common import describe_machine, log, print_table
 

@@ -11,7 +11,7 @@ import grpc
 
 from maskwell.runtime import load
 from maskwell.runtime.cpu import usable_cores
-from maskwell.service.grpc_messages import SERVICE, message_class
+from maskwell.service.rpc.messages import SERVICE, message_class
 
 from .common import (
     LOOPBACK,

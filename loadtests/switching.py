@@ -15,8 +15,8 @@ import aiohttp
 
 from maskwell.export.publishing import publish
 from maskwell.runtime import load
-from maskwell.runtime.repository import Repository
-from maskwell.runtime.versions import roll_back
+from maskwell.runtime.repository.root import Repository
+from maskwell.runtime.repository.versions import roll_back
 
 from .common import (
     argument_parser,
@@ -31,7 +31,7 @@ from .memory import resident_mb
 
 _CLIENTS = 8
 _SETTLE_S = 3
-_MOST_SWITCH_S = 120
+_MAX_SWITCH_S = 120
 
 
 def add_copy(original: Path, repository: Repository, name: str) -> int:
@@ -63,7 +63,7 @@ async def switch_under_load(
                 version = await asyncio.to_thread(add_copy, original, repository, name)
             else:
                 version = roll_back(repository, name)
-            async with asyncio.timeout(_MOST_SWITCH_S):
+            async with asyncio.timeout(_MAX_SWITCH_S):
                 while seen[0] != version:
                     await asyncio.sleep(0.05)
             await asyncio.sleep(_SETTLE_S)

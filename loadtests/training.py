@@ -16,11 +16,12 @@ from accelerate import Accelerator
 from maskwell.cli.console import ConsoleProgress
 from maskwell.runtime.cpu import usable_cores
 from maskwell.tasks.readers.options import ReadOptions
-from maskwell.training.data import load_data
-from maskwell.training.epochs import Epochs
-from maskwell.training.loop import train
-from maskwell.training.objective import TaskObjective
-from maskwell.training.pretrained import load_model, open_base
+from maskwell.training.finetuning.data import load_data
+from maskwell.training.finetuning.epochs import Epochs
+from maskwell.training.finetuning.initial_model import load_model
+from maskwell.training.finetuning.objective import TaskObjective
+from maskwell.training.loop.trainer import train
+from maskwell.training.model.pretrained import open_base
 from maskwell.training.recipe import Recipe
 
 from .common import describe_machine, log, print_table

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from ..tasks.errors import MaskwellError
 from . import predictor
-from .damage import find_damage
 from .errors import ModelError
-from .manifest import read_manifest
-from .repository import DEFAULT_REPOSITORY, Repository
+from .repository.damage import find_damage
+from .repository.manifest import read_manifest
+from .repository.root import DEFAULT_REPOSITORY, Repository
 
 
 class Health:

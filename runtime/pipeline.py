@@ -10,16 +10,16 @@ from typing import Any
 from ..tasks.base import AnyTask, Encoded
 from ..tasks.decoding import Greedy, Prompt
 from ..tasks.errors import InputError, LimitError, MaskwellError
-from ..tasks.tokens import Floats, Window
+from ..tasks.text.tokens import Floats, Window
 from ..tasks.validation import Parameters
-from .batcher import Batcher
+from .batching.batcher import Batcher
+from .batching.generator import Generator
+from .batching.pace import Pace
+from .batching.watching import LaneWatcher, Watcher
 from .errors import NotFiniteError
-from .generator import Generator
-from .pace import Pace
-from .runner import Runner
-from .seq2seq import Seq2SeqRunner
+from .runners.base import Runner
+from .runners.seq2seq import Seq2SeqRunner
 from .settings import RuntimeSettings
-from .watching import LaneWatcher, Watcher
 
 # A stream of inputs is read this far ahead, twice over: enough to keep every core busy.
 _CHUNK_TOKENS = 8192

@@ -12,18 +12,18 @@ from tokenizers import Tokenizer
 from ..tasks.base import AnyTask
 from ..tasks.errors import InputError
 from ..tasks.registry import build_task
-from ..tasks.tokens import TextEncoder
+from ..tasks.text.tokens import TextEncoder
 from ..tasks.validation import kind_of
 from .errors import ModelError
-from .layout import TOKENIZER_FILE
-from .manifest import Manifest, read_manifest
-from .native.choice import open_native
+from .native.loader import open_native
 from .pipeline import GenerationPipeline, Pipeline
 from .probes import check_probes
-from .repository import DEFAULT_REPOSITORY, Repository
-from .runner import Runner
-from .runners import open_runner
-from .seq2seq import Seq2SeqRunner
+from .repository.layout import TOKENIZER_FILE
+from .repository.manifest import Manifest, read_manifest
+from .repository.root import DEFAULT_REPOSITORY, Repository
+from .runners.base import Runner
+from .runners.loader import open_runner
+from .runners.seq2seq import Seq2SeqRunner
 from .settings import RuntimeSettings
 
 

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..tasks.tokens import Floats, TextEncoder, Window
+from ..tasks.text.tokens import Floats, TextEncoder, Window
 from .errors import ModelError
-from .manifest import Manifest, Probe
-from .runner import Runner
+from .repository.manifest import Manifest, Probe
+from .runners.base import Runner
 
-_MOST_COLUMNS = 128  # of a wider output, an even sample is stored
+_MAX_COLUMNS = 128  # of a wider output, an even sample is stored
 
 
 def relative_error(expected: Sequence[Floats], actual: Sequence[Floats]) -> float:
@@ -27,7 +27,7 @@ def record_probes(
         while len(window := _window(encoder, texts)) > max_length:
             texts = [text[: len(text) // 2] for text in texts]
         [logits] = runner.run([window])
-        logits = _thinned(logits, _MOST_COLUMNS)
+        logits = _thinned(logits, _MAX_COLUMNS)
         probes.append(Probe(texts=list(texts), ids=window.ids.tolist(), logits=logits.tolist()))
     return probes
 

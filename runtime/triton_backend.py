@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 
 from ..tasks.base import Encoded
 from ..tasks.generation import Generation
-from ..tasks.tokens import Window
-from .layout import GENERATION_OUTPUTS, OPTIONS_INPUT, OUTPUT_NAME
+from ..tasks.text.tokens import Window
 from .pipeline import Request
 from .predictor import load
+from .repository.layout import GENERATION_OUTPUTS, OPTIONS_INPUT, OUTPUT_NAME
 
 _CANCEL_CHECK_S = 0.05
 

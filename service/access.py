@@ -1,25 +1,10 @@
-"""Bearer keys, and the middleware through which every HTTP request enters."""
+"""Bearer keys."""
 
 import hashlib
 import hmac
-import re
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
 
-from starlette.datastructures import Headers
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
-
-from .calls import recording
-from .errors import RoutesOffError, UnauthorizedError, error_response
-from .page_routes import page_file
-from .schemas import TYPED_REQUESTS
-
-if TYPE_CHECKING:
-    from .handlers import Handlers
-
-_HEALTH_PATHS = ("/livez", "/healthz", "/readyz")
-_PREDICTING_PATHS = ("/models/", *TYPED_REQUESTS)
-_ROLLBACK_PATH = re.compile("/models/[^/]+/rollback")
+from .errors import RoutesOffError, UnauthorizedError
 
 
 class Keys:
@@ -56,38 +41,3 @@ def _match(authorization: str | None, digests: Sequence[bytes]) -> bytes | None:
 
 def _digest(key: str) -> bytes:
     return hashlib.sha256(key.encode(errors="replace")).digest()
-
-
-def _is_prediction(scope: Scope) -> bool:
-    """By prefix, so that no spelling of a path that a route accepts goes uncounted."""
-    if scope["method"] != "POST" or _ROLLBACK_PATH.fullmatch(scope["path"]):
-        return False
-    return bool(scope["path"].startswith(_PREDICTING_PATHS))
-
-
-class Entrance:
-    def __init__(self, app: ASGIApp, handlers: Callable[[], "Handlers"]) -> None:
-        self._app, self._handlers = app, handlers
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or (
-            scope["path"] in _HEALTH_PATHS and scope["method"] != "POST"
-        ):
-            return await self._app(scope, receive, send)
-        headers, handlers = Headers(scope=scope), self._handlers()
-        if page := page_file(scope, headers):
-            return await page(scope, receive, send)
-        is_logged = handlers.settings.access_log and scope["path"] != "/metrics"
-        with recording("http", headers.get("x-request-id"), is_logged) as call:
-
-            async def send_with_id(message: Message) -> None:
-                if message["type"] == "http.response.start":
-                    own = (b"x-request-id", call.request_id.encode())
-                    message["headers"] = [*message.get("headers", ()), own]
-                await send(message)
-
-            try:
-                await handlers.admit(headers.get("authorization"), counted=_is_prediction(scope))
-            except Exception as error:
-                return await error_response(error)(scope, receive, send_with_id)
-            return await self._app(scope, receive, send_with_id)

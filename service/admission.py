@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 
+from ..runtime.batching.pace import Pace
 from ..runtime.errors import OverloadedError
-from ..runtime.pace import Pace
 from ..runtime.pipeline import Request
 from ..tasks.base import AnyTask
 from ..tasks.generation import Generation, GenerationParameters

@@ -8,19 +8,18 @@ from typing import Any
 import bentoml
 from bentoml._internal.server.http import traffic
 
-from ..runtime.repository import Repository
+from ..runtime.repository.root import Repository
 from ..tasks.errors import MaskwellError
-from .access import Entrance
 from .bodies import CheckBodies
 from .calls import NoteExchanges, log_to_stderr
-from .catalog import Catalog
+from .catalog.catalog import Catalog
 from .connections import limit_connections
 from .errors import error_response
-from .grpc_server import GrpcServer
 from .handlers import Handlers
 from .lifeline import end_with_parent
-from .routes import build_routes, reply, reply_with_stream, unless_disconnected
-from .schemas import (
+from .middleware import AccessMiddleware
+from .routes.inference import build_routes, reply, reply_with_stream, unless_disconnected
+from .routes.schemas import (
     Answer,
     ClassifyRequest,
     Entity,
@@ -30,6 +29,7 @@ from .schemas import (
     NerRequest,
     QaRequest,
 )
+from .rpc.server import GrpcServer
 from .settings import STARTUP_ERROR_VARIABLE, ServerSettings
 from .stopping import abandoning_at_sigterm, drain_at_sigterm, release_port_at_stop
 from .threads import shorten_pauses
@@ -42,7 +42,8 @@ _settings = ServerSettings.read()
 limit_connections(_settings)
 # The checkout is the package, so a Bento's source must be installed before it can be imported.
 _SOURCE = ["pyproject.toml", "constraints.txt", "README.md", "LICENSE"]
-_SOURCE += ["checkpoints", "cli", "export", "runtime", "service", "tasks", "training"]
+_SOURCE += ["api", "architectures", "checkpoints", "cli", "export", "runtime", "service"]
+_SOURCE += ["tasks", "training"]
 _image = (
     bentoml.images.Image(lock_python_packages=False)
     .python_packages("bentoml")  # commands that follow a package list run after the copy
@@ -184,7 +185,7 @@ class Maskwell:
 
 
 Maskwell.add_asgi_middleware(NoteExchanges)
-Maskwell.add_asgi_middleware(Entrance, handlers=_handlers)
+Maskwell.add_asgi_middleware(AccessMiddleware, handlers=_handlers)
 Maskwell.add_asgi_middleware(
     CheckBodies, max_bytes=_settings.max_body_bytes, timeout_s=_settings.timeout_s
 )

@@ -16,14 +16,14 @@ from ..tasks.errors import LimitError, quote_all
 from ..tasks.validation import Parameters, kind_of
 from .calls import current_call
 from .errors import CLIENT_LEFT, DeadlineError, MalformedRequestError, error_response
-from .schemas import TYPED_REQUESTS
+from .routes.schemas import TYPED_REQUESTS
 
 _INFERENCE_SHAPE = 'send {"inputs": ..., "parameters": {...}}'
 # For feature extraction, InferenceClient puts these at the top level.
 _BESIDE_INPUTS = ("normalize", "prompt_name", "truncate", "truncation_direction")
 _UPLOADS = ("/fine-tunes", "/fine-tunes/preview")  # these have their own limit, and go to disk
 _BYTES_PER_VALUE = 32  # a value of two bytes takes this much memory and more once it is parsed
-_LEAST_LIMIT_BYTES = 4 * 1024 * 1024  # the next two do not shrink with a lower limit on bodies
+_MIN_LIMIT_BYTES = 4 * 1024 * 1024  # the next two do not shrink with a lower limit on bodies
 _BODIES_AT_ONCE = 16
 _UNCOUNTED_BYTES = 64 * 1024  # of each body, so that large ones never keep a small one out
 # A string, or else what comes before a value. The last quote is optional, or it would be quadratic.
@@ -40,7 +40,7 @@ class CheckBodies:
     def __init__(self, app: ASGIApp, max_bytes: int, timeout_s: float) -> None:
         self._app = app
         self._max_bytes, self._timeout_s = max_bytes, timeout_s
-        self._free_bytes = _BODIES_AT_ONCE * max(max_bytes, _LEAST_LIMIT_BYTES)
+        self._free_bytes = _BODIES_AT_ONCE * max(max_bytes, _MIN_LIMIT_BYTES)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["method"] != "POST" or scope["path"] in _UPLOADS:
@@ -115,7 +115,7 @@ def check_values(count: int, max_body_bytes: int) -> None:
 
 
 def _most_values(max_body_bytes: int) -> int:
-    return max(max_body_bytes, _LEAST_LIMIT_BYTES) // _BYTES_PER_VALUE
+    return max(max_body_bytes, _MIN_LIMIT_BYTES) // _BYTES_PER_VALUE
 
 
 def _check_json_values(body: bytes, max_body_bytes: int) -> None:

@@ -18,7 +18,7 @@ from .metrics import REQUEST_SECONDS, REQUESTS
 
 _SAFE_ID = re.compile(r"[\w-]{1,64}", re.ASCII)
 _SAFE_PATH_PART = re.compile(r"[\w.:-]{0,128}", re.ASCII)
-_MOST_PATH_PARTS = 8
+_MAX_PATH_PARTS = 8
 
 logger = logging.getLogger("maskwell")
 
@@ -104,7 +104,7 @@ def recording(protocol: str, given_id: str | None, is_logged: bool) -> Iterator[
 
 def _shown_path(path: str) -> str:
     """A part that is no plain name may be the client's text, and is starred out."""
-    parts = path.split("/", _MOST_PATH_PARTS)
+    parts = path.split("/", _MAX_PATH_PARTS)
     return "/".join(part if _SAFE_PATH_PART.fullmatch(part) else "*" for part in parts)
 
 

@@ -12,10 +12,10 @@ from .calls import begin_exchange, recording
 from .errors import failure
 from .settings import ServerSettings
 
-MOST_HEAD_BYTES = 64 * 1024  # the request line and the headers
-_MOST_URL_BYTES = 8 * 1024
-_MOST_HEADERS = 256
-_MOST_PIPELINED = 128
+MAX_HEAD_BYTES = 64 * 1024  # the request line and the headers
+_MAX_URL_BYTES = 8 * 1024
+_MAX_HEADERS = 256
+_MAX_PIPELINED = 128
 _STALL_S = 60  # for a head to arrive, and for a client that has stopped reading
 _LINGER_S = 2  # closing on a client that is still sending would reset it, and lose the reply
 
@@ -51,7 +51,7 @@ class Connection(HttpToolsProtocol):
     def data_received(self, data: bytes) -> None:
         """In slices, as the parser keeps a header of any length before it shows it."""
         while data and not self._is_refused and not self.transport.is_closing():
-            room = MOST_HEAD_BYTES - self._head_bytes
+            room = MAX_HEAD_BYTES - self._head_bytes
             self._head_bytes += min(len(data), room)
             super().data_received(data[:room])
             data = data[room:]
@@ -63,7 +63,7 @@ class Connection(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         self._head_bytes = 0
-        if len(self.pipeline) == _MOST_PIPELINED:
+        if len(self.pipeline) == _MAX_PIPELINED:
             self.cycle.keep_alive, self._is_refused = False, True  # a client sends the rest again
             raise _RefusedError
         self._check_head()
@@ -100,11 +100,11 @@ class Connection(HttpToolsProtocol):
         return min(_STALL_S, self.settings.timeout_s)
 
     def _check_head(self) -> None:
-        if len(self.url) > _MOST_URL_BYTES:
-            limit = f"the URL is over the limit of {_MOST_URL_BYTES:,} bytes"
+        if len(self.url) > _MAX_URL_BYTES:
+            limit = f"the URL is over the limit of {_MAX_URL_BYTES:,} bytes"
             self._refuse(414, "too_large", f"{limit}; send inputs in the body")
-        elif self._head_bytes >= MOST_HEAD_BYTES or len(self.headers or ()) > _MOST_HEADERS:
-            limit = f"the limit of {MOST_HEAD_BYTES:,} bytes or {_MOST_HEADERS} lines"
+        elif self._head_bytes >= MAX_HEAD_BYTES or len(self.headers or ()) > _MAX_HEADERS:
+            limit = f"the limit of {MAX_HEAD_BYTES:,} bytes or {_MAX_HEADERS} lines"
             self._refuse(431, "too_large", f"the headers are over {limit}; send fewer")
         if self._is_refused:
             raise _RefusedError

@@ -12,10 +12,10 @@ from ..tasks.generation import GenerationParameters
 from .access import Keys
 from .admission import Place, guess_tokens, queued_tokens
 from .calls import current_call
-from .catalog import Catalog
+from .catalog.catalog import Catalog
+from .catalog.served import Served
 from .errors import DeadlineError
 from .replies import count_values
-from .served import Served
 from .settings import ServerSettings
 from .shared_state import SharedState, result_keys, storable
 from .streaming import Tokens
@@ -33,7 +33,7 @@ ROUTE_TASKS = {
 }
 _CHARS_PER_TEXT = 128  # the fixed cost of a text, in characters
 _MAX_WAITING_CHARS = 32 * 1024 * 1024
-_MOST_CACHED_VALUES = 1 << 14  # a result with more is past what Redis is given
+_MAX_CACHED_VALUES = 1 << 14  # a result with more is past what Redis is given
 
 
 class Handlers:
@@ -143,7 +143,7 @@ class Handlers:
             with metrics.decoding.time():
                 results.update(zip(missing, pipeline.decode(request, logits), strict=True))
                 new = ((keys[at], results[at]) for at in missing if keys)
-                most = _MOST_CACHED_VALUES
+                most = _MAX_CACHED_VALUES
                 return storable({key: x for key, x in new if count_values(x, most) <= most})
 
         # Short texts can still make much work, as with many masks or a wide overlap.

@@ -19,7 +19,7 @@ from prometheus_client import (
 )
 
 from ..runtime import Predictor
-from ..runtime.watching import Watcher
+from ..runtime.batching.watching import Watcher
 
 _MODEL = ("model", "version")
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)

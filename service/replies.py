@@ -15,13 +15,13 @@ from starlette.types import Receive, Scope, Send
 
 from ..runtime.errors import OverloadedError
 from .errors import error_response, json_response, to_json
-from .grpc_messages import shaped
+from .rpc.messages import shaped
 
 _PIECE_VALUES = 1024  # about a millisecond of floats
 _CHARS_PER_VALUE = 64
 _PIECES_PER_TURN = 8
 # Writing vectors can be slower than computing them, so the model's wait does not bound these.
-_MOST_HELD_VALUES = 1 << 22
+_MAX_HELD_VALUES = 1 << 22
 _UNCOUNTED_VALUES = 1 << 16
 _held: list[int] = []  # the values of each reply that is being written or sent
 # Replies take turns on it. More threads would only compete for the GIL.
@@ -68,8 +68,8 @@ def _is_small(value: Any) -> bool:
 @asynccontextmanager
 async def _holding(content: Any) -> AsyncIterator[None]:
     loop = asyncio.get_running_loop()
-    count = await loop.run_in_executor(_writer, count_values, content, _MOST_HELD_VALUES)
-    if count > _UNCOUNTED_VALUES and sum(_held) > _MOST_HELD_VALUES:
+    count = await loop.run_in_executor(_writer, count_values, content, _MAX_HELD_VALUES)
+    if count > _UNCOUNTED_VALUES and sum(_held) > _MAX_HELD_VALUES:
         raise OverloadedError("too many large replies are being sent; retry shortly")
     _held.append(count)
     try:

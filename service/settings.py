@@ -13,7 +13,7 @@ from pydantic import (
     model_validator,
 )
 
-from ..runtime.repository import DEFAULT_REPOSITORY
+from ..runtime.repository.root import DEFAULT_REPOSITORY
 from ..runtime.settings import EnvironmentSettings
 from .redis_url import check_redis_url
 

@@ -27,7 +27,7 @@ from .metrics import REDIS_UP
 _TIMEOUT_S = 0.25
 _PROBE_EVERY_S = 1
 _WINDOW_S = 60
-_MOST_RESULT_BYTES = 1 << 16
+_MAX_RESULT_BYTES = 1 << 16
 
 
 def content_digest(folder: Path) -> str:
@@ -50,7 +50,7 @@ def result_keys(model_digest: str, parameters: str, inputs: Sequence[Any]) -> li
 
 def storable(results: Mapping[str, Any]) -> dict[str, str]:
     texts = ((key, json.dumps(result)) for key, result in results.items())
-    return {key: text for key, text in texts if len(text) <= _MOST_RESULT_BYTES}
+    return {key: text for key, text in texts if len(text) <= _MAX_RESULT_BYTES}
 
 
 class SharedState:

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from ..runtime.cpu import usable_cores
-from .served import give_way
+from .catalog.served import give_way
 
 T = TypeVar("T")
 
@@ -16,7 +16,7 @@ T = TypeVar("T")
 # thread would cost more than it saves. Past the second, it can take seconds.
 INLINE_CHARS = 4096
 _HEAVY_CHARS = 128 * 1024
-_MOST_LIGHT_THREADS = 8
+_MAX_LIGHT_THREADS = 8
 _HEAVY_THREADS = 2  # each can take some 300 MB
 # A request needs the GIL several times, and beside busy Python code waits this long for each.
 _SWITCH_S = 0.0005
@@ -26,7 +26,7 @@ class Threads:
     """For one stage. Heavy work has threads of its own, so that nothing else queues behind it."""
 
     def __init__(self, name: str) -> None:
-        self._light = ThreadPoolExecutor(min(usable_cores() + 2, _MOST_LIGHT_THREADS), name)
+        self._light = ThreadPoolExecutor(min(usable_cores() + 2, _MAX_LIGHT_THREADS), name)
         self._heavy = ThreadPoolExecutor(_HEAVY_THREADS, f"{name}-heavy", give_way)
 
     async def run(self, work: Callable[[], T], chars: int) -> T:

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 import numpy as np
 
 from .errors import DataError
-from .tokens import Floats, TextEncoder, Window
+from .text.tokens import Floats, TextEncoder, Window
 from .validation import Parameters
 
 Scores = dict[str, float]

@@ -7,13 +7,13 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import Field
 
-from . import label_metrics
 from .base import Agreement, Encoded, Example, Scores, Task, softmax
 from .errors import InputError
+from .metrics import labels as label_metrics
 from .settings import ClassificationSettings
-from .tokens import Floats, Template, Window
+from .text.tokens import Floats, Template, Window
+from .text.windows import check_budget, default_overlap, plan_windows, truncate
 from .validation import Parameters, check_fields, check_text
-from .windows import check_budget, default_overlap, plan_windows, truncate
 
 LabelScores = list[dict[str, Any]]
 

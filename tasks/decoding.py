@@ -12,7 +12,7 @@ import numpy as np
 
 from .base import softmax
 from .settings import SpecialTokens
-from .tokens import Floats, Ids, Window
+from .text.tokens import Floats, Ids, Window
 
 _ONE_ROW = np.zeros(1, np.int64)
 

@@ -12,13 +12,13 @@ from .base import Agreement, Encoded, Task
 from .errors import InputError, quote, quote_all
 from .pooling import Dense, pool, unit
 from .settings import FeatureSettings, Pooling
-from .tokens import Floats, TextEncoder
+from .text.tokens import Floats, TextEncoder
+from .text.windows import WindowPlan, default_overlap, plan_windows
 from .validation import Parameters, check_text
-from .windows import WindowPlan, default_overlap, plan_windows
 
 # Every token's vector is held until the reply, and without pooling it is also written as JSON.
-_MOST_HELD_NUMBERS = 1 << 25
-_MOST_SENT_NUMBERS = 1 << 21
+_MAX_HELD_NUMBERS = 1 << 25
+_MAX_SENT_NUMBERS = 1 << 21
 _SAME_COSINE = 0.99
 
 
@@ -56,7 +56,7 @@ class Features(Task[FeatureSettings, FeatureParameters, EncodedTokens]):
 
     def token_limit(self, limit: int, parameters: FeatureParameters) -> int:
         is_pooled = (parameters.pooling or self.settings.pooling) != "none"
-        numbers = _MOST_HELD_NUMBERS if is_pooled else _MOST_SENT_NUMBERS
+        numbers = _MAX_HELD_NUMBERS if is_pooled else _MAX_SENT_NUMBERS
         return min(limit, numbers // self.settings.width)
 
     def encode(

@@ -10,12 +10,12 @@ from pydantic import Field
 from .base import Agreement, Encoded, Task, softmax
 from .errors import InputError, quote
 from .settings import FillMaskSettings
-from .tokens import Floats
+from .text.tokens import Floats
+from .text.windows import check_budget
 from .validation import Parameters, check_text
-from .windows import check_budget
 
 # A mask's logits span the vocabulary, so it counts as at least this much against a request's limit.
-_LEAST_MASK_TOKENS = 64
+_MIN_MASK_TOKENS = 64
 
 
 _CHARS_PER_TOKEN = 256  # every candidate repeats the text, and this many characters cost a token
@@ -54,7 +54,7 @@ class FillMask(Task[FillMaskSettings, FillMaskParameters, EncodedMasks]):
         encoding = self.encoder.encode(text, max_tokens)
         ids, offsets, template = encoding.ids, encoding.offsets, self.encoder.single
         places = np.flatnonzero(np.equal(ids, self.settings.mask_id)).tolist()
-        cost = max(len(places), 1) * max(len(ids), _LEAST_MASK_TOKENS)
+        cost = max(len(places), 1) * max(len(ids), _MIN_MASK_TOKENS)
         cost = max(cost, len(places) * parameters.top_k * len(text) // _CHARS_PER_TOKEN)
         check_budget(cost, max_tokens)
         if not places:

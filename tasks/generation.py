@@ -10,11 +10,11 @@ from .base import Agreement, Example, Scores, Task
 from .classification import EncodedText
 from .decoding import Beams, Greedy, Prompt, Rules, Sampling, Search
 from .errors import InputError, quote, quote_all
-from .settings import MOST_BEAMS, GenerationSettings, Use
-from .text_metrics import text_scores
-from .tokens import Window
+from .metrics.text import text_scores
+from .settings import MAX_BEAMS, GenerationSettings, Use
+from .text.tokens import Window
+from .text.windows import check_budget
 from .validation import Parameters, check_text
-from .windows import check_budget
 
 _RESULT_KEYS = {"summary": "summary_text", "translation": "translation_text"}
 
@@ -26,7 +26,7 @@ class GenerationParameters(Parameters):
     min_new_tokens: int | None = Field(default=None, ge=0)
     max_length: int | None = Field(default=None, ge=2, description="With the start token.")
     min_length: int | None = Field(default=None, ge=0, description="With the start token.")
-    num_beams: int | None = Field(default=None, ge=1, le=MOST_BEAMS)
+    num_beams: int | None = Field(default=None, ge=1, le=MAX_BEAMS)
     length_penalty: float | None = Field(default=None, ge=-10, le=10)
     early_stopping: bool | Literal["never"] | None = None
     no_repeat_ngram_size: int | None = Field(default=None, ge=0)

@@ -9,7 +9,7 @@ from .errors import DataError
 from .settings import TaskName
 
 _DEV_SHARE = 0.1
-_MOST_DEV_EXAMPLES = 5000
+_MAX_DEV_EXAMPLES = 5000
 _ENOUGH_DOCUMENTS = 5  # with fewer, a whole one would be too much to hold out
 
 
@@ -26,7 +26,7 @@ def hold_out(
     for group in groups.values():
         strata[_stratum(name, [examples[index] for index in group])].append(group)
 
-    share = min(_DEV_SHARE, _MOST_DEV_EXAMPLES / len(examples))
+    share = min(_DEV_SHARE, _MAX_DEV_EXAMPLES / len(examples))
     held: set[int] = set()
     chance = random.Random(0)
     for stratum in strata.values():

@@ -10,13 +10,13 @@ import numpy as np
 from pydantic import Field
 
 from .base import Agreement, Encoded, Example, Scores, Task, softmax
-from .sentences import find_cuts
 from .settings import NerSettings
-from .tags import OUTSIDE, Chunk, chunk_tags, split_tag
-from .tokens import Floats, Ids
+from .text.sentences import find_cuts
+from .text.tags import OUTSIDE, Chunk, chunk_tags, split_tag
+from .text.tokens import Floats, Ids
+from .text.windows import PartsPlan, WindowPlan, check_budget, default_overlap, plan_windows
+from .text.word_tokens import WordTokens, tokenise_pieces, tokenise_words
 from .validation import Parameters, check_text
-from .windows import PartsPlan, WindowPlan, check_budget, default_overlap, plan_windows
-from .word_tokens import WordTokens, tokenise_pieces, tokenise_words
 
 Entities = list[dict[str, Any]]
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from .settings import DenseLayer, Pooling, unpacked
-from .tokens import Floats
+from .text.tokens import Floats
 
 
 def _sigmoid(vector: Floats) -> Floats:

@@ -7,14 +7,14 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 from pydantic import Field
 
-from . import squad_metrics
 from .base import Agreement, Encoded, Example, Scores, Task, softmax
 from .errors import InputError
+from .metrics import squad as squad_metrics
 from .settings import QaSettings
-from .spans import N_BEST, Passage, best_spans
-from .tokens import Floats
+from .text.spans import N_BEST, Passage, best_spans
+from .text.tokens import Floats
+from .text.windows import WindowPlan, default_overlap, plan_windows
 from .validation import Parameters, check_fields
-from .windows import WindowPlan, default_overlap, plan_windows
 
 Answer = dict[str, Any]
 

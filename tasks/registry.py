@@ -1,11 +1,11 @@
 """From saved settings to the task that they describe."""
 
 from .base import AnyTask
-from .choice import MultipleChoice
 from .classification import Classification
 from .features import Features
 from .fill_mask import FillMask
 from .generation import Generation
+from .multiple_choice import MultipleChoice
 from .ner import Ner
 from .qa import QuestionAnswering
 from .settings import (
@@ -19,7 +19,7 @@ from .settings import (
     TaskName,
     TaskSettings,
 )
-from .tokens import TextEncoder
+from .text.tokens import TextEncoder
 
 
 def new_settings(task: TaskName, max_length: int, labels: tuple[str, ...] = ()) -> TaskSettings:

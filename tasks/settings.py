@@ -23,7 +23,7 @@ Layers = Literal["last", "second-to-last", "weighted-sum", "last-four"]
 Use = Literal["text", "summary", "translation"]
 #: Under the names that sentence-transformers gives them.
 Pooling = Literal["mean", "cls", "max", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
-MOST_BEAMS = 8
+MAX_BEAMS = 8
 
 
 def packed(numbers: NDArray[np.float32]) -> str:

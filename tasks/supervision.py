@@ -12,9 +12,9 @@ from .base import AnyTask, Example
 from .errors import DataError
 from .ner import EncodedWords, TaggedWords
 from .qa import EncodedQuestion, Gold
-from .tags import OUTSIDE
-from .tokens import Window
-from .words import widen_to_words
+from .text.tags import OUTSIDE
+from .text.tokens import Window
+from .text.words import widen_to_words
 
 IGNORED = -100  # a token that has no tag to learn
 

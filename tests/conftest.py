@@ -17,7 +17,7 @@ for variable in [name for name in os.environ if name.startswith("MASKWELL_")]:
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
-_SLOWEST = ["install", "jobs", "versions", "generation_training", "finetune", "pretrain"]
+_SLOWEST = ["install", "jobs", "versions", "generation", "finetune", "pretrain"]
 
 
 def pytest_collection_modifyitems(items):
@@ -28,7 +28,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session")
 def checkpoints(tmp_path_factory):
     """A folder with a tiny checkpoint for each task, named after it."""
-    from . import tiny
+    from tests.helpers import tiny
 
     folder = tmp_path_factory.mktemp("checkpoints")
     for task in tiny.HEADS:
@@ -39,9 +39,8 @@ def checkpoints(tmp_path_factory):
 @pytest.fixture(scope="session")
 def repository(checkpoints, tmp_path_factory):
     """Those checkpoints in int8. Random weights make near ties, so the gate is lenient here."""
-    from maskwell.export.settings import GateSettings
-
-    from .support import export
+    from maskwell.export.gate.settings import GateSettings
+    from tests.helpers.support import export
 
     root = tmp_path_factory.mktemp("repository")
     for folder in checkpoints.iterdir():
@@ -52,7 +51,7 @@ def repository(checkpoints, tmp_path_factory):
 @pytest.fixture(scope="session")
 def base(tmp_path_factory):
     """An encoder with no head, as after pretraining."""
-    from . import tiny
+    from tests.helpers import tiny
 
     folder = tmp_path_factory.mktemp("base")
     tiny.save_checkpoint(folder, initializer_range=0.05).bert.save_pretrained(folder)
@@ -62,7 +61,7 @@ def base(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def masked_lm(tmp_path_factory):
-    from . import tiny
+    from tests.helpers import tiny
 
     folder = tmp_path_factory.mktemp("masked_lm")
     tiny.save_checkpoint(folder, "fill-mask")
@@ -75,8 +74,8 @@ def masked_lm(tmp_path_factory):
 @pytest.fixture(scope="session")
 def every_task(repository, base, masked_lm, tmp_path_factory):
     """That repository, with a model for each of the other tasks."""
-    from . import tiny
-    from .support import export
+    from tests.helpers import tiny
+    from tests.helpers.support import export
 
     root, bart = tmp_path_factory.mktemp("every_task"), tmp_path_factory.mktemp("bart")
     shutil.copytree(repository, root, dirs_exist_ok=True)

@@ -18,10 +18,9 @@ from pathlib import Path
 import httpx
 
 from maskwell.runtime import load
-
-from . import stack, tiny
-from .fixtures import FILLER, PEOPLE, PLACES, write_labelled
-from .support import COMMAND, free_port, run, serving, wait_until
+from tests.helpers import stack, tiny
+from tests.helpers.fixtures import FILLER, PEOPLE, PLACES, write_labelled
+from tests.helpers.support import COMMAND, free_port, run, serving, wait_until
 
 TEXTS = ["the Curie was first", "in Paris of the", "later Darwin was in Chile"]
 TRAINED = [*tiny.HEADS, "generation"]

@@ -17,14 +17,13 @@ from pathlib import Path
 
 import httpx
 
-from maskwell.export.samples import builtin_inputs
+from maskwell.export.gate.samples import builtin_inputs
 from maskwell.runtime import load
-from maskwell.runtime.onnx_runner import import_onnxruntime
 from maskwell.runtime.probes import relative_error
-
-from . import stack, tiny
-from .fixtures import write_labelled
-from .support import COMMAND, free_port, run, serving
+from maskwell.runtime.runners.onnx_runtime import import_onnxruntime
+from tests.helpers import stack, tiny
+from tests.helpers.fixtures import write_labelled
+from tests.helpers.support import COMMAND, free_port, run, serving
 
 BERT_BASE = {
     "hidden_size": 768,
@@ -34,7 +33,7 @@ BERT_BASE = {
     "initializer_range": 0.02,
 }
 TASKS = ["classification", "ner", "qa"]
-MOST_ERROR = {"fp32": 1e-3, "fp16": 0.02}
+MAX_ERROR = {"fp32": 1e-3, "fp16": 0.02}
 
 
 class Paths:
@@ -70,7 +69,7 @@ class Paths:
                 model.predict(inputs)
                 rates.append(len(inputs) / (time.perf_counter() - started))
         error = relative_error(*logits)
-        assert error < MOST_ERROR[precision], f"the logits are {error:.2g} from the CPU's"
+        assert error < MAX_ERROR[precision], f"the logits are {error:.2g} from the CPU's"
         speed = f"{rates[1]:,.0f} inputs/s, {rates[1] / rates[0]:.1f}x the CPU's fp32"
         return f"logit error {error:.1g}; {speed}"
 
@@ -135,7 +134,7 @@ def plan(paths):
     for target, is_installed in has_package.items():
         lack = no_gpu or (None if is_installed else "its package is missing; run: make gpu")
         for task in TASKS:
-            for precision in MOST_ERROR:
+            for precision in MAX_ERROR:
                 title = f"{target}: export and predict {task} in {precision}"
                 yield title, lack, partial(paths.predict, task, target, precision)
         yield f"{target}: serve over HTTP", lack, partial(paths.serve, target)

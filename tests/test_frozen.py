@@ -13,18 +13,17 @@ import pytest
 from huggingface_hub import constants
 
 from maskwell.runtime import load
-from maskwell.runtime.manifest import read_manifest
+from maskwell.runtime.repository.manifest import read_manifest
 from maskwell.tasks.readers.corpus import CorpusOptions
 from maskwell.tasks.readers.options import ReadOptions
-from maskwell.training.finetune import finetune
+from maskwell.training.finetuning.finetune import finetune
 from maskwell.training.pretraining.pretrain import pretrain
 from maskwell.training.pretraining.recipe import PretrainingRecipe
 from maskwell.training.recipe import Recipe
-
-from . import stack
-from .freeze import STOPPED, TRAINED
-from .native import needs_kernels
-from .support import ROOT, Quiet, export, free_port, serving, wait_until
+from tests.freeze import STOPPED, TRAINED
+from tests.helpers import stack
+from tests.helpers.native import needs_kernels
+from tests.helpers.support import ROOT, Quiet, export, free_port, serving, wait_until
 
 TASKS = [*TRAINED, "fill-mask", "features"]
 VERSIONS = {"fp32": 1, "int8": 2}

@@ -12,12 +12,21 @@ import httpx
 import pytest
 
 from maskwell.runtime import load
+from tests.helpers import stack
+from tests.helpers.native import IS_BUILT
+from tests.helpers.support import ROOT, free_port, run, serving
 
-from . import stack
-from .native import IS_BUILT
-from .support import ROOT, free_port, run, serving
-
-PACKAGES = ("checkpoints", "cli", "export", "runtime", "service", "tasks", "training")
+PACKAGES = (
+    "api",
+    "architectures",
+    "checkpoints",
+    "cli",
+    "export",
+    "runtime",
+    "service",
+    "tasks",
+    "training",
+)
 
 pytestmark = pytest.mark.install
 

@@ -6,10 +6,9 @@ import transformers
 from maskwell.checkpoints.checkpoint import open_checkpoint
 from maskwell.checkpoints.source import CheckpointError
 from maskwell.runtime import load
-
-from .support import export, skip_outside_ci
-from .test_parity import assert_matches
-from .tiny import CORPUS
+from tests.architectures.test_parity import assert_matches
+from tests.helpers.support import export, skip_outside_ci
+from tests.helpers.tiny import CORPUS
 
 SENTIMENT = "distilbert-base-uncased-finetuned-sst-2-english"
 NER = "dslim/bert-base-NER"

@@ -18,10 +18,10 @@ from pydantic import (
 
 from ..checkpoints.config import ModelConfig, Seq2SeqConfig
 from ..tasks.errors import InputError, explain, quote_all
-from ..tasks.settings import MOST_BEAMS, Layers, TaskName, Use
+from ..tasks.settings import MAX_BEAMS, Layers, TaskName, Use
 
 _USUAL_EPOCHS = 3
-_MOST_EPOCHS = 20
+_MAX_EPOCHS = 20
 # A small file or many labels need more passes, because a new head needs a number of updates.
 _ENOUGH_STEPS = 300
 _STEPS_PER_LABEL = 25
@@ -110,7 +110,7 @@ class Recipe(LoopSettings):
     back_translation: bool = False
     label_smoothing: _Share = 0.1
     dropout: _Share | None = None  # by default, the checkpoint's
-    num_beams: int = Field(default=4, ge=1, le=MOST_BEAMS)  # on dev, and saved as the default
+    num_beams: int = Field(default=4, ge=1, le=MAX_BEAMS)  # on dev, and saved as the default
     use: Use | None = None
 
     @property
@@ -140,7 +140,7 @@ class Recipe(LoopSettings):
         usual = _TAGGER_EPOCHS if self.frozen else _USUAL_EPOCHS
         if isinstance(config, Seq2SeqConfig) and config.hidden_size <= _SMALL_WIDTH:
             usual = _SMALL_GENERATOR_EPOCHS
-        return self.epochs or min(max(needed, usual), _MOST_EPOCHS)
+        return self.epochs or min(max(needed, usual), _MAX_EPOCHS)
 
     def learning_rates_for(self, config: ModelConfig) -> list[float]:
         if isinstance(self.learning_rate, list):

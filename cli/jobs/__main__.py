@@ -8,6 +8,6 @@ if __name__ == "__main__":
     repository, job_id, save_every_s, priority = sys.argv[1:]
     if priority == "low":
         give_way()
-    from .running import main
+    from .stages import main
 
     main(repository, job_id, float(save_every_s))

@@ -1,1 +1,1 @@
-"""Int8 versions on our own C kernels. Everything but `choice` needs the compiled extension."""
+"""Int8 versions on our own C kernels. Everything but `loader` needs the compiled extension."""

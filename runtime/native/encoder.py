@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from ...tasks.settings import TaskSettings
-from ...tasks.tokens import Floats, Ids, Window
-from ..layout import INPUT_NAMES, OUTPUT_NAME
-from ..onnx_runner import open_session, pack, split_logits
-from .crew import Crew
+from ...tasks.text.tokens import Floats, Ids, Window
+from ..repository.layout import INPUT_NAMES, OUTPUT_NAME
+from ..runners.onnx_runtime import open_session, pack, split_logits
 from .packing import attention_scratch
 from .program import Program
 from .stored import StoredGraph
+from .threads import KernelThreads
 
 
 class EncoderProgram(Program):
@@ -88,7 +88,7 @@ class NativeEncoder:
             self._head = open_session(head.SerializeToString(), 1, graph.folder)
             self._kept = [each.name for each in head.graph.input]
         first = EncoderProgram(graph, settings.max_length, self._kept)  # this packs the weights
-        self._capacity, self.crew = first.capacity, Crew(cores, first.width)
+        self._capacity, self.threads = first.capacity, KernelThreads(cores, first.width)
         self._idle: queue.LifoQueue[EncoderProgram] = queue.LifoQueue()
         self._idle.put(first)
 
@@ -96,7 +96,7 @@ class NativeEncoder:
         return split_logits(self.compute(pack(windows)), windows)
 
     def close(self) -> None:
-        self.crew.close()
+        self.threads.close()
 
     def compute(self, inputs: Mapping[str, Ids]) -> Floats:
         tokens, lengths = len(inputs["input_ids"]), inputs["lengths"]
@@ -105,7 +105,7 @@ class NativeEncoder:
                 program.integers(name)[: len(inputs[name]), 0] = inputs[name]
             if program.reads_one_row:
                 program.integers("read_rows")[: len(lengths), 0] = self._read_rows(inputs)
-            self.crew.run(program.steps, tokens, len(lengths))
+            self.threads.run(program.steps, tokens, len(lengths))
             rows = len(lengths) if program.reads_one_row else tokens
             results = {name: each[:rows].copy() for name, each in program.results.items()}
         if not self._head:

@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 
 from ...tasks.settings import GenerationSettings
-from ...tasks.tokens import Floats, Ids, Window
-from ..layout import DECODER_FILE, GRAPH_FILE, INPUT_NAMES
-from ..onnx_runner import pack
-from ..seq2seq import Seq2SeqRunner, Stepper
+from ...tasks.text.tokens import Floats, Ids, Window
+from ..repository.layout import DECODER_FILE, GRAPH_FILE, INPUT_NAMES
+from ..runners.onnx_runtime import pack
+from ..runners.seq2seq import Seq2SeqRunner, Stepper
 from .encoder import NativeEncoder
 from .program import Program
 from .stored import StoredGraph
@@ -86,7 +86,7 @@ class NativeSeq2Seq(Seq2SeqRunner):
             if rows > program.capacity:
                 program = DecoderProgram(self.decoder, 2 * rows, self.settings, cache)
             program.fill(inputs)
-            self.encoder.crew.run(program.steps, rows, rows)
+            self.encoder.threads.run(program.steps, rows, rows)
             return program.logits[:rows].copy(), None
 
         return step

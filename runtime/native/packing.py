@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...tasks.tokens import Floats
+from ...tasks.text.tokens import Floats
 from .memory import Arena
 
 DEPTH = 4

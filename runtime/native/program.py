@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...tasks.tokens import Floats
+from ...tasks.text.tokens import Floats
 from ._kernels import Step
-from .crew import MOST_PARTS
 from .memory import Arena
 from .packing import DEPTH
 from .stored import Linear, Norm, StoredGraph
+from .threads import MAX_PARTS
 
 _BLOCK_BYTES = 64 << 20
 
@@ -43,7 +43,7 @@ class Program:
         return self.buffer(name, width, np.int64)
 
     def _scratch(self, floats: int) -> Floats:
-        return self._arena.matrix(MOST_PARTS, floats, spread=True)
+        return self._arena.matrix(MAX_PARTS, floats, spread=True)
 
     def _embed(self) -> Floats:
         hidden, residual = self.buffer("hidden", self.width), dict[str, Floats]()

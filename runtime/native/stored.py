@@ -11,7 +11,7 @@ import onnx
 from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
-from ...tasks.tokens import Floats
+from ...tasks.text.tokens import Floats
 from ._kernels import PANELS
 from .memory import Arena
 from .packing import activation_table, pack_linear

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ...runtime.repository import Repository
+from ...runtime.repository.root import Repository
 from ...tasks.base import Example
 from ...tasks.errors import DataError, MaskwellError
 from ...tasks.holding_out import hold_out

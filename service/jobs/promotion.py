@@ -4,8 +4,8 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from ...runtime.errors import ConflictError, ModelError
-from ...runtime.manifest import read_manifest
-from ...runtime.versions import add_version, check_same_task
+from ...runtime.repository.manifest import read_manifest
+from ...runtime.repository.versions import add_version, check_same_task
 from .record import JobRecord, Promotion
 from .store import Job
 

@@ -11,17 +11,17 @@ from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
 from ...tasks.errors import MaskwellError
-from ..admin_routes import Action, allows_task_change
 from ..calls import log
 from ..errors import RoutesOffError, json_response
 from ..handlers import Handlers
+from ..routes.admin import Action, allows_task_change
 from .downloads import pack_model, read_report
 from .promotion import promote_by_hand, version_state
 from .queue import Queue
 from .store import Job, JobStore
 from .submission import preview, submit
 
-_MOST_LOG_BYTES = 1 << 20
+_MAX_LOG_BYTES = 1 << 20
 _PLAIN = {"X-Content-Type-Options": "nosniff"}
 _SANDBOXED = {"Content-Security-Policy": "sandbox; default-src 'none'; style-src 'unsafe-inline'"}
 
@@ -110,7 +110,7 @@ async def _show_log(request: Request, handlers: Handlers) -> Response:
 
     def tail() -> str:
         with suppress(FileNotFoundError), job.log.open("rb") as file:
-            file.seek(max(file.seek(0, os.SEEK_END) - _MOST_LOG_BYTES, 0))
+            file.seek(max(file.seek(0, os.SEEK_END) - _MAX_LOG_BYTES, 0))
             return job.plain(file.read().decode(errors="replace"))
         return ""
 

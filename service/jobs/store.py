@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from ...runtime.errors import ConflictError, OverloadedError, UnknownModelError
-from ...runtime.repository import Repository
-from ...runtime.storage import flush, locked, replace_text
+from ...runtime.repository.root import Repository
+from ...runtime.repository.storage import flush, locked, replace_text
 from ...tasks.errors import MaskwellError, quote
 from .record import FORMAT_VERSION, JobProgress, JobRecord, Upload
 from .wording import hide_paths, name_fields

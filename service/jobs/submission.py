@@ -16,8 +16,8 @@ from starlette.requests import Request
 from starlette.types import Message
 
 from ...runtime.errors import ModelError
-from ...runtime.repository import Repository, check_name
-from ...runtime.versions import check_is_ours
+from ...runtime.repository.root import Repository, check_name
+from ...runtime.repository.versions import check_is_ours
 from ...tasks.errors import InputError, LimitError, explain, quote, quote_all
 from ..errors import DeadlineError, MalformedRequestError
 from ..settings import ServerSettings
@@ -30,8 +30,8 @@ _FIELDS = (*_REQUIRED, "dev", *JobSettings.model_fields)
 _UNUSED_BY_PREVIEWS = {"model": "unused", "deploy": "unused"}
 _HUB_ID = re.compile(r"([A-Za-z0-9][\w.-]{0,95}/)?[A-Za-z0-9][\w.-]{0,95}", re.ASCII)
 _SUFFIX = re.compile(r"(\.[a-z0-9]{1,8})?(\.gz)?$")
-_MOST_FIELD_BYTES = 4096
-_MOST_NAME_CHARS = 200
+_MAX_FIELD_BYTES = 4096
+_MAX_NAME_CHARS = 200
 _EXAMPLE = "as in: curl -F task=classification -F model=HUB_ID -F deploy=NAME -F train=@FILE"
 
 
@@ -93,7 +93,7 @@ async def _read_form(request: Request, most_bytes: int) -> FormData:
 
     try:
         return await Request(request.scope, receive).form(
-            max_files=len(_FILES), max_fields=len(_FIELDS), max_part_size=_MOST_FIELD_BYTES
+            max_files=len(_FILES), max_fields=len(_FIELDS), max_part_size=_MAX_FIELD_BYTES
         )
     except LimitError:
         raise
@@ -125,7 +125,7 @@ def _given_fields(form: FormData, overrides: dict[str, str]) -> dict[str, Any]:
 def _record(fields: dict[str, Any], uploads: dict[Any, UploadFile]) -> JobRecord:
     files = {}
     for part, upload in uploads.items():
-        name = PurePosixPath(upload.filename or "").name[-_MOST_NAME_CHARS:]
+        name = PurePosixPath(upload.filename or "").name[-_MAX_NAME_CHARS:]
         suffix = next(_SUFFIX.finditer(name.lower()))[0]  # the readers go by it
         files[part] = Upload(name=name.encode(errors="replace").decode(), stored_as=part + suffix)
     task, model, deploy = (fields.pop(name) for name in ("task", "model", "deploy"))

@@ -1,7 +1,7 @@
 // A request as a command for a POSIX shell.
 
 // Linux refuses an argument past 128 KiB, and other systems sooner. Standard input has no limit.
-const MOST_ARGUMENT_CHARS = 4000;
+const MAX_ARGUMENT_CHARS = 4000;
 
 // Nothing is special between single quotes, except the quote itself.
 const quote = (text) => `'${text.replaceAll("'", "'\\''")}'`;
@@ -13,7 +13,7 @@ export function curlCommand(url, body, needsKey) {
     `curl ${body.stream ? "--no-buffer " : ""}${quote(url.href)}`,
     needsKey && '-H "Authorization: Bearer $API_KEY"',
     "-H 'Content-Type: application/json'",
-    json.length > MOST_ARGUMENT_CHARS
+    json.length > MAX_ARGUMENT_CHARS
       ? `--data-binary @- <<'END'\n${json}\nEND`
       : `-d ${quote(json)}`,
   ];

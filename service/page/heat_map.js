@@ -4,10 +4,10 @@ import { element } from "./dom.js";
 
 const POSITIVE = [74, 111, 224];
 const NEGATIVE = [224, 122, 48];
-const MOST_ROWS = 512;
+const MAX_ROWS = 512;
 
 export function heatMap(vectors) {
-  const rows = vectors.slice(0, MOST_ROWS);
+  const rows = vectors.slice(0, MAX_ROWS);
   const values = rows.flat();
   // Not the largest value: encoders have a few huge channels, beside which the rest would be blank.
   const full = (3 * values.reduce((sum, value) => sum + Math.abs(value), 0)) / values.length;
@@ -18,7 +18,7 @@ export function heatMap(vectors) {
   });
 
   const subject =
-    rows.length < vectors.length ? `one of the first ${MOST_ROWS} vectors` : "a vector";
+    rows.length < vectors.length ? `one of the first ${MAX_ROWS} vectors` : "a vector";
   const caption = `Each row is ${subject}. Blue is positive, and orange is negative.`;
   const { width, height } = image;
   const canvas = element("canvas", { width, height, role: "img", "aria-label": "Heat map" });

@@ -7,7 +7,7 @@ import { revealMark } from "./highlight.js";
 import { showResult } from "./results.js";
 import { readGeneration } from "./stream.js";
 
-const MOST_JSON_CHARS = 20_000; // a text's vectors can run to megabytes
+const MAX_JSON_CHARS = 20_000; // a text's vectors can run to megabytes
 
 const result = byId("result");
 let running = null;
@@ -108,8 +108,8 @@ function showPieces(response) {
 
 function showJson(reply) {
   const json = JSON.stringify(reply, null, 2);
-  const ending = json.length > MOST_JSON_CHARS ? "\n… (curl gives the rest)" : "";
-  setText(byId("reply"), json.slice(0, MOST_JSON_CHARS) + ending);
+  const ending = json.length > MAX_JSON_CHARS ? "\n… (curl gives the rest)" : "";
+  setText(byId("reply"), json.slice(0, MAX_JSON_CHARS) + ending);
   byId("reply-details").hidden = false;
 }
 

@@ -6,7 +6,7 @@ import { controlsNamedIn, inFormWords } from "./field_names.js";
 import { byteSize } from "./format.js";
 import { preview } from "./preview.js";
 
-const MOST_UNASKED_BYTES = 5 << 20; // a larger upload is previewed only at the press of the button
+const MAX_UNASKED_BYTES = 5 << 20; // a larger upload is previewed only at the press of the button
 const READING = ["upload-error", "preview"];
 
 const form = byId("upload");
@@ -125,7 +125,7 @@ form.addEventListener("submit", async (event) => {
 form.addEventListener("change", ({ target }) => {
   if (isSending || !target.matches("[name=task], [type=file], #reading *")) return;
   outdateReading();
-  if (form.elements.train.files.length && chosenBytes() <= MOST_UNASKED_BYTES) showPreview();
+  if (form.elements.train.files.length && chosenBytes() <= MAX_UNASKED_BYTES) showPreview();
 });
 byId("show-preview").addEventListener("click", () => {
   if (!isSending && form.elements.train.reportValidity()) showPreview().then(revealReading);

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import chain, islice
 
 from ..errors import DataError
-from ..tags import OUTSIDE
+from ..text.tags import OUTSIDE
 from .conll_layout import BRACKET, IN_MISC, TAG, Layout, find_layout, split_cells
 from .decoding import check_decoded
 from .entities import spell_tag

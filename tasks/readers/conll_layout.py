@@ -8,7 +8,7 @@ from itertools import groupby, pairwise, takewhile
 from typing import Literal, NamedTuple
 
 from ..errors import DataError, quote
-from ..tags import OUTSIDE, split_tag
+from ..text.tags import OUTSIDE, split_tag
 from .cells import as_float
 from .entities import spell_tag
 from .limits import MAX_LINE_CHARS
@@ -20,7 +20,7 @@ IN_MISC = re.compile(r"(?:^|\|)(?:name|NE|NER)=([^|]+)")  # CoNLL-U's last colum
 BRACKET = re.compile(r"(?:\((?P<kind>[\w-]+)\*?|\*)(?P<closes>\))?")  # (ORG* * *) or (ORG)
 _BRACKET_COLUMN = 10  # in CoNLL-2012, whose later columns bracket other things
 _LONGEST_SAMPLED_LINE = 10_000
-_MOST_COLUMNS = 50
+_MAX_COLUMNS = 50
 _BARE_TYPE = re.compile(r"[^\W\d_][\w/-]*")
 _PHRASES = {"NP", "VP", "PP", "ADJP", "ADVP", "SBAR", "PRT", "INTJ", "NC", "VC", "PC"}
 _SPACES = re.compile(r"[ \t]+")  # not all white space: a no-break space can be part of a word
@@ -101,7 +101,7 @@ class _Sample:
                 map(BRACKET.fullmatch, self.column(_BRACKET_COLUMN))
             ):
                 return [_BRACKET_COLUMN], "brackets"
-        found = list(filter(self.holds_tags, range(min(self.width, _MOST_COLUMNS))))
+        found = list(filter(self.holds_tags, range(min(self.width, _MAX_COLUMNS))))
         return [at for at in found if at or len(found) == 1], "tags"
 
     def has_words(self) -> bool:

@@ -22,7 +22,7 @@ _RECORD_SUFFIXES = {".csv", ".tsv", ".tab", ".json", ".jsonl", ".ndjson"}
 _DOC_TAG = re.compile(r"\s*(<doc( [^\n]*)?>|</doc>)\s*", re.IGNORECASE)
 _HEADING = re.compile(r"\s*= [^=].* =\s*")  # a section's has two or more signs
 _ESCAPED_SIGN = re.compile(" @([-.,])@ ")  # WikiText's "guest @-@ starring"
-_MOST_SENTENCES = 2000  # a longer document continues as another, so that memory stays flat
+_MAX_SENTENCES = 2000  # a longer document continues as another, so that memory stays flat
 _NAMES = {
     "blank-lines": "blank lines",
     "headings": "WikiText's headings",
@@ -59,7 +59,7 @@ def read_documents(path: Path, options: CorpusOptions, notify: Notify) -> Iterat
     for _, numbered in groupby(_paragraphs(path, options, notify), key=lambda each: each[0]):
         pieces = (piece for _, text in numbered for piece in segment(options.language, text))
         sentences = filter(None, map(str.strip, pieces))
-        while document := list(islice(sentences, _MOST_SENTENCES)):
+        while document := list(islice(sentences, _MAX_SENTENCES)):
             yield document
 
 

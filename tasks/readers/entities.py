@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from ..base import Example
 from ..errors import DataError, quote
 from ..ner import TaggedWords
-from ..tags import OUTSIDE, Chunk
-from ..words import split_words
+from ..text.tags import OUTSIDE, Chunk
+from ..text.words import split_words
 from .cells import as_index, is_blank, is_strings
 from .printed import unpack
 

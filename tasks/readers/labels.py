@@ -6,7 +6,7 @@ from typing import Any
 
 from ..errors import DataError, quote_all
 from ..settings import TaskName
-from ..tags import OUTSIDE, split_tag
+from ..text.tags import OUTSIDE, split_tag
 from .cells import as_index, fold_label
 
 

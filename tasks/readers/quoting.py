@@ -9,7 +9,7 @@ from ..errors import DataError
 from .limits import MAX_LINE_CHARS
 
 CONTROL_A = "\x01"  # Hive's separator, which no text holds, so nothing is quoted
-_MOST_REREAD_LINES = 1 << 20  # after unclosed quotes, each of which may swallow all the rest
+_MAX_REREAD_LINES = 1 << 20  # after unclosed quotes, each of which may swallow all the rest
 _QUOTING = 'close the quote, and write a quote inside a field as ""'
 
 _Cells = tuple[int, list[str] | DataError]  # with the number of the row's first line
@@ -48,7 +48,7 @@ def split_rows(
         except StopIteration:
             return
         except csv.Error as error:
-            if (reread := reread + len(taken) - 1) > _MOST_REREAD_LINES + taken[-1][0]:
+            if (reread := reread + len(taken) - 1) > _MAX_REREAD_LINES + taken[-1][0]:
                 raise DataError(f"many of its quotes are not closed; {_QUOTING}") from None
             returned.extendleft(reversed(taken[1:]))
             if not lenient_width:

@@ -22,7 +22,7 @@ from python_calamine import CalamineWorkbook
 _CELL = re.compile(rb"""(<(?:\w+:)?c\s(?:[^<>]*?\s)?r=["'])([A-Z]{1,3})([0-9]{1,7})(?=["'])""")
 _ANY_CELL = re.compile(rb"<(?:\w+:)?c[\s>]")
 _ROOMY_CELLS = 1 << 20  # a rectangle of up to this many costs little, however empty
-_MOST_NOTES = 20  # a sheet of one column and no more rows may be a "Read me"
+_MAX_NOTES = 20  # a sheet of one column and no more rows may be a "Read me"
 
 _Places = tuple[Sequence[int], Sequence[int]]  # the true number of each row, and of each column
 _UNMOVED = (range(1, 1 << 32), range(1, 1 << 32))
@@ -81,7 +81,7 @@ def _print_cells(file: BinaryIO, sheet: str | None) -> None:
     names = book.sheet_names
     sheets = {name: book.get_sheet_by_name(name) for name in ([sheet] if sheet in names else names)}
     filled = [name for name in sheets if sheets[name].height]
-    tables = [x for x in filled if sheets[x].width > 1 or sheets[x].height > _MOST_NOTES] or filled
+    tables = [x for x in filled if sheets[x].width > 1 or sheets[x].height > _MAX_NOTES] or filled
     name = tables[0] if len(tables) == 1 else None
     print(json.dumps([names, filled, name]), flush=True)
     if name is not None and (chosen := sheets[name]).start:

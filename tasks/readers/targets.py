@@ -6,7 +6,7 @@ from typing import Any
 from ..errors import DataError, quote, quote_all
 from ..ner import TaggedWords
 from ..settings import NerSettings, TaskSettings
-from ..tags import OUTSIDE, chunk_tags, detect_scheme, split_tag
+from ..text.tags import OUTSIDE, chunk_tags, detect_scheme, split_tag
 from .answers import read_answers, read_number, read_references
 from .cells import as_float, as_index, fold_label
 from .choices import choice_converter

@@ -17,8 +17,8 @@ from .options import Notify, Record
 from .tables import MAX_TITLE_LINES, CheckHeader, check_distinct, no_header
 
 _PROGRAM = str(Path(__file__).with_name("sheet_cells.py"))
-_LEAST_MEMORY_BYTES = 256 << 20
-_MOST_MEMORY_BYTES = 4 << 30
+_MIN_MEMORY_BYTES = 256 << 20
+_MAX_MEMORY_BYTES = 4 << 30
 _CELL_BYTES = 16  # beside its text; less than it takes in a sheet's XML
 
 _Cells = dict[int, str]  # the filled ones, by their column's number
@@ -58,7 +58,7 @@ def _read_sheet(path: Path, sheet: str | None, notify: Notify) -> list[tuple[int
     stored = path.stat().st_size
     with suppress(zipfile.BadZipFile, NotImplementedError, ValueError), zipfile.ZipFile(path) as z:
         check_expansion(sum(part.file_size for part in z.infolist()), stored)
-    memory = min(_LEAST_MEMORY_BYTES + MAX_EXPANSION * stored, _MOST_MEMORY_BYTES)
+    memory = min(_MIN_MEMORY_BYTES + MAX_EXPANSION * stored, _MAX_MEMORY_BYTES)
     command = [sys.executable, "-P", _PROGRAM, str(path), str(memory), *([sheet] if sheet else [])]
     rows, expanded = [], 0
     with (

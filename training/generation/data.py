@@ -15,10 +15,10 @@ from ...tasks.readers.files import read_examples
 from ...tasks.readers.options import ReadOptions
 from ...tasks.settings import DecodingDefaults, GenerationSettings, Use
 from ...tasks.supervision import Supervised
-from ...tasks.tokens import TextEncoder, Window
-from ..data import TrainingData
+from ...tasks.text.tokens import TextEncoder, Window
+from ..finetuning.data import TrainingData
 from ..recipe import Recipe
-from .start import Seq2SeqBase, check_languages
+from .initial_model import Seq2SeqBase, check_languages
 
 _SUMMARY_SHARE = 0.5  # targets that are shorter than this, against their sources, are summaries
 

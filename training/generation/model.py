@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from ...checkpoints.config import Seq2SeqConfig
-from ..blocks import activate, attend
-from ..encoder import PackedEncoder
-from ..packing import Packed
+from ..model.blocks import activate, attend
+from ..model.encoder import PackedEncoder
+from ..model.packing import Packed
 
 #: From an attention module and the rows that ask, to what they read, before its output projection.
 Attention = Callable[[Any, Tensor], Tensor]

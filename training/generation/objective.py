@@ -13,12 +13,12 @@ from ...tasks.base import Example, Scores
 from ...tasks.decoding import Greedy, Prompt, Rules
 from ...tasks.generation import Generation, GenerationParameters
 from ...tasks.supervision import Supervised
-from ...tasks.tokens import Window
+from ...tasks.text.tokens import Window
+from ..loop.step import split_passes
 from ..recipe import Recipe
-from ..step import split_passes
+from .generate import write
 from .model import Seq2Seq
 from .pairs import Pair, logits_and_targets
-from .writing import write
 
 
 class GenerationObjective:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from ...tasks.supervision import IGNORED
-from ...tasks.tokens import Ids, Window
-from ..packing import Packed, to_tensor
+from ...tasks.text.tokens import Ids, Window
+from ..model.packing import Packed, to_tensor
 
 
 class Pair(NamedTuple):

@@ -18,10 +18,10 @@ from .cache import cached, mapped
 
 _BATCH_CHARS = 1 << 18
 _SAMPLED_BYTES = 1 << 26  # a tokenizer is trained on about this much of the files
-_LEAST_SENTENCES = 20
-_LEAST_DOCUMENTS = 10  # with fewer, a whole one would be too much to hold out
+_MIN_SENTENCES = 20
+_MIN_DOCUMENTS = 10  # with fewer, a whole one would be too much to hold out
 _DEV_SHARE = 0.05
-_MOST_DEV_SENTENCES = 5000
+_MAX_DEV_SENTENCES = 5000
 
 
 class CorpusText:
@@ -69,13 +69,13 @@ class Corpus:
         self.sentences = mapped(folder / "sentences", np.int64)  # [count + 1] bounds, in tokens
         self.documents = mapped(folder / "documents", np.int64)  # [count + 1] bounds, in sentences
         count = len(self.sentences) - 1
-        if count < _LEAST_SENTENCES:
+        if count < _MIN_SENTENCES:
             raise DataError(
-                f"the corpus has {count} sentences, and at least {_LEAST_SENTENCES} are needed to "
+                f"the corpus has {count} sentences, and at least {_MIN_SENTENCES} are needed to "
                 "hold some out; check the paths, or add text"
             )
-        if len(self.documents) <= _LEAST_DOCUMENTS:
-            cuts = np.linspace(0, count, _LEAST_DOCUMENTS + 1).astype(np.int64)
+        if len(self.documents) <= _MIN_DOCUMENTS:
+            cuts = np.linspace(0, count, _MIN_DOCUMENTS + 1).astype(np.int64)
             self.documents = np.union1d(self.documents, cuts)
 
     def describe(self) -> str:
@@ -92,9 +92,9 @@ class Corpus:
     def split(self) -> tuple[Part, Part]:
         """Training and dev. The choice depends on neither the seed nor the tokenizer."""
         count = len(self.documents) - 1
-        wanted = min(_DEV_SHARE * (len(self.sentences) - 1), _MOST_DEV_SENTENCES)
+        wanted = min(_DEV_SHARE * (len(self.sentences) - 1), _MAX_DEV_SENTENCES)
         held: list[int] = []
-        for document in random.Random(0).sample(range(count), min(count // 2, _MOST_DEV_SENTENCES)):
+        for document in random.Random(0).sample(range(count), min(count // 2, _MAX_DEV_SENTENCES)):
             if wanted > 0 or len(held) < 2:  # a random second segment needs another document
                 held.append(document)
                 wanted -= self.documents[document + 1] - self.documents[document]

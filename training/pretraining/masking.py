@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer, models
 
-from ...tasks.tokens import Ids, TextEncoder
+from ...tasks.text.tokens import Ids, TextEncoder
 from .recipe import PretrainingRecipe
 
 

@@ -17,18 +17,18 @@ from ...tasks.errors import InputError
 from ...tasks.progress import Progress
 from ...tasks.readers.corpus import CorpusOptions
 from ...tasks.supervision import IGNORED
-from ...tasks.tokens import TextEncoder
+from ...tasks.text.tokens import TextEncoder
 from ..generation.data import plain_settings
+from ..generation.initial_model import as_seq2seq, load_seq2seq, save_seq2seq
 from ..generation.pairs import Pair, logits_and_targets
-from ..generation.start import as_seq2seq, load_seq2seq, save_seq2seq
-from ..step import split_passes
+from ..loop.step import split_passes
 from .corpus import CorpusText, tokenise
+from .initial_model import Setup, Start
 from .masking import Masker
 from .recipe import PretrainingRecipe
 from .samples import Samples
 from .schedule import Phase, shuffled
 from .spans import mass_pair
-from .start import Setup, Start
 
 _TAGGED_PATH = re.compile(r"([\w-]+)=(.+)", re.DOTALL)
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from ...checkpoints.config import ModelConfig
-from ..blocks import activate
-from ..encoder import PackedEncoder
-from ..packing import Packed, Picked
+from ..model.blocks import activate
+from ..model.encoder import PackedEncoder
+from ..model.packing import Packed, Picked
 from .recipe import PretrainingRecipe
 
 

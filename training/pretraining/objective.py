@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ...tasks.base import Scores
-from ...tasks.tokens import Ids, Window
-from ..packing import Packed, to_tensor
-from ..step import split_passes
+from ...tasks.text.tokens import Ids, Window
+from ..loop.step import split_passes
+from ..model.packing import Packed, to_tensor
 from .masking import Masker
 from .recipe import PretrainingRecipe
 from .samples import Samples

@@ -9,26 +9,26 @@ from ...checkpoints.tokenizer import find_mask
 from ...tasks.base import Scores
 from ...tasks.progress import Progress
 from ...tasks.readers.corpus import CorpusOptions, find_files
-from ...tasks.tokens import TextEncoder
-from ..curves import CURVES_FOLDER
-from ..loop import train
-from ..pretrained import Base, check_is_encoder
-from ..run_state import STATE_FILE, began_in_format_1
-from ..workspace import (
+from ...tasks.text.tokens import TextEncoder
+from ..loop.curves import CURVES_FOLDER
+from ..loop.run_state import STATE_FILE, began_in_format_1
+from ..loop.trainer import train
+from ..loop.workspace import (
     accelerating,
     claiming_output,
     describe_hardware,
     remove_state,
     write_record,
 )
+from ..model.pretrained import BaseCheckpoint, check_is_encoder
 from .corpus import Corpus, CorpusText, tokenise
+from .initial_model import Setup, Start, load_model, save
 from .masking import Masker
 from .mass import by_language, set_up_mass
 from .objective import PretrainingObjective
 from .recipe import PretrainingRecipe
 from .samples import Samples
 from .schedule import Phase, Steps
-from .start import Setup, Start, load_model, save
 
 _MOSTLY_RANDOM = 0.9
 
@@ -108,7 +108,11 @@ def _set_up_encoder(
 
 
 def plan(
-    base: Base, corpus: Corpus, recipe: PretrainingRecipe, device: torch.device, progress: Progress
+    base: BaseCheckpoint,
+    corpus: Corpus,
+    recipe: PretrainingRecipe,
+    device: torch.device,
+    progress: Progress,
 ) -> tuple[PretrainingObjective, list[Phase]]:
     training, held_out = corpus.split()
     progress.note(corpus.describe())

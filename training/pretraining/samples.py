@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...tasks.tokens import Ids, TextEncoder, Window
+from ...tasks.text.tokens import Ids, TextEncoder, Window
 from .cache import cached, mapped
 from .corpus import Corpus, Part
 from .recipe import PretrainingRecipe

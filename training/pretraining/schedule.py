@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...tasks.tokens import Ids
+from ...tasks.text.tokens import Ids
 from .recipe import PretrainingRecipe
 
 _SHUFFLE_ROUNDS = 4

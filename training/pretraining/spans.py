@@ -3,7 +3,7 @@
 import numpy as np
 
 from ...tasks.supervision import IGNORED
-from ...tasks.tokens import Ids, Window
+from ...tasks.text.tokens import Ids, Window
 from ..generation.pairs import Pair
 from .masking import Masker
 from .recipe import PretrainingRecipe

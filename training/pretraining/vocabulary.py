@@ -16,7 +16,7 @@ from tokenizers import (
 
 Texts = Callable[[], Iterator[str]]
 
-_MOST_LETTERS = 1000
+_MAX_LETTERS = 1000
 _WORDPIECE_SPECIALS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 
 
@@ -32,7 +32,7 @@ def train_wordpiece(texts: Texts, size: int, lowercase: bool) -> Tokenizer:
     for text in texts():
         counts.update(draft.normalizer.normalize_str(text))
     del counts[" "]
-    letters = sorted(letter for letter, _ in counts.most_common(min(_MOST_LETTERS, size // 4)))
+    letters = sorted(letter for letter, _ in counts.most_common(min(_MAX_LETTERS, size // 4)))
     # The trainer numbers "##" letters in the order of a hash table, and breaks ties by number.
     # Listing them first fixes their numbers.
     trainer = trainers.WordPieceTrainer(

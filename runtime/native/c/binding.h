@@ -6,7 +6,7 @@
 
 #include "step.h"
 
-enum { MOST_BUFFERS = 10 };
+enum { MAX_BUFFERS = 10 };
 
 // It never changes once it is made, and holds its buffers for as long as it lives.
 typedef struct {
@@ -15,7 +15,7 @@ typedef struct {
     Kernel *kernel;
     const char *name;
     Size most_rows;
-    Py_buffer buffers[MOST_BUFFERS];
+    Py_buffer buffers[MAX_BUFFERS];
     int buffer_count;
 } StepObject;
 

@@ -8,7 +8,7 @@
 #include <sched.h>
 #include <stdatomic.h>
 
-enum { MOST_PARTS = 256, SPINS_BEFORE_YIELDING = 2000 };
+enum { MAX_PARTS = 256, SPINS_BEFORE_YIELDING = 2000 };
 
 typedef struct {
     PyObject_HEAD
@@ -77,9 +77,9 @@ static PyObject *run_new(PyTypeObject *type, PyObject *arguments, PyObject *opti
     if (!PyArg_ParseTupleAndKeywords(arguments, options, "O!nni", names, &PyTuple_Type, &steps,
                                      &tokens, &texts, &parts))
         return NULL;
-    if (tokens < 1 || texts < 1 || parts < 1 || parts > MOST_PARTS)
+    if (tokens < 1 || texts < 1 || parts < 1 || parts > MAX_PARTS)
         return PyErr_Format(PyExc_ValueError, "a run needs tokens, texts and 1 to %d parts",
-                            MOST_PARTS);
+                            MAX_PARTS);
     for (Size i = 0; i < PyTuple_GET_SIZE(steps); i++) {
         const StepObject *step = (StepObject *)PyTuple_GET_ITEM(steps, i);
         if (!Py_IS_TYPE(step, &StepType)) return PyErr_Format(PyExc_TypeError, "a run is of Steps");

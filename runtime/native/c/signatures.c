@@ -20,7 +20,7 @@ typedef struct {
 
 static const struct {
     const char *name;
-    Argument arguments[MOST_BUFFERS];
+    Argument arguments[MAX_BUFFERS];
 } SIGNATURES[KERNEL_COUNT] = {
     [GATHER] = {"gather",
                 {ARGUMENT(inputs, 'f', "*W", READ), ARGUMENT(indices, 'l', "r1", READ),

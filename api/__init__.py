@@ -1,0 +1,1 @@
+"""Maskwell from Python."""

@@ -1,0 +1,6 @@
+"""What follows an encoder."""
+
+from typing import Literal
+
+Head = Literal["text", "choice", "token", "span", "tagger", "features", "mask", "decoder"]
+POOLED_HEADS = ("text", "choice")  # these give a row per text

@@ -1,0 +1,95 @@
+"""Which texts calibrate int8, and which test it. No text does both."""
+
+import json
+import random
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from ...tasks.base import AnyTask, Example
+from ...tasks.errors import InputError
+from .samples import Use, builtin_inputs
+
+_CALIBRATION_INPUTS = 64
+_ENOUGH_CALIBRATION_INPUTS = 24
+_ENOUGH_PROBES = 300
+
+
+@dataclass(frozen=True)
+class GateData:
+    calibration: list[Any]
+    calibrated_on: str | None
+    examples: Sequence[Example]  # scored, if there are any
+    inputs: list[Any]  # all that is run: the examples' inputs first
+    compared: list[int]  # the positions in `inputs` on which agreement is counted
+    compared_on: str
+
+    def sample(self, count: int) -> list[Any]:
+        """Compared inputs, evenly spaced."""
+        chosen = self.compared[:: max(len(self.compared) // count, 1)][:count]
+        return [self.inputs[index] for index in chosen]
+
+
+def choose_gate_data(
+    task: AnyTask,
+    examples: Sequence[Example],
+    unlabelled: Sequence[Example],
+    *,
+    compare: bool,
+) -> GateData:
+    """The user's texts come first, and built-in ones make up any shortfall.
+
+    With no second precision to `compare`, a few inputs are enough for the check on batching.
+    """
+    labelled = [example.input for example in examples]
+    if not compare:
+        few = [] if labelled else _readable(task, "probes")[::8]
+        everything = list(range(len(labelled + few)))
+        return GateData(
+            [], None, examples, labelled + few, everything, _describe(len(labelled), len(few))
+        )
+
+    pool = list({_key(each.input): each.input for each in unlabelled or examples}.values())
+    random.Random(0).shuffle(pool)
+    count = min(_CALIBRATION_INPUTS, len(pool) if unlabelled else len(pool) // 4)
+    own_calibration = pool[:count]
+    extra_calibration = []
+    if count < _ENOUGH_CALIBRATION_INPUTS:
+        extra_calibration = _readable(task, "calibration")
+
+    inputs = labelled or pool[count : count + _ENOUGH_PROBES]
+    seen = set(map(_key, own_calibration))
+    own_count = sum(_key(item) not in seen for item in inputs)
+    if own_count < _ENOUGH_PROBES:
+        inputs = inputs + _readable(task, "probes")
+    compared = [index for index, item in enumerate(inputs) if _key(item) not in seen]
+    return GateData(
+        calibration=own_calibration + extra_calibration,
+        calibrated_on=_describe(count, len(extra_calibration)),
+        examples=examples,
+        inputs=inputs,
+        compared=compared,
+        compared_on=_describe(own_count, len(compared) - own_count),
+    )
+
+
+def _readable(task: AnyTask, use: Use) -> list[Any]:
+    """A model with a short window has no room for some of the built-in inputs."""
+    inputs, parameters = [], task.parameters_type()
+    for item in builtin_inputs(task.settings, use):
+        with suppress(InputError):
+            task.encode(item, parameters)
+            inputs.append(item)
+    if not inputs:
+        raise InputError(f"a window of {task.settings.max_length} tokens is too short to check")
+    return inputs
+
+
+def _key(item: Any) -> str:
+    return json.dumps(item)
+
+
+def _describe(own: int, builtin: int) -> str:
+    parts = [f"{own:,} of your inputs"] * bool(own) + [f"{builtin} built-in inputs"] * bool(builtin)
+    return " and ".join(parts)

@@ -1,0 +1,85 @@
+"""The gate's runs for an encoder-decoder.
+
+Free-running texts part for good at their first different token, so int8 is led along fp32's text,
+and each step's likeliest token is compared.
+"""
+
+from collections.abc import Iterable, Sequence
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ...runtime.pipeline import GenerationPipeline
+from ...runtime.repository.layout import DECODER_FILE, GRAPH_FILE
+from ...runtime.repository.manifest import Precision
+from ...runtime.runners.seq2seq import Led, Seq2SeqRunner
+from ...runtime.settings import RuntimeSettings
+from ...tasks.decoding import Prompt
+from ...tasks.generation import Generation, GenerationParameters
+from ...tasks.progress import Progress
+from ...tasks.text.tokens import Floats
+from ..quantisation.ranges import Observer, shares
+from .data import GateData
+from .trials import Run, batch_check
+
+_COMPARED_INPUTS = 40
+_MAX_STEPS = 32
+_BATCH_INPUTS = 8
+
+
+def measure_channels(
+    folder: Path, task: Generation, inputs: Sequence[Any], progress: Progress
+) -> dict[str, dict[str, Floats]]:
+    """For each of the two graphs, as fp32 writes its own texts."""
+    observers = {name: Observer(folder / name, shares) for name in (GRAPH_FILE, DECODER_FILE)}
+    runner = Seq2SeqRunner(observers[GRAPH_FILE], observers[DECODER_FILE], task.settings)
+    _lead(runner, task, inputs, [None] * len(inputs), progress, "Calibrating")
+    return {name: observer.sizes for name, observer in observers.items()}
+
+
+def run_generation(
+    precision: Precision,
+    runner: Seq2SeqRunner,
+    task: Generation,
+    data: GateData,
+    reference: Run | None,
+    progress: Progress,
+) -> Run:
+    scores = {}
+    if data.examples:
+        with closing(GenerationPipeline(task, runner, RuntimeSettings.read())) as pipeline:
+            stream = pipeline.stream((example.input for example in data.examples), {})
+            texts = list(progress.track(stream, f"Running {precision}", len(data.examples)))
+        scores = task.score(data.examples, texts)
+
+    inputs = data.sample(_COMPARED_INPUTS)
+    scripts = reference.decisions if reference else [None] * len(inputs)
+    decisions = _lead(runner, task, inputs, scripts, progress, f"Comparing {precision}")
+    alone, difference = batch_check(runner, task.first_windows(inputs[:_BATCH_INPUTS]))
+    return Run(precision, runner.name, task, decisions, scores, alone, difference)
+
+
+def _lead(
+    runner: Seq2SeqRunner,
+    task: Generation,
+    inputs: Sequence[Any],
+    scripts: Iterable[list[int] | None],
+    progress: Progress,
+    title: str,
+) -> list[list[int]]:
+    parameters = GenerationParameters(num_beams=1, do_sample=False)
+    prompts: list[Prompt] = []
+    searches: list[Led] = []
+    for item, script in zip(inputs, scripts, strict=True):
+        prompt = task.prompt(task.encode(item, parameters), parameters)
+        rules = prompt.search.rules
+        # A forced token would count as agreement, so none is forced at the end.
+        special = rules.special.model_copy(update={"forced_last": None})
+        steps = min(rules.max_new_tokens, _MAX_STEPS)
+        searches.append(Led(replace(rules, special=special, max_new_tokens=steps), script))
+        prompts.append(prompt._replace(search=searches[-1]))
+    starts = range(0, len(prompts), _BATCH_INPUTS)
+    for start in progress.track(starts, title, len(starts)):
+        runner.generate(prompts[start : start + _BATCH_INPUTS])
+    return [search.likeliest for search in searches]

@@ -1,0 +1,28 @@
+"""What the fidelity gate demands. Each field is also a MASKWELL_GATE_* variable."""
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt
+from pydantic_settings import SettingsConfigDict
+
+from ...runtime.settings import EnvironmentSettings
+
+# Percent of fp32's decisions that a lower precision must repeat, by what the task decides.
+_MIN_AGREEMENT = {
+    "labels": 98.0,
+    "entities": 98.0,
+    "answers": 94.0,
+    "vectors": 98.0,
+    "tokens": 90.0,
+}
+
+
+class GateSettings(EnvironmentSettings):
+    model_config = SettingsConfigDict(env_prefix="MASKWELL_GATE_")
+
+    min_agreement: float | None = Field(default=None, ge=0, le=100)
+    max_score_loss: NonNegativeFloat = 0.5
+    # These two cover a model that decides little on the probes, and so would agree with anything.
+    min_decisions: NonNegativeInt = 100
+    max_logit_error: NonNegativeFloat = 0.2
+
+    def agreement_floor(self, decisions: str) -> float:
+        return _MIN_AGREEMENT[decisions] if self.min_agreement is None else self.min_agreement

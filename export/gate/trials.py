@@ -1,0 +1,114 @@
+"""The fidelity gate: does a graph give fp32's answers, whatever shares its batch?"""
+
+import math
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from ...runtime.pipeline import Pipeline
+from ...runtime.probes import relative_error
+from ...runtime.repository.manifest import Check, Precision, Trial
+from ...runtime.runners.base import Runner
+from ...runtime.settings import RuntimeSettings
+from ...tasks.base import AnyTask, Scores
+from ...tasks.errors import MaskwellError
+from ...tasks.progress import Progress
+from ...tasks.text.tokens import Floats, Window
+from .data import GateData
+from .settings import GateSettings
+
+_BATCH_SAMPLE = 16
+# In logits: room for a different order of summation, and no more. A GPU's kernels vary by shape.
+_MAX_BATCH_DIFFERENCE = 1e-4
+_MAX_GPU_BATCH_DIFFERENCE = {"fp32": 1e-3, "fp16": 0.1}
+
+
+@dataclass(frozen=True)
+class Run:
+    """What one graph made of the gate's inputs."""
+
+    precision: Precision
+    runner: str
+    task: AnyTask  # for QA, with the threshold that is best for this graph
+    decisions: list[Any]  # for each input that is compared
+    scores: Scores
+    sample_logits: list[Floats]
+    batch_difference: float
+
+
+def run_graph(
+    precision: Precision, runner: Runner, task: AnyTask, data: GateData, progress: Progress
+) -> Run:
+    with closing(Pipeline(task, runner, RuntimeSettings.read())) as pipeline:
+        stream = pipeline.stream(data.inputs, task.scoring_parameters)
+        results = list(progress.track(stream, f"Running {precision}", len(data.inputs)))
+
+    for result in results:
+        if isinstance(result, MaskwellError):
+            raise result
+
+    scores = {}
+    if data.examples:
+        labelled = results[: len(data.examples)]
+        task = task.tuned(data.examples, labelled)
+        scores = task.score(data.examples, labelled)
+
+    windows = task.first_windows(data.sample(_BATCH_SAMPLE))
+    compared = [results[index] for index in data.compared]
+    return Run(precision, runner.name, task, compared, scores, *batch_check(runner, windows))
+
+
+def batch_check(runner: Runner, windows: Sequence[Window]) -> tuple[list[Floats], float]:
+    """Each window's logits alone, and the most that running them together changes one."""
+    alone = [runner.run([window])[0] for window in windows]
+    return alone, float(np.abs(np.concatenate(runner.run(windows)) - np.concatenate(alone)).max())
+
+
+def judge(candidate: Run, reference: Run, settings: GateSettings, on_gpu: bool = False) -> Trial:
+    """The reference, judged against itself, only has to ignore its batch."""
+    limit = _MAX_GPU_BATCH_DIFFERENCE[candidate.precision] if on_gpu else _MAX_BATCH_DIFFERENCE
+    checks = [_check("logit change in a batch", candidate.batch_difference, "max", limit)]
+    if candidate is not reference and math.isfinite(candidate.batch_difference):
+        task = candidate.task
+        same, total = task.agreement(reference.decisions, candidate.decisions)
+        floor = settings.agreement_floor(task.decisions)
+        error = relative_error(reference.sample_logits, candidate.sample_logits)
+        checks += [
+            _check(f"{task.decisions} compared", total, "min", settings.min_decisions),
+            _check(
+                f"% of {task.decisions} kept", 100 * same / total if total else 100, "min", floor
+            ),
+            _check("relative logit error", error, "max", settings.max_logit_error),
+        ]
+        if candidate.scores:
+            loss = reference.scores[task.main_score] - candidate.scores[task.main_score]
+            checks.append(_check(f"{task.main_score} lost", loss, "max", settings.max_score_loss))
+    return Trial(
+        precision=candidate.precision,
+        runner=candidate.runner,
+        checks=checks,
+        scores=candidate.scores,
+    )
+
+
+def describe_failure(trial: Trial) -> str:
+    return "; ".join(
+        f"{check.name} is {'not finite' if check.value is None else f'{check.value:.4g}'}, "
+        f"and must be at {'least' if check.bound == 'min' else 'most'} {check.limit:g}"
+        for check in trial.checks
+        if not check.passed
+    )
+
+
+def _check(name: str, value: float, bound: Literal["min", "max"], limit: float) -> Check:
+    value = round(value, 9)  # so that a loss of exactly the limit is not failed by float error
+    return Check(
+        name=name,
+        value=value if math.isfinite(value) else None,
+        bound=bound,
+        limit=limit,
+        passed=value >= limit if bound == "min" else value <= limit,
+    )

@@ -1,0 +1,33 @@
+"""Building a TensorRT engine from a padded graph, for versions 10 and 11."""
+
+from pathlib import Path
+
+from ...runtime.errors import ModelError
+from ...runtime.repository.layout import MAX_PADDED_TEXTS, PADDED_INPUTS
+from ...runtime.runners.tensorrt_engine import import_tensorrt
+
+_USUAL_SHAPE = (16, 128)  # texts and tokens, which the kernels are chosen for
+
+
+def build_engine(graph: Path, plan: Path, max_length: int) -> None:
+    """Precision comes from the graph's own types, as it must in version 11."""
+    tensorrt, logger, _ = import_tensorrt()
+    builder = tensorrt.Builder(logger)
+    network = builder.create_network(
+        1 << int(tensorrt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
+    )
+    parser = tensorrt.OnnxParser(network, logger)
+    if not parser.parse_from_file(str(graph)):  # by path, so that it finds the weights beside it
+        causes = "; ".join(str(parser.get_error(index)) for index in range(parser.num_errors))
+        raise ModelError(f"TensorRT cannot read the graph ({causes}); try --target cuda")
+
+    profile = builder.create_optimization_profile()
+    usual = (_USUAL_SHAPE[0], min(_USUAL_SHAPE[1], max_length))
+    for name in PADDED_INPUTS:
+        profile.set_shape(name, (1, 1), usual, (MAX_PADDED_TEXTS, max_length))
+    config = builder.create_builder_config()
+    config.add_optimization_profile(profile)
+    config.clear_flag(tensorrt.BuilderFlag.TF32)  # or fp32 would have fp16's ten bits
+    if (engine := builder.build_serialized_network(network, config)) is None:
+        raise ModelError("TensorRT could not build an engine; its log has the cause")
+    plan.write_bytes(memoryview(engine))

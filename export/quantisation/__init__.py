@@ -1,0 +1,1 @@
+"""From fp32 products to int8 ones."""

@@ -1,0 +1,70 @@
+"""Measuring, on real texts, how large each linear layer's input channels get."""
+
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper
+
+from ...runtime.runners.onnx_runtime import open_session, pack
+from ...runtime.settings import RuntimeSettings
+from ...tasks.text.tokens import Floats, Window
+
+#: From the channels' sizes so far and more [tokens, channels] rows, to their new sizes.
+Measure = Callable[[Floats, Floats], Floats]
+
+
+def peaks(sizes: Floats, rows: Floats) -> Floats:
+    largest: Floats = np.abs(rows).max(axis=0)
+    return np.maximum(sizes, largest)
+
+
+def shares(sizes: Floats, rows: Floats) -> Floats:
+    """Each channel's norm, with every row scaled alike.
+
+    BART's first tokens have activations fifty times the others', and would decide every peak.
+    """
+    squares = np.square(rows)
+    squares /= np.maximum(squares.mean(axis=1, keepdims=True), np.finfo(np.float32).tiny)
+    norms: Floats = np.sqrt(np.square(sizes) + squares.sum(axis=0))
+    return norms
+
+
+class Observer:
+    """A session on a copy of an fp32 graph, which measures every product's input."""
+
+    def __init__(self, fp32_graph: Path, measure: Measure) -> None:
+        model = onnx.load(fp32_graph, load_external_data=False)
+        graph = model.graph
+        self._inputs = {node.name: node.input[0] for node in graph.node if node.op_type == "MatMul"}
+        self._sizes = dict.fromkeys(self._inputs.values(), np.zeros(1, np.float32))
+        self._measure = measure
+        for rows in self._sizes:
+            graph.output.append(helper.make_tensor_value_info(rows, TensorProto.FLOAT, None))
+
+        observed = fp32_graph.with_name("calibration.onnx")  # beside the weights that it shares
+        observed.write_bytes(model.SerializeToString())
+        try:
+            self._session = open_session(observed, RuntimeSettings.read().thread_count)
+        finally:
+            observed.unlink()
+
+    @property
+    def sizes(self) -> dict[str, Floats]:
+        """By product."""
+        return {name: self._sizes[rows] for name, rows in self._inputs.items()}
+
+    def run(self, outputs: list[str], inputs: dict[str, Any]) -> list[Any]:
+        found = self._session.run([*outputs, *self._sizes], inputs)
+        for name, rows in zip(self._sizes, found[len(outputs) :], strict=True):
+            self._sizes[name] = self._measure(self._sizes[name], rows)
+        return list(found[: len(outputs)])
+
+
+def measure_input_peaks(fp32_graph: Path, windows: Iterable[Window]) -> dict[str, Floats]:
+    observer = Observer(fp32_graph, peaks)
+    for window in windows:
+        observer.run([], pack([window]))
+    return observer.sizes

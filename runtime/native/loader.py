@@ -1,0 +1,42 @@
+"""Whether the native kernels can run a version here."""
+
+from pathlib import Path
+
+from ...tasks.settings import TaskSettings
+from ..errors import ModelError
+from ..repository.layout import GRAPH_FILE
+from ..repository.manifest import Precision
+from ..runners.base import Runner
+from ..settings import RuntimeSettings
+
+# On plain AVX2 they have not been measured against ONNX Runtime, so there they must be asked for.
+_CHOSEN_BY_DEFAULT = ("avx512-vnni", "avx-vnni")
+
+
+def open_native(
+    folder: Path, settings: TaskSettings, precision: Precision, runtime: RuntimeSettings
+) -> Runner:
+    """Raises `ModelError` with the reason if they cannot, or are not wanted."""
+    if runtime.runner == "onnxruntime":
+        raise ModelError("MASKWELL_RUNNER says so")
+    if precision != "int8":
+        raise ModelError("they run only int8 versions for the CPU")
+    is_forced, cores = runtime.runner == "native", runtime.thread_count
+    try:
+        from ._kernels import PANELS
+    except ImportError:
+        raise ModelError("they are not built; install gcc, and then Maskwell again") from None
+    target = next((each for each in PANELS if is_forced or each in _CHOSEN_BY_DEFAULT), None)
+    if not target:
+        raise ModelError(f"this processor has no {'AVX2' if is_forced else 'VNNI'}")
+
+    from .encoder import NativeEncoder
+    from .generation import NativeSeq2Seq
+    from .stored import StoredGraph
+
+    try:
+        if settings.task == "generation":
+            return NativeSeq2Seq(folder, settings, target, cores)
+        return NativeEncoder(StoredGraph(folder / GRAPH_FILE, target), settings, cores)
+    except Exception as error:  # ONNX Runtime may still run it, or will say what is damaged
+        raise ModelError(f"they do not cover this graph: {error!r}") from None

@@ -1,0 +1,29 @@
+"""The names of a model version's files and tensors. They are part of the stored format."""
+
+GRAPH_FILE = "model.onnx"
+HISTORY_FILE = "versions.json"  # beside the versions, once one is rolled back or removed
+MANIFEST_FILE = "manifest.json"
+TOKENIZER_FILE = "tokenizer.json"
+TRITON_CONFIG_FILE = "config.pbtxt"
+
+# The first three are [tokens], with the texts of a batch end to end; lengths is [texts].
+INPUT_NAMES = ("input_ids", "token_type_ids", "position_ids", "lengths")
+# [texts, labels] for a text classifier, else [tokens, outputs].
+OUTPUT_NAME = "logits"
+
+# A generation model's encoder gives each decoder layer's keys and values as its output. Its decoder
+# takes a row for each beam: `lengths` counts each request's rows. See export/graphs/decoder.py.
+DECODER_FILE = "decoder.onnx"
+DECODER_INPUTS = (*INPUT_NAMES, "past_slots", "source_slots", "cache")
+DECODER_OUTPUTS = (OUTPUT_NAME, "entries")
+
+# A GPU graph takes these as [texts, longest], and gives a row for each text or for each place.
+PADDED_INPUTS = ("input_ids", "token_type_ids", "attention_mask")
+MAX_PADDED_TEXTS = 32  # the limit of an engine's profile
+ENGINE_FILE = "model.plan"
+
+# In Triton, a generation model also takes JSON. It answers with each streamed token, and then with
+# every text's tokens, end to end, and their counts.
+PYTHON_MODEL_FILE = "model.py"
+OPTIONS_INPUT = "options"
+GENERATION_OUTPUTS = ("token", "output_ids", "output_lengths")

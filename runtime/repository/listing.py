@@ -1,0 +1,41 @@
+"""A model's versions, as the command and the routes list them."""
+
+from contextlib import suppress
+from typing import Any
+
+from ..errors import ModelError
+from ..health import Health
+from .manifest import read_manifest
+
+
+def describe_model(health: Health) -> dict[str, Any]:
+    """Its versions, newest first, and its own `problem` if no version can be chosen."""
+    repository, name = health.repository, health.name
+    if not repository.versions(name):
+        repository.find(name)  # raises, and lists the names
+    standing, live, problem = [], None, None
+    try:
+        live = health.answering()
+        standing = repository.standing(name)
+    except ModelError as error:
+        problem = str(error)
+    versions, is_head = [], True
+    for version in reversed(repository.versions(name)):
+        entry: dict[str, Any] = {"version": version, "state": "earlier"}
+        with suppress(ModelError):
+            manifest = read_manifest(repository.root / name / str(version))
+            entry |= {"task": manifest.settings.task, "scores": manifest.scores}
+            entry |= manifest.model_dump(include={"precision", "target", "origin", "fidelity"})
+        if fault := health.known_problem(version):
+            entry["problem"] = fault
+        if version == live:
+            entry["state"] = "live"
+        elif version not in standing:
+            entry["state"] = "rolled-back" if standing else "unknown"
+        elif fault or is_head:
+            entry["state"] = "broken" if fault else "loading"
+        is_head &= version not in standing or entry["state"] == "broken"
+        versions.append(entry)
+    if is_head and not live and not problem:
+        problem = f"no version of {name} answers; mend one, export it again, or make another live"
+    return {"name": name, "versions": versions} | ({"problem": problem} if problem else {})

@@ -1,0 +1,108 @@
+"""manifest.json: everything about a model version that its graph does not say.
+
+This is a stored format. A change that older releases cannot read raises `FORMAT_VERSION`, and
+`read_manifest` keeps opening every earlier version. Format 2 only adds fields, and their defaults
+say what format 1 meant.
+"""
+
+import json
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from ...tasks.errors import explain
+from ...tasks.settings import TaskSettings
+from ..errors import ModelError
+from .layout import MANIFEST_FILE
+
+FORMAT_VERSION = 2
+Precision = Literal["fp32", "int8", "fp16"]
+Target = Literal["cpu", "cuda", "tensorrt"]
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class Origin(_Record):
+    source: str  # a Hub id, or a folder's absolute path
+    revision: str | None
+    model_type: str
+    exported_at: str  # ISO 8601, UTC
+    maskwell_version: str
+
+
+class Check(_Record):
+    name: str
+    value: float | None  # None if it is not finite
+    bound: Literal["min", "max"]
+    limit: float
+    passed: bool
+
+
+class Trial(_Record):
+    """One precision, compared with fp32."""
+
+    precision: Precision
+    runner: str | None = None  # what ran it; format 1 does not say
+    checks: list[Check]
+    scores: dict[str, float]  # empty without labelled data
+
+    @property
+    def passed(self) -> bool:
+        return all(check.passed for check in self.checks)
+
+
+class Fidelity(_Record):
+    verdict: str  # which precision was chosen, and why
+    calibrated_on: str | None
+    compared_on: str
+    trials: list[Trial]
+
+
+class Probe(_Record):
+    """Texts, and what the tokenizer and the graph made of them at export."""
+
+    texts: list[str]  # one, or a pair
+    ids: list[int]
+    logits: list[list[float]]
+
+
+class Manifest(_Record):
+    format_version: int = FORMAT_VERSION
+    precision: Precision
+    target: Target = "cpu"
+    settings: TaskSettings
+    output_width: int | None = None  # columns of the graph's logits; format 1 does not say
+    origin: Origin
+    fidelity: Fidelity
+    probes: list[Probe]
+    probe_tolerance: float  # largest accepted `relative_error` on the probes
+
+    @property
+    def scores(self) -> dict[str, float]:
+        """On the labelled data that the export was given, if any."""
+        trials = self.fidelity.trials
+        return next((each.scores for each in trials if each.precision == self.precision), {})
+
+
+def write_manifest(manifest: Manifest, folder: Path) -> None:
+    (folder / MANIFEST_FILE).write_text(manifest.model_dump_json(indent=1) + "\n", "utf-8")
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST_FILE
+    try:
+        content = json.loads(path.read_bytes())
+        if content["format_version"] > FORMAT_VERSION:
+            raise ModelError(
+                f"{path} has format version {content['format_version']}, and this release reads "
+                f"up to {FORMAT_VERSION}; upgrade Maskwell"
+            )
+        return Manifest.model_validate(content)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        cause = explain(error) if isinstance(error, ValidationError) else repr(error)
+        raise ModelError(
+            f"{path} cannot be read ({cause}); restore the folder or export the model again"
+        ) from None

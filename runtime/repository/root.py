@@ -1,0 +1,137 @@
+"""Finding models in a Triton-format repository: ROOT/NAME/VERSION/."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ValidationError
+
+from ...tasks.errors import InputError, explain, quote
+from ..errors import ModelError, UnknownModelError
+from .layout import HISTORY_FILE, MANIFEST_FILE, PYTHON_MODEL_FILE
+
+DEFAULT_REPOSITORY = Path("model_repository")
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
+_VERSION = re.compile(r"[1-9][0-9]*")
+_OUR_PYTHON_MODEL = b"from maskwell.runtime.triton_backend import TritonPythonModel  #"
+
+
+class DamagedHistoryError(ModelError):
+    """A versions.json that no release wrote."""
+
+
+def check_name(name: str) -> str:
+    if not _NAME.fullmatch(name):
+        raise InputError(
+            f"{quote(name)} cannot name a model; use up to 64 letters, digits, '_', '-' and '.', "
+            "starting with a letter or a digit"
+        )
+    return name
+
+
+def split_version(text: str) -> tuple[str, int | None]:
+    """NAME or NAME:VERSION."""
+    name, colon, version = text.partition(":")
+    if colon and not (_VERSION.fullmatch(version) and len(version) < 19):
+        raise UnknownModelError(f"{quote(text)} names no version; write NAME:NUMBER, as in ner:2")
+    return name, int(version) if colon else None
+
+
+class History(BaseModel):
+    """versions.json, and a removed model's tombstone. This is a stored format."""
+
+    format_version: Literal[1] = 1
+    rolled_back: list[int] = []
+    highest: int = 0  # so that a removed version's number is never given out again
+
+
+@dataclass(frozen=True)
+class Repository:
+    root: Path
+
+    def check_exists(self) -> None:
+        """Only the default may be absent. Any other is more likely mistyped than empty."""
+        if self.root.exists() and not self.root.is_dir():
+            raise UnknownModelError(f"{self.root} is not a folder; change --repository")
+        if not self.root.exists() and self.root.absolute() != DEFAULT_REPOSITORY.absolute():
+            raise UnknownModelError(
+                f"the repository {self.root} does not exist; correct --repository or "
+                "MASKWELL_REPOSITORY, or make the folder"
+            )
+
+    def names(self) -> list[str]:
+        """Our models. Other folders may be other Triton models, and are left alone."""
+        return sorted(folder.name for folder in _subfolders(self.root, _NAME) if _is_ours(folder))
+
+    def versions(self, name: str) -> list[int]:
+        return sorted(int(f.name) for f in _subfolders(self.root / check_name(name), _VERSION))
+
+    def history(self, name: str) -> History:
+        remedy = (
+            f"choose the live version with `maskwell models rollback {name} --to N`, or delete "
+            "the file, which makes the highest live"
+        )
+        return _read_history(self.root / check_name(name) / HISTORY_FILE, remedy)
+
+    def tombstone(self, name: str) -> Path:
+        """A file, because Triton would take a folder for a model."""
+        return self.root / f".{check_name(name)}.{HISTORY_FILE}"
+
+    def highest(self, name: str) -> int:
+        """The last number that was given out, or 0."""
+        removed = _read_history(self.tombstone(name), "delete it, and numbers start at 1 again")
+        return max(removed.highest, self.history(name).highest, *self.versions(name))
+
+    def standing(self, name: str) -> list[int]:
+        """The versions that are not rolled back, newest first. The first that works is live."""
+        newest_first, rolled_back = self.versions(name)[::-1], self.history(name).rolled_back
+        return [each for each in newest_first if each not in rolled_back] or newest_first
+
+    def find(self, name: str, version: int | None = None) -> Path:
+        """The folder of a version, by default the one that should be live."""
+        versions = self.versions(name)
+        if not versions:
+            self.check_exists()
+            raise UnknownModelError(
+                f"there is no model {quote(name)} in {self.root}, which holds "
+                f"{', '.join(self.names()) or 'none'}; check the name and the repository, "
+                f"or run: maskwell export SOURCE --name {name}"
+            )
+        if version is not None and version not in versions:
+            raise UnknownModelError(f"{name} has no version {version}; choose from {versions}")
+        return self.root / name / str(version or self.standing(name)[0])
+
+
+def _read_history(path: Path, remedy: str) -> History:
+    try:
+        return History.model_validate_json(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        return History()
+    except OSError as error:
+        raise ModelError(f"{path} cannot be read ({error.strerror}); restore it") from None
+    except ValidationError as error:
+        unreadable = f"{path} cannot be read ({explain(error)})"
+        if any(each["loc"] == ("format_version",) for each in error.errors()):
+            raise ModelError(f"{unreadable}; a later release wrote it, so upgrade") from None
+        raise DamagedHistoryError(f"{unreadable}; {remedy}") from None
+
+
+def _is_ours(model: Path) -> bool:
+    """It stays ours when its manifests are lost, so that it is listed as broken."""
+    try:
+        versions = _subfolders(model, _VERSION)
+        if any((each / MANIFEST_FILE).exists() for each in versions):
+            return True
+        stubs = (each / PYTHON_MODEL_FILE for each in versions)
+        return any(x.is_file() and x.read_bytes().startswith(_OUR_PYTHON_MODEL) for x in stubs)
+    except FileNotFoundError:  # it is being removed
+        return False
+    except OSError:  # whoever lists it says why it cannot be read
+        return True
+
+
+def _subfolders(parent: Path, pattern: re.Pattern[str]) -> list[Path]:
+    if not parent.is_dir():
+        return []
+    return [path for path in parent.iterdir() if pattern.fullmatch(path.name) and path.is_dir()]

@@ -1,0 +1,1 @@
+"""What runs a version's graph in this process."""

@@ -1,0 +1,23 @@
+"""Which runner opens a version's folder in this process."""
+
+from pathlib import Path
+
+from ...tasks.settings import TaskSettings
+from ..repository.layout import ENGINE_FILE, GRAPH_FILE, OUTPUT_NAME
+from ..repository.manifest import Target
+from .base import Runner
+from .onnx_runtime import OnnxRunner, open_cuda_session
+from .padded import PaddedRunner
+from .seq2seq import Seq2SeqRunner
+from .tensorrt_engine import Engine
+
+
+def open_runner(folder: Path, settings: TaskSettings, target: Target, threads: int) -> Runner:
+    if settings.task == "generation":
+        return Seq2SeqRunner.open(folder, threads, settings)
+    if target == "tensorrt":
+        return PaddedRunner("tensorrt", Engine(folder / ENGINE_FILE))
+    if target == "cuda":
+        session = open_cuda_session(folder / GRAPH_FILE)
+        return PaddedRunner("onnxruntime-cuda", lambda x: session.run([OUTPUT_NAME], x)[0])
+    return OnnxRunner(folder / GRAPH_FILE, threads)

@@ -1,0 +1,183 @@
+"""Running an encoder-decoder's two graphs: texts join and leave a batch between its steps."""
+
+import mmap
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from ...tasks.decoding import Greedy, Prompt, Rules
+from ...tasks.settings import GenerationSettings, SpecialTokens
+from ...tasks.text.tokens import Floats, Ids, Window
+from ..errors import NotFiniteError
+from ..repository.layout import (
+    DECODER_FILE,
+    DECODER_INPUTS,
+    DECODER_OUTPUTS,
+    GRAPH_FILE,
+    OUTPUT_NAME,
+)
+from .onnx_runtime import open_session, pack
+
+#: From the decoder's inputs to each row's logits; and its keys and values, unless it cached them.
+Stepper = Callable[[Mapping[str, Ids]], tuple[Floats, Floats | None]]
+
+_PROBE_STEPS = 4
+
+
+class Led(Greedy):
+    """Follows a script if it has one, and notes what it would have chosen."""
+
+    def __init__(self, rules: Rules, script: Sequence[int] | None) -> None:
+        super().__init__(rules)
+        self._script = script
+        self.likeliest: list[int] = []
+        self.first_logits: list[Floats] = []
+
+    def _choose(self, logits: Floats) -> int:
+        self.likeliest.append(int(logits.argmax()))
+        if len(self.first_logits) < _PROBE_STEPS:
+            self.first_logits.append(logits.copy())
+        return self._script[len(self.likeliest) - 1] if self._script else self.likeliest[-1]
+
+
+class Seq2SeqRunner:
+    name = "onnxruntime"
+
+    def __init__(self, encoder: Any, decoder: Any, settings: GenerationSettings) -> None:
+        self.encoder, self.decoder, self.settings = encoder, decoder, settings
+
+    @classmethod
+    def open(cls, folder: Path, threads: int, settings: GenerationSettings) -> Self:
+        encoder, decoder = (
+            open_session(folder / name, threads) for name in (GRAPH_FILE, DECODER_FILE)
+        )
+        return cls(encoder, decoder, settings)
+
+    def encode(self, source: Window) -> Floats:
+        """[tokens, every decoder layer's cross-attention keys and values]."""
+        entries: Floats = self.encoder.run([OUTPUT_NAME], pack([source]))[0]
+        return entries
+
+    def stepper(self, cache: Floats) -> Stepper:
+        """For one thread."""
+        flat = {"cache": cache.reshape(-1, cache.shape[2])}
+        return lambda inputs: self.decoder.run(list(DECODER_OUTPUTS), {**inputs, **flat})
+
+    def run(self, windows: Sequence[Window]) -> list[Floats]:
+        """The logits of a few steps that are led along the source, which exercise both graphs."""
+        unending = SpecialTokens(start=self.settings.special.start, end=0).model_copy(
+            update={"end": -1}
+        )
+        searches = [
+            Led(Rules(unending, _PROBE_STEPS), np.resize(window.ids, _PROBE_STEPS).tolist())
+            for window in windows
+        ]
+        self.generate(
+            [Prompt(window, 0, each) for window, each in zip(windows, searches, strict=True)]
+        )
+        return [np.stack(search.first_logits) for search in searches]
+
+    def generate(self, prompts: Sequence[Prompt]) -> None:
+        """Run these searches together, to their ends."""
+        batch = DecodingBatch(self, sum(map(slots_needed, prompts)))
+        for prompt in prompts:
+            batch.start(batch.reserve(prompt))
+        while batch.texts:
+            for text in batch.step():
+                if text.error:
+                    raise text.error
+
+
+def slots_needed(prompt: Prompt) -> int:
+    return len(prompt.source) + prompt.search.width * prompt.search.rules.max_new_tokens
+
+
+@dataclass(eq=False)
+class Text:
+    """Its slots hold the source's keys and values, and then those of each step's rows."""
+
+    prompt: Prompt
+    slots: range
+    next_slot: int
+    past: Ids  # [rows, earlier tokens]: the slots that each row attends to
+    error: Exception | None = None
+    seconds: float = 0  # its share of its stream's time
+
+
+class DecodingBatch:
+    """For one thread."""
+
+    def __init__(self, runner: Seq2SeqRunner, slot_count: int) -> None:
+        self._runner = runner
+        layers, heads, head_size = runner.settings.cache
+        # Pages of an anonymous map take no memory until a slot on them is first used.
+        memory = mmap.mmap(-1, 4 * 2 * layers * heads * slot_count * head_size, mmap.MAP_PRIVATE)
+        self._cache = np.frombuffer(memory, np.float32).reshape(-1, slot_count, head_size)
+        self._step = runner.stepper(self._cache)
+        self.texts: list[Text] = []  # in the order of their slots
+
+    def first_free(self, prompt: Prompt) -> range:
+        """The lowest slots that it would fit in. They may lie past the end of the cache."""
+        start, count = 0, slots_needed(prompt)
+        for text in self.texts:
+            if text.slots.start - start >= count:
+                break
+            start = text.slots.stop
+        return range(start, start + count)
+
+    def reserve(self, prompt: Prompt) -> Text:
+        slots = self.first_free(prompt)
+        text = Text(prompt, slots, slots.start + len(prompt.source), np.empty((1, 0), np.int64))
+        self.texts = sorted([*self.texts, text], key=lambda each: each.slots.start)
+        return text
+
+    def start(self, text: Text) -> None:
+        """Encode the source, and so compute its cross-attention keys and values once."""
+        entries = self._runner.encode(text.prompt.source)
+        self._store(slice(text.slots.start, text.next_slot), entries)
+
+    def step(self) -> list[Text]:
+        """Give every text a token, and return those that have ended or failed."""
+        counts = [len(text.past) for text in self.texts]
+        own_slots = [np.arange(len(text.past)) + text.next_slot for text in self.texts]
+        new_slots = np.concatenate(own_slots)
+        logits, entries = self._step(self._inputs(counts, new_slots))
+        if entries is not None:
+            self._store(new_slots, entries)
+
+        ended = []
+        by_text = np.split(logits, np.cumsum(counts[:-1]))
+        for text, slots, own in zip(self.texts, own_slots, by_text, strict=True):
+            if np.isfinite(own.max()):
+                text.past = np.column_stack([text.past, slots])[text.prompt.search.advance(own)]
+                text.next_slot += len(slots)
+            else:
+                text.error = NotFiniteError()
+            if text.error or text.prompt.search.output is not None:
+                ended.append(text)
+        self.texts = [text for text in self.texts if text not in ended]
+        return ended
+
+    def _inputs(self, counts: list[int], new_slots: Ids) -> dict[str, Ids]:
+        positions = [text.past.shape[1] for text in self.texts]
+        past = np.zeros((sum(counts), max(positions) + 1), np.int64)
+        for text, rows in zip(self.texts, np.split(past, np.cumsum(counts[:-1])), strict=True):
+            rows[:, : text.past.shape[1]] = text.past
+        row_positions = np.repeat(positions, counts)
+        past[np.arange(len(past)), row_positions] = new_slots  # the graph reads only those before
+        tensors = (
+            np.concatenate([text.prompt.search.rows[:, -1] for text in self.texts]),
+            np.repeat([text.prompt.language for text in self.texts], counts),
+            row_positions,
+            np.array(counts),
+            past,
+            np.array([(t.slots.start, t.slots.start + len(t.prompt.source)) for t in self.texts]),
+        )
+        return dict(zip(DECODER_INPUTS[:-1], tensors, strict=True))
+
+    def _store(self, slots: slice | Ids, entries: Floats) -> None:
+        by_head = entries.reshape(len(entries), -1, self._cache.shape[2])
+        self._cache[:, slots] = by_head.transpose(1, 0, 2)

@@ -1,0 +1,1 @@
+"""Serving through a Triton server, from the client's side."""

@@ -1,0 +1,130 @@
+"""Predictors that tokenise and decode here, and leave all of a model's work to Triton."""
+
+import json
+import threading
+import time
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..batching.batcher import Batcher
+from ..batching.pace import Pace
+from ..batching.watching import Watcher
+from ..errors import ModelError, OverloadedError
+from ..pipeline import Pipeline, Request
+from ..predictor import Predictor, read_task
+from ..probes import check_probes
+from ..repository.layout import GENERATION_OUTPUTS
+from ..repository.manifest import read_manifest
+from ..repository.root import Repository
+from ..settings import RuntimeSettings
+from .runner import TritonRunner
+
+# Triton runs one call to a model at a time, on all its cores. The second hides the round trip.
+_CALLS_IN_FLIGHT = 2
+_BATCHES_PER_CALL = 8
+_MAX_GENERATIONS = 256  # each holds a thread here
+
+
+def load_on_triton(name: str, repository: Path, *, version: int, url: str) -> Predictor:
+    """Only the manifest and the tokenizer are read here. If Triton fails, it has a `problem`."""
+    folder = Repository(repository).find(name, version)
+    manifest, settings = read_manifest(folder), RuntimeSettings.read()
+    task = read_task(folder, manifest)
+    verify = partial(
+        check_probes, manifest, task.encoder, title=f"Triton's {name} version {version}"
+    )
+    kind = _RemoteGeneration if manifest.settings.task == "generation" else _RemoteEncoder
+    runner = TritonRunner(url, folder, verify, task.encoder.single.fill([0]), settings)
+    return Predictor(name, version, manifest, kind(task, runner, settings))
+
+
+class _RemoteEncoder(Pipeline):
+    runner: TritonRunner
+
+    @property
+    def problem(self) -> str | None:
+        return self.runner.problem
+
+    @property
+    def is_refused(self) -> bool:
+        return self.runner.is_refused
+
+    def _start(self, settings: RuntimeSettings, niceness: int = 0) -> Any:
+        return Batcher(
+            self.runner,
+            streams=_CALLS_IN_FLIGHT,
+            max_batch_tokens=_BATCHES_PER_CALL * settings.max_batch_tokens,
+            max_queue_tokens=settings.max_queue_tokens,
+        )
+
+    def close(self) -> None:
+        self.runner.close()  # first, which ends the calls that the streams wait for
+        for lane in self._lanes:
+            lane.close()
+
+
+class _RemoteGeneration(_RemoteEncoder):
+    def _start(self, settings: RuntimeSettings, niceness: int = 0) -> Any:
+        return _Calls(self.runner)
+
+    def _work(self, request: Request) -> Any:
+        return request
+
+
+class _Calls:
+    """A streaming call for each request. The queue and the running batch are Triton's."""
+
+    def __init__(self, runner: TritonRunner) -> None:
+        self.watcher = Watcher()
+        self.pace = Pace(_CALLS_IN_FLIGHT)
+        self._runner = runner
+        self._running: set[Future[list[Any]]] = set()
+        self._places = threading.Semaphore(_MAX_GENERATIONS)
+
+    def submit(self, request: Request, *, wait: bool) -> Future[list[Any]]:
+        future: Future[list[Any]] = Future()
+        if not request.inputs:
+            future.set_result([])
+            return future
+        if not self._places.acquire(blocking=wait):
+            raise OverloadedError("the queue is full; retry shortly")
+        self._running.add(future)
+        future.add_done_callback(self._running.discard)
+        future.add_done_callback(lambda _: self._places.release())
+        threading.Thread(target=self._call, args=[request, future], daemon=True).start()
+        return future
+
+    def close(self) -> None:
+        """The runner's connection ends the calls."""
+
+    def _call(self, request: Request, future: Future[list[Any]]) -> None:
+        started, (token, ids, lengths) = time.monotonic(), GENERATION_OUTPUTS
+        calls_at_start = len(self._running)
+        parameters = request.parameters.model_dump(exclude_none=True)
+        options = json.dumps({"parameters": parameters, "stream": bool(request.listener)})
+        with suppress(InvalidStateError):  # the caller has left
+            try:
+                connection = self._runner.connection
+                call = connection.start(request.windows, options)
+                future.add_done_callback(lambda _: call.cancel())
+                for reply in connection.replies(call):
+                    if ids in reply:
+                        seconds = time.monotonic() - started
+                        self.watcher.computed(len(reply[ids]), seconds)
+                        # The calls beside this one shared its time.
+                        calls = max((calls_at_start + len(self._running)) / 2, _CALLS_IN_FLIGHT)
+                        tokens = sum(encoded.token_count for encoded in request.inputs)
+                        self.pace.record(tokens, seconds * _CALLS_IN_FLIGHT / calls)
+                        return future.set_result(
+                            np.split(reply[ids], np.cumsum(reply[lengths][:-1]))
+                        )
+                    if request.listener:
+                        request.listener(int(reply[token][0]))
+                raise ModelError("Triton ended the call with no result; retry shortly")
+            except Exception as error:
+                future.set_exception(error)

@@ -1,0 +1,113 @@
+"""Which versions of a model Triton holds, agreed among replicas that do not know of each other.
+
+A replica adds the version that it needs to those that are loaded. While there are several, it
+keeps calling its own, and unloads any whose count of calls has stood still.
+"""
+
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import grpc
+from google.protobuf import json_format, text_format
+from tritonclient.grpc import model_config_pb2, service_pb2
+
+from ..errors import ModelError
+from ..repository.layout import TRITON_CONFIG_FILE
+from ..repository.storage import locked
+from .config import NO_CONTROL_REMEDY
+
+_ASK_S = 5
+_LOAD_S = 600
+_NOT_ALLOWED = "explicit model load / unload is not allowed"
+
+
+class LoadedVersions:
+    def __init__(self, folder: Path, idle_s: float) -> None:
+        self._model, self._version, self._idle_s = folder.parent, int(folder.name), idle_s
+        self._counts: dict[int, tuple[int, float]] = {}  # of calls, and when it last changed
+        self._has_control = True
+
+    def load(self, stub: Any) -> None:
+        """Also makes Triton read the version again, if its files have changed."""
+        with self._turn(wait=True):
+            try:
+                self._hold(stub, self._states(stub).keys() | {self._version})
+            except grpc.RpcError as error:
+                cause = " ".join(error.details().partition("\n\nAt:")[0].split())
+                if _NOT_ALLOWED in cause:
+                    cause = NO_CONTROL_REMEDY
+                elif error.code() == grpc.StatusCode.UNAVAILABLE:
+                    raise
+                raise ModelError(
+                    f"Triton has not loaded {self._model.name} version {self._version} ({cause}); "
+                    "give it the same repository, and read its log"
+                ) from None
+
+    def sweep(self, stub: Any) -> bool:
+        """Unload idle versions. True if ours must be called, to show that it is in use."""
+        if len(self._states(stub)) < 2:
+            self._counts = {}
+            return False
+        asked = service_pb2.ModelStatisticsRequest(name=self._model.name)
+        now, before, self._counts = time.monotonic(), self._counts, {}
+        for each in stub.ModelStatistics(asked, _ASK_S).model_stats:
+            version, count = int(each.version), each.inference_stats.success.count
+            has_stood = version in before and before[version][0] == count
+            self._counts[version] = before[version] if has_stood else (count, now)
+        idle = {version for version, (_, at) in self._counts.items() if now - at > self._idle_s}
+        if self._has_control and (idle := idle - {self._version}):
+            with suppress(BlockingIOError), self._turn(wait=False):
+                self._unload(stub, idle)
+        return self._has_control
+
+    def release(self, stub: Any) -> None:
+        """No replica is left to sweep a model that has been removed."""
+        if not self._model.exists():
+            asked = service_pb2.RepositoryModelUnloadRequest(model_name=self._model.name)
+            with suppress(grpc.RpcError):
+                stub.RepositoryModelUnload(asked, _ASK_S)
+
+    def _unload(self, stub: Any, versions: set[int]) -> None:
+        states = self._states(stub)
+        if "LOADING" not in states.values():  # another replica's load would be undone
+            try:
+                self._hold(stub, states.keys() - versions)
+            except grpc.RpcError as error:
+                self._has_control = _NOT_ALLOWED not in error.details()
+
+    def _states(self, stub: Any) -> dict[int, str]:
+        index = stub.RepositoryIndex(service_pb2.RepositoryIndexRequest(), _ASK_S)
+        return {
+            int(each.version): each.state
+            for each in index.models
+            if each.name == self._model.name and each.state in ("READY", "LOADING")
+        }
+
+    def _hold(self, stub: Any, versions: set[int]) -> None:
+        """Triton swaps only after all of them have loaded, and lets calls in flight end."""
+        path = self._model / TRITON_CONFIG_FILE
+        try:
+            config = text_format.Parse(path.read_bytes(), model_config_pb2.ModelConfig())
+        except (OSError, ValueError, text_format.ParseError) as error:
+            raise ModelError(f"{path} cannot be read ({error}); restore it") from None
+        config.version_policy.specific.versions[:] = sorted(versions)
+        asked = service_pb2.RepositoryModelLoadRequest(model_name=self._model.name)
+        asked.parameters["config"].string_param = json_format.MessageToJson(
+            config, preserving_proto_field_name=True
+        )
+        stub.RepositoryModelLoad(asked, _LOAD_S)
+
+    @contextmanager
+    def _turn(self, *, wait: bool) -> Iterator[None]:
+        """Replicas that share the folder take turns. Others can collide, and then load again."""
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(locked(self._model, wait=wait))
+            except BlockingIOError:
+                raise
+            except OSError:  # a file system with no locks
+                pass
+            yield

@@ -1,0 +1,1 @@
+"""The versions that a server holds, kept in step with the repository."""

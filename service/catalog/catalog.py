@@ -1,0 +1,266 @@
+"""Which versions this worker serves. It follows the repository, and changes on the event loop."""
+
+import asyncio
+import logging
+import time
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from ...runtime.errors import ModelError, OverloadedError, UnknownModelError
+from ...runtime.repository.root import Repository, split_version
+from ...runtime.triton.config import NO_CONTROL_REMEDY
+from ...tasks.errors import MaskwellError, quote
+from ..calls import current_call, log
+from ..metrics import BROKEN_VERSIONS, ShownVersions
+from ..settings import ServerSettings
+from .listings import Faults, Listing, damage_of, list_models
+from .loader import Lane, Loader
+from .served import Served, Stamp
+
+
+class Catalog:
+    """No lock is held across a load, so whoever has waited for one looks at the state again."""
+
+    def __init__(self, settings: ServerSettings) -> None:
+        self.live: dict[str, Served] = {}
+        self._pinned: dict[tuple[str, int], Served] = {}
+        self._pinning: dict[str, asyncio.Task[None]] = {}
+        self._listings: dict[str, Listing] = {}
+        self._following: dict[asyncio.Task[None], tuple[str, Listing]] = {}
+        self._settings, self._repository = settings, Repository(settings.repository)
+        self._faults, self._loader = Faults(), Loader(settings)
+        self._shown = ShownVersions(settings.pin_idle_s)
+        self._looking = asyncio.Lock()  # so that an older listing never replaces a newer
+        self._watching: asyncio.Task[None] | None = None
+
+    @property
+    def broken(self) -> list[dict[str, Any]]:
+        return self._faults.describe(self._listings)
+
+    async def start(self) -> None:
+        await self.refresh()
+        self._watching = asyncio.create_task(self._watch())
+
+    async def take(self, wanted: str) -> Served:
+        """NAME or NAME:VERSION, held until the current call ends."""
+        name, version = split_version(wanted)
+        while not (model := self._loaded(name, version)):
+            if version is None or name not in self._listings:
+                raise self._missing(name)
+            if not (loading := self._pinning.get(wanted)):
+                loading = self._pinning[wanted] = asyncio.create_task(self._pin(name, version))
+                loading.add_done_callback(partial(self._end_pinning, wanted))
+            await asyncio.shield(loading)  # a load cannot be stopped halfway
+        if version is not None:
+            model.pinned_at = time.monotonic()
+        call = current_call()
+        call.model, call.version = name, str(model.version)
+        model.users += 1
+        call.at_end.append(lambda: self._release(model))
+        return model
+
+    async def refresh(self, name: str | None = None) -> None:
+        """Returns once this model, or every model, is served as the repository says."""
+        await self._look()
+        for task, (each, listing) in list(self._following.items()):
+            if name in (None, each) and listing == self._listings.get(each):
+                await asyncio.shield(task)
+
+    async def try_version(self, name: str, version: int) -> str | None:
+        """Why it cannot go live. If it can, it stays loaded, so that the switch is at once."""
+        await self._look()
+        stamp, folder = self._stamp(name, version), self._repository.root / name / str(version)
+        if problem := await asyncio.to_thread(damage_of, folder):
+            self._faults.note(name, version, stamp, problem)
+            return problem
+        try:
+            model = await self._open(name, version, stamp, self._loader.for_rollbacks)
+            problem = model.pipeline.problem if model.pipeline.is_refused else None
+            self._keep(model)
+        except ModelError as error:
+            problem = str(error)
+        # A Triton that is down, or takes no orders, says nothing about the version.
+        return None if problem and NO_CONTROL_REMEDY in problem else problem
+
+    async def close(self) -> None:
+        for task in filter(None, (self._watching, *self._following, *self._pinning.values())):
+            task.cancel()
+        self.live, self._pinned = {}, {}
+        await self._loader.close()
+
+    async def _watch(self) -> None:
+        while True:
+            await asyncio.sleep(self._settings.watch_every_s)
+            try:
+                await self._look()
+            except Exception as error:  # such as a disk that is away: what is loaded keeps serving
+                log("repository_unreadable", logging.WARNING, problem=str(error))
+
+    async def _look(self) -> None:
+        async with self._looking:
+            self._listings = await asyncio.to_thread(self._list)
+        for name in self.live.keys() - self._listings.keys():
+            self._loader.retire(self.live.pop(name))
+            log("model_removed", model=name)
+        for name, model in list(self.live.items()):
+            has_changed = not self._is_current(name, model.version, model.stamp)
+            if has_changed and self._loader.is_cut(model):
+                self._loader.retire(self.live.pop(name))
+        under_way = list(self._following.values())
+        for name, listing in self._listings.items():
+            if (name, listing) not in under_way:
+                task = asyncio.create_task(self._follow(name, listing))
+                self._following[task] = name, listing
+                task.add_done_callback(self._following.pop)
+        await asyncio.sleep(0)  # they switch to what is pinned, before it is judged idle
+        self._tidy()
+
+    def _list(self) -> dict[str, Listing]:
+        if self.live and not self._repository.root.is_dir():
+            raise ModelError(f"{self._repository.root} is gone")
+        return list_models(self._repository)
+
+    async def _follow(self, name: str, listing: Listing) -> None:
+        """Serve the first standing version that works. If none does, keep what there is."""
+        for version in listing.standing:
+            stamp, model = listing.stamps[version], None
+            is_rollback = self._watching and version < max(listing.stamps)  # or a fallback
+            lane = self._loader.for_rollbacks if is_rollback else self._loader.usual
+            with suppress(ModelError):
+                model = await self._open(name, version, stamp, lane)
+            if self._listings.get(name) != listing:  # another task follows the newer one
+                return self._keep(model) if model else None
+            current = self.live.get(name)
+            if not model:
+                if current and current.version == version and not current.pipeline.problem:
+                    if not self._loader.is_overwritten(current):
+                        return None  # its files were replaced, and what was loaded still works
+                    self._loader.retire(self.live.pop(name))
+                continue
+            problem, is_refused = model.pipeline.problem, model.pipeline.is_refused
+            # At the start, a model that Triton lacks is listed, and keeps the server unready.
+            if model is not current and not (problem and (current or self._watching)):
+                self._switch_to(model)
+            else:
+                self._keep(model)
+            if not is_refused:  # while Triton is down, no other version would fare better
+                return None
+        return None
+
+    def _switch_to(self, model: Served) -> None:
+        stale = self._pinned.pop((model.name, model.version), None)
+        if stale and stale is not model:
+            self._loader.retire(stale)
+        if previous := self.live.get(model.name):
+            if previous.version == model.version:
+                self._loader.retire(previous)
+            else:  # where it stays only if callers have been asking for its number
+                self._pinned[previous.name, previous.version] = previous
+        self.live = dict(sorted({**self.live, model.name: model}.items()))
+        runner = {"runner": model.pipeline.runner.name, "why_not_native": model.why_not_native}
+        log("version_live", logging.INFO, model=model.name, version=model.version, **runner)
+        self._tidy()
+
+    async def _pin(self, name: str, version: int) -> None:
+        stamp = self._stamp(name, version)
+        if not self._has_room():
+            raise OverloadedError("too many earlier versions are in use; retry shortly")
+        model = await self._open(name, version, stamp, self._loader.usual)
+        problem = model.pipeline.problem
+        self._keep(model)
+        if problem:
+            raise ModelError(problem)
+
+    def _end_pinning(self, wanted: str, loading: asyncio.Task[None]) -> None:
+        del self._pinning[wanted]
+        if not loading.cancelled():
+            loading.exception()  # all its callers may have left, and asyncio would log it
+
+    async def _open(self, name: str, version: int, stamp: Stamp, lane: Lane) -> Served:
+        """One that is held already, or a new one, which the caller must switch to or `_keep`."""
+        if not (model := self._settled(name, version, stamp)):
+            async with lane.turn:
+                if not (model := self._settled(name, version, stamp)):
+                    try:
+                        model = await self._loader.open(lane, name, version, stamp)
+                    except ModelError as error:
+                        self._faults.note(name, version, stamp, str(error))
+                        raise
+        if not (problem := model.pipeline.problem):
+            self._faults.clear(name, version)
+        elif model.pipeline.is_refused:
+            self._faults.note(name, version, stamp, problem)
+        return model
+
+    def _settled(self, name: str, version: int, stamp: Stamp) -> Served | None:
+        """The outcome of a load, if it is known without one."""
+        if (model := self._loaded(name, version)) and model.stamp == stamp:
+            return model
+        if not self._is_current(name, version, stamp):
+            raise ModelError(f"the files of {name} version {version} are changing; retry shortly")
+        if problem := self._faults.recent(name, version, stamp):
+            current = self.live.get(name)
+            # If Triton has dropped the live version, it may have been restarted for this one.
+            if not (current and current.pipeline.is_refused and version > current.version):
+                raise ModelError(problem)
+        return None
+
+    def _keep(self, model: Served) -> None:
+        """Pin a version that was opened and is not going live, or free it if it is of no use."""
+        held = self._loaded(model.name, model.version)
+        if held is model:
+            return
+        if held or model.pipeline.problem or not self._has_room():
+            self._loader.retire(model)
+            return
+        if len(self._pinned) >= self._settings.max_pinned:
+            idle = (each for each in self._pinned.values() if not each.users)
+            oldest = min(idle, key=lambda each: each.pinned_at)
+            self._loader.retire(self._pinned.pop((oldest.name, oldest.version)))
+        model.pinned_at = time.monotonic()
+        self._pinned[model.name, model.version] = model
+        self._shown.update(self._loader.held, self._exists)
+
+    def _has_room(self) -> bool:
+        is_full = len(self._pinned) >= self._settings.max_pinned
+        return not is_full or any(not each.users for each in self._pinned.values())
+
+    def _tidy(self) -> None:
+        idle_since = time.monotonic() - self._settings.pin_idle_s
+        for key, model in list(self._pinned.items()):
+            if model.pinned_at < idle_since or not self._is_current(*key, model.stamp):
+                self._loader.retire(self._pinned.pop(key))
+        self._faults.keep_to(self._listings)
+        BROKEN_VERSIONS.set(self._faults.count_urgent(self._listings))
+        self._shown.update(self._loader.held, self._exists)
+
+    def _exists(self, name: str, version: int) -> bool:
+        return name in self._listings and version in self._listings[name].stamps
+
+    def _is_current(self, name: str, version: int, stamp: Stamp) -> bool:
+        return self._exists(name, version) and self._listings[name].stamps[version] == stamp
+
+    def _stamp(self, name: str, version: int) -> Stamp:
+        stamps = self._listings[name].stamps if name in self._listings else {}
+        if version not in stamps:
+            raise UnknownModelError(f"{name} has no version {version}; choose from {list(stamps)}")
+        return stamps[version]
+
+    def _loaded(self, name: str, version: int | None) -> Served | None:
+        live = self.live.get(name)
+        if version is None or (live and live.version == version):
+            return live
+        return self._pinned.get((name, version))
+
+    def _missing(self, name: str) -> MaskwellError:
+        if problems := [each["problem"] for each in self.broken if each["name"] == name]:
+            return ModelError(problems[0])
+        if name in self._listings:
+            return ModelError(f"{name} is being loaded; retry shortly")
+        known = ", ".join(self.live) or "none"
+        return UnknownModelError(f"there is no model {quote(name)}; this server has {known}")
+
+    def _release(self, model: Served) -> None:
+        model.users -= 1
+        self._loader.free_if_unused(model)

@@ -1,0 +1,107 @@
+"""What the repository holds at one moment, and which of its versions have failed to load."""
+
+import logging
+import time
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from ...runtime.repository.damage import find_damage
+from ...runtime.repository.root import Repository
+from ...tasks.errors import MaskwellError
+from ..calls import log
+from .served import Stamp, stamp_of
+
+# The cause may pass, as a lack of memory does, so a broken version is tried ever less often.
+_FIRST_RETRY_S, _LAST_RETRY_S = 10, 640
+
+
+@dataclass(frozen=True)
+class Listing:
+    standing: list[int]  # the one that should be live first
+    stamps: dict[int, Stamp]  # of rolled-back versions too
+    problem: str | None = None  # why no version can be chosen
+
+
+def list_models(repository: Repository) -> dict[str, Listing]:
+    listings = {}
+    for name in repository.names():
+        stamps = {}
+        try:
+            for version in repository.versions(name):
+                stamps[version] = _stamp(repository.root / name / str(version))
+            standing = [each for each in repository.standing(name) if each in stamps]
+            listings[name] = Listing(standing, stamps)
+        except (MaskwellError, OSError) as error:
+            listings[name] = Listing([], stamps, str(error))
+    return listings
+
+
+def _stamp(folder: Path) -> Stamp:
+    try:
+        return stamp_of(folder)
+    except OSError:  # its load will say why, and the next version down can serve
+        return frozenset()
+
+
+def damage_of(folder: Path) -> str | None:
+    """The files are read again only when they have changed."""
+    return _damage_at(folder, _stamp(folder))
+
+
+@lru_cache(1024)
+def _damage_at(folder: Path, _: Stamp) -> str | None:
+    return find_damage(folder)
+
+
+@dataclass(frozen=True)
+class _Fault:
+    stamp: Stamp
+    problem: str
+    wait_s: float
+    retry_at: float
+
+
+class Faults:
+    def __init__(self) -> None:
+        self._faults: dict[tuple[str, int], _Fault] = {}
+
+    def note(self, name: str, version: int, stamp: Stamp, problem: str) -> None:
+        if self.recent(name, version, stamp):
+            return
+        known, wait_s = self._faults.get((name, version)), float(_FIRST_RETRY_S)
+        if known and known.stamp == stamp:
+            wait_s = min(2 * known.wait_s, _LAST_RETRY_S)
+        self._faults[name, version] = _Fault(stamp, problem, wait_s, time.monotonic() + wait_s)
+        log("version_broken", logging.ERROR, model=name, version=version, problem=problem)
+
+    def recent(self, name: str, version: int, stamp: Stamp) -> str | None:
+        """The problem, while it is too early to try these files again."""
+        fault = self._faults.get((name, version))
+        is_recent = fault and fault.stamp == stamp and time.monotonic() < fault.retry_at
+        return fault.problem if fault and is_recent else None
+
+    def clear(self, name: str, version: int) -> None:
+        self._faults.pop((name, version), None)
+
+    def keep_to(self, listings: dict[str, Listing]) -> None:
+        """Forget those of files that have changed or gone."""
+        for (name, version), fault in list(self._faults.items()):
+            if name not in listings or listings[name].stamps.get(version) != fault.stamp:
+                self.clear(name, version)
+
+    def describe(self, listings: dict[str, Listing]) -> list[dict[str, Any]]:
+        problems = {key: fault.problem for key, fault in self._faults.items()}
+        problems |= {(name, 0): each.problem for name, each in listings.items() if each.problem}
+        return [
+            {"name": name, "version": version or None, "problem": problem}
+            for (name, version), problem in sorted(problems.items(), reverse=True)
+        ]
+
+    def count_urgent(self, listings: dict[str, Listing]) -> int:
+        """Only a version that should be live, and is not, needs anyone's attention."""
+        return sum(
+            not each.standing or (name, each.standing[0]) in self._faults
+            for name, each in listings.items()
+        )

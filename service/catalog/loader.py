@@ -1,0 +1,93 @@
+"""The threads on which versions are loaded and freed."""
+
+import asyncio
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+from ...runtime.errors import ModelError
+from ...runtime.health import unloadable
+from ...tasks.errors import MaskwellError
+from ..settings import ServerSettings
+from .listings import damage_of
+from .served import Served, Stamp, give_way, open_version, return_memory
+
+
+class Lane:
+    """One load at a time, which bounds the memory that a change takes."""
+
+    def __init__(self, settings: ServerSettings) -> None:
+        self.turn = asyncio.Lock()
+        self.thread = ThreadPoolExecutor(1, "maskwell-load", None if settings.triton else give_way)
+
+
+class Loader:
+    def __init__(self, settings: ServerSettings) -> None:
+        self.usual, self.for_rollbacks = Lane(settings), Lane(settings)
+        self._settings = settings
+        self._mapped: dict[Served, dict[Path, os.stat_result]] = {}  # of every open version
+        self._leaving: set[Served] = set()  # until their last request ends
+
+    @property
+    def held(self) -> set[tuple[str, int]]:
+        return {(model.name, model.version) for model in self._mapped}
+
+    async def open(self, lane: Lane, name: str, version: int, stamp: Stamp) -> Served:
+        loop = asyncio.get_running_loop()
+        model, mapped = await loop.run_in_executor(lane.thread, self._open, name, version, stamp)
+        self._mapped[model] = mapped
+        return model
+
+    def is_overwritten(self, model: Served) -> bool:
+        """Whether its mapped weights were written in place, and so may have changed under it."""
+        return any(now.st_mtime_ns != then.st_mtime_ns for now, then in self._same_files(model))
+
+    def is_cut(self, model: Served) -> bool:
+        """Reading past the end of a mapped file would end the process."""
+        return any(now.st_size < then.st_size for now, then in self._same_files(model))
+
+    def retire(self, model: Served) -> None:
+        self._leaving.add(model)
+        self.free_if_unused(model)
+
+    def free_if_unused(self, model: Served) -> None:
+        if not model.users and model in self._leaving:
+            self._leaving.remove(model)
+            del self._mapped[model]
+            self.usual.thread.submit(model.close)
+            self.usual.thread.submit(return_memory)
+
+    async def close(self) -> None:
+        for model in self._mapped:
+            self.usual.thread.submit(model.close)
+        self._mapped, self._leaving = {}, set()
+        for lane in (self.for_rollbacks, self.usual):
+            await asyncio.to_thread(lane.thread.shutdown)
+
+    def _same_files(self, model: Served) -> Iterator[tuple[os.stat_result, os.stat_result]]:
+        """Its weights' files now and at the load, but for those deleted or renamed over since."""
+        for path, then in self._mapped[model].items():
+            with suppress(OSError):
+                if os.path.samestat(now := path.stat(), then):
+                    yield now, then
+
+    def _open(
+        self, name: str, version: int, stamp: Stamp
+    ) -> tuple[Served, dict[Path, os.stat_result]]:
+        folder = self._settings.repository / name / str(version)
+        try:
+            mapped = {} if self._settings.triton else {x: x.stat() for x in folder.glob("*.data")}
+            model = open_version(self._settings, name, version, stamp)
+        except Exception as error:
+            is_ours = isinstance(error, MaskwellError)
+            problem = str(error if is_ours else unloadable(name, version, error))
+        else:
+            # Triton's refusal of damaged files is the version's fault, and not Triton's.
+            if not (model.pipeline.is_refused and damage_of(folder)):
+                return model, mapped
+            problem = str(model.pipeline.problem)
+            model.close()
+        return_memory()
+        raise ModelError(damage_of(folder) or problem)

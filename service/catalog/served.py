@@ -1,0 +1,113 @@
+"""A version as the server holds it: loaded, probed and warmed, and freed when it is let go."""
+
+import ctypes
+import gc
+import os
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from ...runtime import InputError, Predictor, load
+from ...runtime.cpu import lower_priority
+from ...runtime.repository.root import Repository
+from ...runtime.settings import RuntimeSettings
+from ..admission import Admission
+from ..metrics import ModelMetrics
+from ..settings import ServerSettings
+from ..shared_state import content_digest
+
+#: Each file's name, size and time. It changes while a version is being copied in, or is mended.
+Stamp = frozenset[tuple[str, int, int]]
+
+_MODEL_NICENESS = 8  # the bulk lane is then at 15, which is still ahead of a job at 19
+
+
+class Served:
+    def __init__(self, predictor: Predictor, stamp: Stamp, digest: str | None = None) -> None:
+        self.name, self.version, self.task = predictor.name, predictor.version, predictor.task
+        self.manifest, self.pipeline = predictor.manifest, predictor.pipeline
+        self.why_not_native = predictor.why_not_native
+        self.stamp = stamp
+        self.digest = digest  # if its results are cached
+        self.metrics = ModelMetrics(predictor)
+        self.pipeline.watch(self.metrics)
+        self.admission = Admission(self.pipeline.paces)
+        self.users = 0  # requests in flight
+        self.pinned_at = float("-inf")  # when a request last named its number
+        self._predictor = predictor
+
+    def describe(self) -> dict[str, Any]:
+        shown = {"max_length", "labels", "null_threshold", "mask_token", "directions"}
+        shown |= {"width", "text_width", "prompts"}
+        return {
+            "name": self.name,
+            "version": self.version,
+            "task": self.task,
+            "precision": self.manifest.precision,
+            "runner": self.pipeline.runner.name,
+            **({"problem": problem} if (problem := self.pipeline.problem) else {}),
+            **self.manifest.settings.model_dump(include=shown),
+        }
+
+    def close(self) -> None:
+        """A finished request's traceback may still refer to us, so the model is let go by hand."""
+        self._predictor.close()
+        del self._predictor, self.pipeline
+
+
+def stamp_of(folder: Path) -> Stamp:
+    with os.scandir(folder) as entries:
+        files = (entry for entry in entries if entry.is_file())
+        return frozenset((x.name, x.stat().st_size, x.stat().st_mtime_ns) for x in files)
+
+
+def open_version(settings: ServerSettings, name: str, version: int, stamp: Stamp) -> Served:
+    if settings.triton:
+        from ...runtime.triton.pipelines import load_on_triton  # its client is slow to import
+
+        open_model = partial(load_on_triton, url=settings.triton)
+    else:
+        threads = RuntimeSettings.read().thread_count // settings.workers
+        open_model = partial(load, threads=max(threads, 1))
+    predictor = open_model(name, settings.repository, version=version)
+    try:
+        predictor.pipeline.add_bulk_lane()
+        if not predictor.pipeline.problem:
+            _warm(predictor)
+        folder = Repository(settings.repository).find(name, version)
+        is_cached = settings.redis and settings.cache_ttl_s
+        return Served(predictor, stamp, content_digest(folder) if is_cached else None)
+    except BaseException:
+        predictor.close()
+        raise
+
+
+def give_way() -> None:
+    """So that the event loop still refuses requests and answers probes when every core is busy.
+
+    A model's threads inherit the priority of the thread that starts them.
+    """
+    lower_priority(_MODEL_NICENESS)
+
+
+def return_memory() -> None:
+    """glibc keeps freed pages for reuse unless it is asked."""
+    gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
+def _warm(predictor: Predictor) -> None:
+    """The probes have read every weight. This runs the task's own code, and sets the first pace."""
+    inputs: list[Any] = []
+    for first, *rest in (probe.texts for probe in predictor.manifest.probes):
+        if predictor.task == "qa":
+            inputs.append({"question": first, "context": rest[0]})
+        elif predictor.task == "multiple-choice":
+            inputs.append({"context": first, "choices": 2 * rest})
+        else:
+            inputs.append(first)
+    short = {"min_new_tokens": 0, "max_new_tokens": 2} if predictor.task == "generation" else {}
+    with suppress(InputError):  # a probe may have been cut to fit a very small model
+        predictor.predict(inputs, **short)

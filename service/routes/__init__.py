@@ -1,0 +1,1 @@
+"""The HTTP front end. Each module translates one API for the handlers."""

@@ -1,0 +1,134 @@
+"""What the routes of versions and of jobs share, and the routes of versions."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from pydantic import PositiveInt
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from ...runtime.errors import ModelError
+from ...runtime.health import Health
+from ...runtime.repository.listing import describe_model
+from ...runtime.repository.root import Repository, split_version
+from ...runtime.repository.versions import remove, roll_back
+from ...tasks.validation import Parameters
+from ..bodies import parse_object
+from ..calls import log
+from ..catalog.listings import damage_of
+from ..errors import error_response, json_response
+from ..handlers import Handlers
+
+Action = Callable[[Request, Handlers], Awaitable[Any]]
+
+
+class _Promotion(Parameters):
+    change_task: bool = False
+
+
+class _Rollback(Parameters):
+    version: PositiveInt | None = None
+    expected: PositiveInt | None = None
+    change_task: bool | None = None
+
+
+def admin_route(method: str, path: str, action: Action, handlers: Callable[[], Handlers]) -> Route:
+    """The key is checked here, beside the action, so that no spelling of a path gets round it."""
+
+    async def endpoint(request: Request) -> Response:
+        try:
+            handlers().keys.check_admin(request.headers.get("authorization"))
+            answer = await action(request, handlers())
+            return answer if isinstance(answer, Response) else json_response(answer)
+        except OSError as error:
+            return error_response(
+                ModelError(
+                    f"the repository cannot be changed or read ({error.strerror}); check that it "
+                    "is writable, and has free space"
+                )
+            )
+        except Exception as error:
+            return error_response(error)
+
+    return Route(path, endpoint, methods=[method])
+
+
+async def allows_task_change(request: Request) -> bool:
+    """For a route that promotes, and whose body is empty or {"change_task": true}."""
+    return _Promotion.parse(await _optional_body(request, '{"change_task": true}')).change_task
+
+
+async def _optional_body(request: Request, example: str) -> dict[str, Any]:
+    body = await request.body()
+    return parse_object(body, f"send {example}") if body.strip() else {}
+
+
+class _ServedHealth(Health):
+    """As this worker finds it, on Triton or a GPU too. Made on the event loop, and used off it."""
+
+    def __init__(self, handlers: Handlers, name: str) -> None:
+        super().__init__(Repository(handlers.settings.repository), name)
+        self._catalog, self._loop = handlers.catalog, asyncio.get_running_loop()
+        self._faults = {
+            x["version"]: x["problem"] for x in self._catalog.broken if x["name"] == name
+        }
+        served = self._catalog.live.get(name)
+        if served and served.pipeline.problem:  # as while Triton is down
+            self._faults[served.version] = served.pipeline.problem
+        self._served = None if not served or served.pipeline.is_refused else served
+
+    def known_problem(self, version: int) -> str | None:
+        return self._faults.get(version) or damage_of(self._folder(version))
+
+    def answers(self, version: int) -> bool:
+        return version == self.answering() or super().answers(version)
+
+    def answering(self) -> int | None:
+        return self._served.version if self._served else None
+
+    def task(self, version: int) -> str:
+        is_served = self._served and self._served.version == version  # its manifest may be lost
+        return self._served.task if self._served and is_served else super().task(version)
+
+    def _try(self, version: int) -> str | None:
+        trying = self._catalog.try_version(self.name, version)
+        return asyncio.run_coroutine_threadsafe(trying, self._loop).result()
+
+
+async def _list(request: Request, handlers: Handlers) -> dict[str, Any]:
+    health = _ServedHealth(handlers, request.path_params["name"])
+    return await asyncio.to_thread(describe_model, health)
+
+
+async def _roll_back(request: Request, handlers: Handlers) -> dict[str, Any]:
+    asked = _Rollback.parse(await _optional_body(request, '{"version": N, "expected": N}'))
+    health = _ServedHealth(handlers, name := request.path_params["name"])
+    arguments = asked.model_dump()
+    if asked.change_task is None:  # a caller that knows neither field keeps its released behaviour
+        arguments["change_task"] = asked.expected is None
+    # Not in asyncio's threads: the catalog needs those while this one waits for it.
+    version = await run_in_threadpool(
+        roll_back, health.repository, name, **arguments, health=health
+    )
+    log("rolled_back", model=name, version=version)
+    await handlers.catalog.refresh(name)
+    return await _list(request, handlers)
+
+
+async def _remove(request: Request, handlers: Handlers) -> dict[str, Any]:
+    name, version = split_version(request.path_params["name"])
+    health = _ServedHealth(handlers, name)
+    await run_in_threadpool(remove, health.repository, name, version, health)
+    log("removed", model=name, version=version)
+    await handlers.catalog.refresh(name)
+    return {"removed": request.path_params["name"]}
+
+
+VERSION_ROUTES: list[tuple[str, str, Action]] = [
+    ("GET", "/models/{name}/versions", _list),
+    ("POST", "/models/{name}/rollback", _roll_back),
+    ("DELETE", "/models/{name}", _remove),
+]

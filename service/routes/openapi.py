@@ -1,0 +1,63 @@
+"""The OpenAPI document: BentoML's for the typed routes, and ours for the mounted ones."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ..catalog.served import Served
+from ..handlers import ROUTE_TASKS
+
+
+def _object(**properties: Any) -> dict[str, Any]:
+    return {"type": "object", "properties": properties, "additionalProperties": False}
+
+
+def _json(schema: Any) -> dict[str, Any]:
+    return {"content": {"application/json": {"schema": schema}}}
+
+
+_TEXT = {"type": "string"}
+_TEXT_OR_PAIR = {"anyOf": [_TEXT, _object(text=_TEXT, text_pair=_TEXT)]}
+_INPUTS = {
+    "qa": _object(question=_TEXT, context=_TEXT),
+    "multiple-choice": _object(
+        context=_TEXT, question=_TEXT, choices={"type": "array", "items": _TEXT}
+    ),
+    **dict.fromkeys(ROUTE_TASKS["classify"], _TEXT_OR_PAIR),
+}
+_REPLIES = {
+    "200": {"description": "The result, or a list of them.", **_json({})},
+    "default": {"description": "An error.", **_json(_object(error=_TEXT, error_type=_TEXT))},
+}
+
+
+def document(of_bentoml: dict[str, Any], models: Mapping[str, Served]) -> dict[str, Any]:
+    paths = {f"/models/{name}": {"post": _operation(model)} for name, model in models.items()}
+    paths["/models"] = {"get": {"summary": "The served models.", "responses": _REPLIES}}
+    return of_bentoml | {"paths": of_bentoml["paths"] | paths}
+
+
+def _operation(model: Served) -> dict[str, Any]:
+    one = _INPUTS.get(model.task, _TEXT)
+    parameters = model.pipeline.task.parameters_type.model_json_schema()["properties"]
+    body = _object(
+        inputs={"anyOf": [one, {"type": "array", "items": one}]},
+        parameters=_object(**_as_openapi_3_0(parameters)),
+        **({"stream": {"type": "boolean"}} if model.task == "generation" else {}),
+    )
+    return {
+        "summary": f"{model.task}, in the Hugging Face Inference shape.",
+        "requestBody": {"required": True, **_json(body | {"required": ["inputs"]})},
+        "responses": _REPLIES,
+    }
+
+
+def _as_openapi_3_0(schema: Any) -> Any:
+    """It has neither a null type nor `const`."""
+    if isinstance(schema, list):
+        return [_as_openapi_3_0(each) for each in schema if each != {"type": "null"}]
+    if not isinstance(schema, dict):
+        return schema
+    kept = {key: _as_openapi_3_0(each) for key, each in schema.items() if each is not None}
+    if "const" in kept:
+        kept["enum"] = [kept.pop("const")]
+    return kept

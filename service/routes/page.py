@@ -1,0 +1,36 @@
+"""The web page's files. They hold no data, so they need no key."""
+
+from importlib.resources import files
+
+from starlette.datastructures import Headers
+from starlette.responses import Response
+from starlette.types import Scope
+
+_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
+_FILES = {
+    f"/page/{file.name}": file
+    for file in files("maskwell.service").joinpath("page").iterdir()
+    if file.name.rpartition(".")[2] in _TYPES
+}
+# Inline styles are for a job's report, whose frame inherits this policy.
+_POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self' 'unsafe-inline'; "
+    "img-src 'self' data:; connect-src 'self'; frame-src 'self'; base-uri 'none'; "
+    "form-action 'none'; frame-ancestors 'none'"
+)
+_HEADERS = {
+    "Content-Security-Policy": _POLICY,
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",
+    "Vary": "Accept",
+}
+
+
+def page_file(scope: Scope, headers: Headers) -> Response | None:
+    """At `/`, a browser gets the page, and any other client the index in JSON."""
+    path = scope["path"]
+    if path == "/" and "text/html" in headers.get("accept", ""):
+        path = "/page/index.html"
+    if path not in _FILES or scope["method"] not in ("GET", "HEAD"):
+        return None
+    return Response(_FILES[path].read_bytes(), 200, _HEADERS, _TYPES[path.rpartition(".")[2]])

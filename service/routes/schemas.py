@@ -1,0 +1,82 @@
+"""Requests and replies of the typed routes, as the OpenAPI document shows them."""
+
+from pydantic import BaseModel, Field
+
+from ...tasks.classification import ClassificationParameters
+from ...tasks.generation import GenerationParameters
+from ...tasks.ner import NerParameters
+from ...tasks.qa import QaParameters
+from ...tasks.validation import Parameters
+
+_MODEL = Field(default=None, description="May be left out when the task has one model.")
+
+
+class _Text(BaseModel):
+    text: str
+
+
+class _TextOrPair(_Text):
+    text_pair: str | None = None
+
+
+class _Question(BaseModel):
+    question: str
+    context: str
+
+
+# Pydantic lists the last base's fields first, which makes the input the client's first argument.
+class ClassifyRequest(ClassificationParameters, _TextOrPair):
+    model: str | None = _MODEL
+
+
+class QaRequest(QaParameters, _Question):
+    model: str | None = _MODEL
+
+
+class NerRequest(NerParameters, _Text):
+    model: str | None = _MODEL
+
+
+class GenerateRequest(GenerationParameters, _Text):
+    stream: bool = Field(default=False, description="Reply with server-sent events.")
+    model: str | None = _MODEL
+
+
+TYPED_REQUESTS: dict[str, type[Parameters]] = {
+    "/classify": ClassifyRequest,
+    "/qa": QaRequest,
+    "/ner": NerRequest,
+    "/generate": GenerateRequest,
+}
+
+
+class LabelScore(BaseModel):
+    label: str
+    score: float
+    truncated: bool = False
+
+
+class Answer(BaseModel):
+    answer: str
+    score: float
+    start: int
+    end: int
+    no_answer: bool
+    null_margin: float
+    truncated: bool = False
+
+
+class Generated(BaseModel):
+    generated_text: str
+    summary_text: str | None = None
+    translation_text: str | None = None
+    finish_reason: str | None = Field(default=None, description="'length', if it ran out of room.")
+    truncated: bool = False
+
+
+class Entity(BaseModel):
+    entity_group: str
+    score: float
+    word: str
+    start: int
+    end: int

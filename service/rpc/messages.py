@@ -1,0 +1,68 @@
+"""maskwell.proto's messages, to and from the values that the handlers take and give."""
+
+from importlib.resources import files
+from typing import Any
+
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from google.protobuf.descriptor import Descriptor
+
+#: A pool of our own, so that a client generated from the same file can share the process.
+POOL = descriptor_pool.DescriptorPool()
+_COMPILED = (files("maskwell.service") / "maskwell.binpb").read_bytes()  # by `make proto`
+POOL.Add(descriptor_pb2.FileDescriptorSet.FromString(_COMPILED).file[0])
+SERVICE = POOL.FindServiceByName("maskwell.v1.Maskwell")
+
+
+def message_class(descriptor: Descriptor) -> Any:
+    return message_factory.GetMessageClass(descriptor)
+
+
+def count_repeated(message: Any) -> int:
+    """The items of all its lists, at any depth."""
+    count = 0
+    for field, value in message.ListFields():
+        count += len(value) if field.is_repeated else 0
+        if field.message_type:
+            count += sum(map(count_repeated, value if field.is_repeated else [value]))
+    return count
+
+
+def plain(message: Any) -> Any:
+    """Optional fields that were not set are left out."""
+    if message.DESCRIPTOR.name == "Strings":
+        return list(message.values)
+    values = {}
+    for field in message.DESCRIPTOR.fields:
+        if not field.has_presence or message.HasField(field.name):
+            value = getattr(message, field.name)
+            items = [
+                plain(x) if field.message_type else x
+                for x in (value if field.is_repeated else [value])
+            ]
+            values[field.name] = items if field.is_repeated else items[0]
+    return values
+
+
+def shaped(value: Any, descriptor: Descriptor) -> dict[str, Any]:
+    """A result as the fields of its message.
+
+    A message whose one field is a list stands for that list. Where JSON has a lone element in place
+    of a list of one, the message still has the list.
+    """
+    if _depth_of(descriptor) == 0:
+        return {name: each for name, each in value.items() if name in descriptor.fields_by_name}
+    [field] = descriptor.fields
+    items = value if value == [] or _nesting(value) == _depth_of(descriptor) else [value]
+    return {
+        field.name: [shaped(x, field.message_type) for x in items] if field.message_type else items
+    }
+
+
+def _depth_of(descriptor: Descriptor | None) -> int:
+    if descriptor and len(descriptor.fields) == 1 and descriptor.fields[0].is_repeated:
+        return 1 + _depth_of(descriptor.fields[0].message_type)
+    return 0
+
+
+def _nesting(value: Any) -> int:
+    return 1 + _nesting(value[0]) if isinstance(value, list) and value else 0

@@ -1,0 +1,163 @@
+"""gRPC beside HTTP, on the same event loop and the same handlers."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import aclosing, asynccontextmanager
+from functools import partial
+from typing import Any, cast
+
+import grpc
+from google.protobuf import descriptor_pb2
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from ...tasks.errors import InputError
+from ...tasks.generation import Generation
+from ..bodies import check_values
+from ..calls import begin_exchange, recording
+from ..catalog.served import Served
+from ..connections import MAX_HEAD_BYTES
+from ..errors import CLIENT_LEFT, classify_error
+from ..handlers import Handlers
+from ..replies import protobuf_reply
+from ..streaming import pieces
+from .messages import POOL, SERVICE, count_repeated, message_class, plain, shaped
+
+_ROUTES = {
+    "Classify": "classify",
+    "Qa": "qa",
+    "Ner": "ner",
+    "Choose": "choose",
+    "FillMask": "fill-mask",
+    "Features": "features",
+    "Generate": "generate",
+}
+_CODES = {
+    400: grpc.StatusCode.INVALID_ARGUMENT,
+    401: grpc.StatusCode.UNAUTHENTICATED,
+    404: grpc.StatusCode.NOT_FOUND,
+    413: grpc.StatusCode.OUT_OF_RANGE,
+    422: grpc.StatusCode.INVALID_ARGUMENT,
+    429: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    500: grpc.StatusCode.INTERNAL,
+    503: grpc.StatusCode.UNAVAILABLE,
+    504: grpc.StatusCode.DEADLINE_EXCEEDED,
+}
+_HEALTH_EVERY_S = 0.25
+_MAX_MESSAGE_CHARS = 600  # a status travels in a header, where a character can take 12 bytes
+
+POOL.Add(descriptor_pb2.FileDescriptorProto.FromString(health_pb2.DESCRIPTOR.serialized_pb))
+
+
+class GrpcServer:
+    """grpc.aio cancels a call's task when its client leaves or its deadline passes."""
+
+    def __init__(self, handlers: Handlers) -> None:
+        self._handlers, self._health = handlers, health.aio.HealthServicer()
+        limit = handlers.settings.max_body_bytes
+        # Every worker binds the same port.
+        options = [("grpc.so_reuseport", 1), ("grpc.max_receive_message_length", limit)]
+        # Between its two limits on metadata, gRPC refuses calls at random.
+        options += [(f"grpc.{x}max_metadata_size", MAX_HEAD_BYTES) for x in ("", "absolute_")]
+        self._server = grpc.aio.server(
+            options=options, maximum_concurrent_rpcs=handlers.settings.max_connections
+        )
+        methods = {method.name: self._handler(method) for method in SERVICE.methods}
+        self._server.add_generic_rpc_handlers(
+            [grpc.method_handlers_generic_handler(SERVICE.full_name, methods)]
+        )
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+        reflection.enable_server_reflection(
+            [SERVICE.full_name, health.SERVICE_NAME], self._server, POOL
+        )
+
+    async def start(self, host: str, port: int) -> None:
+        self._server.add_insecure_port(f"[{host}]:{port}" if ":" in host else f"{host}:{port}")
+        self._reporting = asyncio.create_task(self._report_health())
+        await self._server.start()
+
+    async def stop(self) -> None:
+        """Calls in flight finish."""
+        self._reporting.cancel()
+        await self._health.enter_graceful_shutdown()
+        stopping = asyncio.create_task(self._server.stop(self._handlers.settings.timeout_s))
+        while self._handlers.in_flight and not stopping.done():
+            await asyncio.sleep(_HEALTH_EVERY_S)
+        # A client's watch on our health never ends, so from here replies get only time to be sent.
+        await asyncio.wait([stopping], timeout=2)
+        await self._server.stop(0)
+
+    async def _report_health(self) -> None:
+        statuses, reported = health_pb2.HealthCheckResponse, None
+        while True:
+            status = statuses.SERVING if self._handlers.is_ready else statuses.NOT_SERVING
+            if status != reported:
+                for name in ("", SERVICE.full_name):
+                    await self._health.set(name, status)
+            reported = status
+            await asyncio.sleep(_HEALTH_EVERY_S)
+
+    def _handler(self, method: Any) -> Any:
+        reply = message_class(method.output_type)
+        coding = message_class(method.input_type).FromString, reply.SerializeToString
+        if method.name == "GenerateStream":
+            return grpc.unary_stream_rpc_method_handler(partial(self._stream, reply), *coding)
+        if method.name == "ListModels":
+            return grpc.unary_unary_rpc_method_handler(partial(self._list, reply), *coding)
+        return grpc.unary_unary_rpc_method_handler(
+            partial(self._predict, method.name, reply), *coding
+        )
+
+    async def _predict(self, method: str, reply: Any, request: Any, context: Any) -> Any:
+        async with self._call(method, context):
+            model, inputs, parameters = await self._read(_ROUTES[method], request)
+            results = await self._handlers.predict(model, inputs, parameters)
+            return await protobuf_reply(reply, results)
+
+    async def _stream(self, event: Any, request: Any, context: Any) -> None:
+        async with self._call("GenerateStream", context):
+            model, inputs, parameters = await self._read("generate", request)
+            if len(inputs) != 1:
+                raise InputError("a stream is of one input; send one, or call Generate")
+            kind = event.DESCRIPTOR.fields_by_name["result"].message_type
+            async with aclosing(self._handlers.stream(model, inputs[0], parameters)) as tokens:
+                task = cast(Generation, model.pipeline.task)
+                async for _, text, result in pieces(task, await anext(tokens), tokens):
+                    await context.write(event(text=text, result=result and shaped(result, kind)))
+
+    async def _list(self, reply: Any, _: Any, context: Any) -> Any:
+        async with self._call("ListModels", context, counted=False):
+            models = [each.describe() for each in self._handlers.catalog.live.values()]
+            return reply(**shaped(models, reply.DESCRIPTOR))
+
+    async def _read(self, route: str, request: Any) -> tuple[Served, list[Any], dict[str, Any]]:
+        model = await self._handlers.find_for_route(route, request.model or None)
+        self._handlers.check_count(len(request.inputs))  # before a million empty ones are converted
+        check_values(count_repeated(request), self._handlers.settings.max_body_bytes)
+        parameters = plain(request)
+        del parameters["model"]
+        return model, parameters.pop("inputs"), parameters
+
+    @asynccontextmanager
+    async def _call(self, method: str, context: Any, counted: bool = True) -> AsyncIterator[None]:
+        headers = dict(context.invocation_metadata())
+        is_logged = self._handlers.settings.access_log
+        exchange = begin_exchange("POST", f"/{SERVICE.full_name}/{method}")
+        exchange.status = CLIENT_LEFT  # unless it ends in one of the two ways below
+        with recording("grpc", headers.get("x-request-id"), is_logged) as call:
+            trailers = [("x-request-id", call.request_id)]
+            try:
+                await self._handlers.admit(headers.get("authorization"), counted=counted)
+                yield
+                exchange.status = 200
+                # In trailers, as headers of our own would cost a trip through the event loop.
+                model = [("x-model-name", call.model), ("x-model-version", call.version)]
+                context.set_trailing_metadata((*trailers, *model))
+            except Exception as error:
+                status, error_type, message, extra = classify_error(error)
+                exchange.status = status
+                trailers += [
+                    ("error-type", error_type),
+                    *((k.lower(), v) for k, v in extra.items()),
+                ]
+                await context.abort(_CODES[status], message[:_MAX_MESSAGE_CHARS], tuple(trailers))

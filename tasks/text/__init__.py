@@ -1,0 +1,1 @@
+"""Words, tokens, windows and spans: what the tasks do with text."""

@@ -1,0 +1,69 @@
+"""Where a document is cut, so that a tagger reads what it was trained on: single sentences."""
+
+from collections.abc import Iterator
+from itertools import compress, pairwise
+
+import regex
+from sentencex import get_sentence_boundaries
+
+_BREAKS = r"\n\r\v\f\x85\u2028\u2029"
+_LINE = regex.compile(rf"\S[^{_BREAKS}]*")
+_ONE_BREAK = regex.compile(rf"(?:\r\n|[{_BREAKS}])[^{_BREAKS}]*")
+_INNER_STOP = regex.compile(r"\p{Sentence_Terminal}\s*+.")
+_MID_SENTENCE = regex.compile(r"[\p{Ll}\p{Lo}]")
+_FIRST_WORD = regex.compile(r"\S{1,30}")
+
+# In characters: the columns that prose is wrapped to, and how ragged its edge may be.
+_MIN_WIDTH, _MAX_WIDTH = 30, 140
+_FULL_LINE = 0.8
+_FEW_LINES = 3  # so few may all start with a capital by chance
+
+Span = tuple[int, int]
+
+
+def find_cuts(text: str) -> tuple[list[int], list[int]]:
+    """Where each line starts, wrapped ones aside; and each further sentence within those."""
+    lines = [line for paragraph in _paragraphs(text) for line in _unwrapped(text, paragraph)]
+    sentences = []
+    for start, end in lines:
+        if _INNER_STOP.search(text, start, end):
+            # English rules, whatever the language: they also know the stops of other scripts.
+            found = get_sentence_boundaries("en", text[start:end])
+            sentences += [start + sentence["start_index"] for sentence in found[1:]]
+    return [start for start, _ in lines], sentences
+
+
+def _paragraphs(text: str) -> Iterator[list[Span]]:
+    """The lines between blank ones."""
+    lines: list[Span] = []
+    for line in _LINE.finditer(text):
+        if lines and not _ONE_BREAK.fullmatch(text, lines[-1][1], line.start()):
+            yield lines
+            lines = []
+        lines.append(line.span())
+    if lines:
+        yield lines
+
+
+def _unwrapped(text: str, lines: list[Span]) -> list[Span]:
+    """Mail and PDFs break prose where the next word does not fit. Rows and headlines stay apart."""
+    width = max(end - start for start, end in lines)
+    goes_on = [bool(_MID_SENTENCE.match(text, start)) for start, _ in lines[1:]]
+    if width > _MAX_WIDTH or (len(lines) > _FEW_LINES and not any(goes_on)):
+        return lines
+    # How long each line would be with the next one's first word.
+    reaches = [
+        end - start + 1 + len(_FIRST_WORD.match(text, following)[0])
+        for (start, end), (following, _) in pairwise(lines)
+    ]
+    # The lines that were plainly wrapped show how ragged this text's edge is.
+    least = max(_FULL_LINE * width, _MIN_WIDTH)
+    wrapped = (reach for reach in compress(reaches, goes_on) if reach >= least)
+    full = max(min(min(wrapped, default=least), width + 1), least)
+    joined = lines[:1]
+    for reach, line in zip(reaches, lines[1:], strict=True):
+        if reach >= full:
+            joined[-1] = (joined[-1][0], line[1])
+        else:
+            joined.append(line)
+    return joined

@@ -1,0 +1,152 @@
+"""Small random checkpoints, written by transformers, and the tokenizers that go with them."""
+
+from collections import Counter
+from functools import cache
+from importlib.resources import files
+
+from tokenizers import (
+    Tokenizer,
+    decoders,
+    models,
+    normalizers,
+    pre_tokenizers,
+    processors,
+    trainers,
+)
+
+from maskwell.tasks.text.tokens import TextEncoder
+
+CORPUS = (
+    (files("maskwell.export.gate.samples") / "probes_passages.txt").read_text("utf-8").split("\n")
+)
+TAGS = ["O", "B-PER", "I-PER", "B-LOC", "I-LOC"]
+HEADS = {
+    "classification": ("SequenceClassification", ["bad", "fine", "good"], None),
+    "multi-label": ("SequenceClassification", ["late", "damaged"], "multi_label_classification"),
+    "regression": ("SequenceClassification", ["score"], "regression"),
+    "multiple-choice": ("MultipleChoice", ["LABEL_0", "LABEL_1"], None),
+    "ner": ("TokenClassification", TAGS, None),
+    "qa": ("QuestionAnswering", ["start", "end"], None),
+}
+TOKENIZERS = {
+    "bert": "wordpiece",
+    "distilbert": "wordpiece",
+    "roberta": "byte-level",
+    "xlm-roberta": "metaspace",
+    "camembert": "metaspace",
+}
+
+
+@cache
+def _tokenizer_json(kind):
+    if kind == "wordpiece":  # counted, because the WordPiece trainer is not deterministic
+        splitter = pre_tokenizers.BertPreTokenizer()
+        words = Counter(word for word, _ in splitter.pre_tokenize_str(" ".join(CORPUS)))
+        letters = sorted(set("".join(words) + "êèû#"))
+        pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters]
+        pieces += [f"##{letter}" for letter in letters] + [w for w, _ in words.most_common(600)]
+        vocabulary = {piece: index for index, piece in enumerate(dict.fromkeys(pieces))}
+        tokenizer = Tokenizer(models.WordPiece(vocabulary, unk_token="[UNK]"))
+        tokenizer.normalizer = normalizers.BertNormalizer(lowercase=False)
+        tokenizer.pre_tokenizer = splitter
+        tokenizer.post_processor = processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
+        return tokenizer.to_str()
+
+    tokenizer = Tokenizer(models.BPE(unk_token="<unk>"))
+    specials = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
+    if kind == "byte-level":
+        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        alphabet = pre_tokenizers.ByteLevel.alphabet()
+        tokenizer.post_processor = processors.RobertaProcessing(
+            ("</s>", 2), ("<s>", 0), add_prefix_space=False
+        )
+    else:
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
+        alphabet = list("êèû")
+        tokenizer.post_processor = processors.TemplateProcessing(
+            single="<s> $A </s>",
+            pair="<s> $A </s> </s> $B </s>",
+            special_tokens=[("<s>", 0), ("</s>", 2)],
+        )
+    trainer = trainers.BpeTrainer(
+        vocab_size=900, special_tokens=specials, initial_alphabet=alphabet, show_progress=False
+    )
+    tokenizer.train_from_iterator(CORPUS, trainer)
+    return tokenizer.to_str()
+
+
+def tokenizer(kind="wordpiece"):
+    return Tokenizer.from_str(_tokenizer_json(kind))
+
+
+@cache
+def encoder(kind="wordpiece"):
+    return TextEncoder(tokenizer(kind))
+
+
+def save_checkpoint(folder, task="classification", family="bert", **overrides):
+    """Write a checkpoint to `folder`, and return its torch model."""
+    import torch
+    import transformers
+
+    head, labels, problem_type = (HEADS | {"fill-mask": ("MaskedLM", ["a", "b"], None)})[task]
+    kind = TOKENIZERS[family]
+    if family == "distilbert":
+        shape = {"dim": 32, "hidden_dim": 64, "n_heads": 4, "n_layers": 2}
+    else:
+        shape = {
+            "hidden_size": 32,
+            "intermediate_size": 64,
+            "num_attention_heads": 4,
+            "num_hidden_layers": 2,
+            "type_vocab_size": 2 if family == "bert" else 1,
+            "layer_norm_eps": 1e-12 if family == "bert" else 1e-5,
+        }
+    config = transformers.AutoConfig.for_model(
+        family,
+        **{
+            "vocab_size": tokenizer(kind).get_vocab_size(),
+            "max_position_embeddings": 512 if kind == "wordpiece" else 514,
+            "id2label": dict(enumerate(labels)),
+            "problem_type": problem_type,
+            "initializer_range": 0.15,
+            **shape,
+            **overrides,
+        },
+    )
+    torch.manual_seed(0)
+    model = getattr(transformers, f"AutoModelFor{head}").from_config(config).eval()
+    with torch.no_grad():  # biases start at 0 and gains at 1, which would hide a missing one
+        for parameter in model.parameters():
+            if parameter.ndim == 1:
+                parameter += 0.1 * torch.randn_like(parameter)
+    model.save_pretrained(folder)
+    tokenizer(kind).save(str(folder / "tokenizer.json"))
+    return model
+
+
+def save_bart(folder, decoding=None, **overrides):
+    """Write a BART to `folder`, and return its torch model. Its texts end at varied lengths."""
+    import torch
+    import transformers
+
+    words = tokenizer("byte-level")
+    words.decoder = decoders.ByteLevel()
+    shape = {"d_model": 32, "max_position_embeddings": 256, "init_std": 0.3}
+    for side in ("encoder", "decoder"):
+        shape |= {f"{side}_layers": 2, f"{side}_attention_heads": 4, f"{side}_ffn_dim": 48}
+    config = transformers.BartConfig(vocab_size=words.get_vocab_size(), **shape | overrides)
+    torch.manual_seed(0)
+    model = transformers.BartForConditionalGeneration(config).eval()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.ndim == 1:
+                parameter += 0.1 * torch.randn_like(parameter)
+        model.final_logits_bias += 0.1 * torch.randn_like(model.final_logits_bias)
+        ids = torch.randint(5, config.vocab_size, (32, 16))
+        logits = model(ids, decoder_input_ids=ids).logits
+        model.final_logits_bias[0, 2] += (logits.amax(-1) - logits[..., 2]).quantile(0.15)
+    model.generation_config.update(**{"max_length": 30} | (decoding or {}))
+    model.save_pretrained(folder)
+    words.save(str(folder / "tokenizer.json"))
+    return model

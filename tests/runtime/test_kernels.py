@@ -1,0 +1,368 @@
+"""Each C kernel against NumPy, on every target that this processor has.
+
+Buffers are of exactly the size that is needed, so that AddressSanitizer sees any overrun.
+"""
+
+import math
+import os
+import subprocess
+import sys
+import sysconfig
+import threading
+
+import numpy as np
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from tests.helpers.native import needs_kernels
+from tests.helpers.support import ROOT, skip_outside_ci
+
+pytestmark = needs_kernels
+kernels = pytest.importorskip("maskwell.runtime.native._kernels")
+packing = pytest.importorskip("maskwell.runtime.native.packing")
+
+LENGTHS = st.one_of(st.integers(1, 70), st.integers(1, 512))
+WIDTHS = st.one_of(st.integers(1, 140), st.sampled_from([312, 768]))
+SEEDS = st.integers(0, 2**32 - 1)
+ACTIVATIONS = {
+    "Relu": lambda x: np.maximum(x, 0),
+    "BiasGelu": lambda x: x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2,
+    "FastGelu": lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
+}
+every_target = pytest.mark.parametrize("target", list(kernels.PANELS))
+few = settings(max_examples=60)
+
+
+def floats(chance, *shape, scale=1):
+    return (scale * chance.standard_normal(shape)).astype(np.float32)
+
+
+def blank(*shape, dtype=np.float32):
+    return np.full(shape, np.nan if dtype == np.float32 else 77, dtype)
+
+
+def column(values):
+    return np.array(values, np.int64)[:, None]
+
+
+def call(target, kernel, buffers, tokens, texts=1, **numbers):
+    """Runs it whole, and again in three parts, which must give the same bits."""
+    copies = {name: array.copy() for name, array in buffers.items()}
+    for arrays, parts in [(buffers, 1), (copies, 3)]:
+        kernels.Run((kernels.Step(target, kernel, arrays, **numbers),), tokens, texts, parts).lead()
+    for name in buffers.keys() - {"scratch"}:
+        assert buffers[name].tobytes() == copies[name].tobytes(), name
+
+
+def softmax_mix(queries, keys, values):
+    scores = queries.astype(float) @ keys.T / math.sqrt(keys.shape[1])
+    weights = np.exp(scores - scores.max(axis=1, keepdims=True))
+    return weights @ values / weights.sum(axis=1, keepdims=True)
+
+
+def quantising(chance, rows, width):
+    return {
+        "smoothing": chance.uniform(0.2, 3, (1, width)).astype(np.float32),
+        "quantised": blank(rows, width, dtype=np.uint8),
+        "row_scales": blank(rows, 1),
+    }
+
+
+def assert_quantised(rows, buffers, zero_point):
+    smoothed = rows.astype(float) * buffers["smoothing"]
+    fits = [smoothed.max(axis=1) / (255 - zero_point), smoothed.min(axis=1) / -zero_point]
+    scales = np.max(fits, axis=0, initial=1e-12)[:, None]
+    np.testing.assert_allclose(buffers["row_scales"], scales, rtol=1e-6)
+    assert np.abs(buffers["quantised"] - (smoothed / scales + zero_point)).max() < 0.5001
+
+
+@every_target
+@few
+@given(LENGTHS, WIDTHS, st.booleans(), SEEDS)
+def test_gather(target, rows, width, adds, seed):
+    chance = np.random.default_rng(seed)
+    table, indices = floats(chance, 9, width), chance.integers(0, 9, (rows, 1))
+    buffers = {"inputs": table, "indices": indices, "outputs": blank(rows, width)}
+    buffers |= {"residual": floats(chance, rows, width)} if adds else {}
+    call(target, "gather", buffers, rows)
+    assert np.array_equal(buffers["outputs"], table[indices[:, 0]] + buffers.get("residual", 0))
+
+
+@every_target
+@few
+@given(LENGTHS, WIDTHS, st.sampled_from([32, 128]), st.sampled_from([0, 1e-3, 1, 1e6]), SEEDS)
+def test_quantise(target, rows, width, zero_point, scale, seed):
+    chance = np.random.default_rng(seed)
+    buffers = {"inputs": floats(chance, rows, width, scale=scale)} | quantising(chance, rows, width)
+    call(target, "quantise", buffers, rows, zero_point=zero_point)
+    assert_quantised(buffers["inputs"], buffers, zero_point)
+
+
+@every_target
+@few
+@given(LENGTHS, WIDTHS, st.booleans(), SEEDS)
+def test_normalise(target, rows, width, quantises, seed):
+    chance = np.random.default_rng(seed)
+    inputs, gain, bias = (floats(chance, count, width) + 3 for count in (rows, 1, 1))
+    buffers = {"inputs": inputs, "gain": gain, "bias": bias, "outputs": blank(rows, width)}
+    buffers |= quantising(chance, rows, width) if quantises else {}
+    call(target, "normalise", buffers, rows, epsilon=1e-3, zero_point=128)
+    centred = inputs - inputs.mean(axis=1, keepdims=True, dtype=float)
+    expected = gain * centred / np.sqrt(centred.var(axis=1, keepdims=True) + 1e-3) + bias
+    np.testing.assert_allclose(buffers["outputs"], expected, atol=1e-4)
+    if quantises:
+        assert_quantised(buffers["outputs"], buffers, 128)
+
+
+class Exact:
+    @staticmethod
+    def matrix(rows, columns, dtype):
+        return np.zeros((rows, columns), dtype)
+
+
+@every_target
+@few
+@given(LENGTHS, WIDTHS, WIDTHS, st.sampled_from([None, *ACTIVATIONS]), st.booleans(), SEEDS)
+@example(512, 3072, 50, None, True, 0)  # several blocks of rows
+def test_product(target, rows, depth, width, activation, adds, seed):
+    chance = np.random.default_rng(seed)
+    most = 64 if target == "avx2" else 127  # which needs export's bound on pairs
+    weight = chance.integers(-most, most + 1, (depth, width)).astype(np.int8)
+    scales = chance.uniform(0.5, 1, width).astype(np.float32) / (2000 * math.sqrt(depth))
+    bias = floats(chance, width)
+    buffers = packing.pack_linear(weight, scales, bias, 32, kernels.PANELS[target], Exact) | {
+        "quantised": chance.integers(0, 256, (rows, depth + -depth % 4)).astype(np.uint8),
+        "row_scales": chance.uniform(0.1, 2, (rows, 1)).astype(np.float32),
+        "outputs": blank(rows, width),
+    }
+    buffers |= {"activation": packing.activation_table(activation)} if activation else {}
+    buffers |= {"residual": floats(chance, rows, width)} if adds else {}
+    call(target, "product", buffers, rows)
+    sums = (buffers["quantised"][:, :depth] - 32.0) @ weight.astype(float)
+    expected = sums * scales * buffers["row_scales"] + bias
+    expected = ACTIVATIONS.get(activation, np.asarray)(expected) + buffers.get("residual", 0)
+    np.testing.assert_allclose(buffers["outputs"], expected, atol=3e-5, rtol=1e-6)
+
+
+@every_target
+@few
+@given(
+    st.lists(LENGTHS, min_size=1, max_size=3),
+    st.integers(1, 4),
+    st.one_of(st.just(64), st.integers(1, 80)),
+    st.booleans(),
+    st.sampled_from([1, 5]),
+    SEEDS,
+)
+@example([512, 1], 2, 64, False, 1, 0)
+def test_attend(target, lengths, heads, size, one_query, sharpness, seed):
+    chance, tokens = np.random.default_rng(seed), sum(lengths)
+    queries = floats(chance, len(lengths) if one_query else tokens, heads * size, scale=sharpness)
+    keys, values = (floats(chance, tokens, heads * size) for _ in range(2))
+    buffers = {"inputs": queries, "keys": keys, "values": values, "lengths": column(lengths)}
+    buffers["scratch"] = blank(3, packing.attention_scratch(max(lengths), size))
+    buffers["outputs"] = blank(*queries.shape)
+    call(target, "attend", buffers, tokens, len(lengths), heads=heads, per_text=one_query)
+    for text, stop in enumerate(np.cumsum(lengths)):
+        own = slice(stop - lengths[text], stop)
+        asking = slice(text, text + 1) if one_query else own
+        for head in np.arange(heads * size).reshape(heads, size):
+            expected = softmax_mix(queries[asking, head], keys[own, head], values[own, head])
+            error = np.abs(buffers["outputs"][asking, head] - expected).max()
+            # With scores of a usual size, it is under a fifth of a step of the int8 that follows.
+            assert error < sharpness * np.abs(values).max() / 127 / 5
+
+
+@every_target
+@few
+@given(
+    st.lists(LENGTHS, min_size=1, max_size=4),
+    st.integers(1, 4),
+    st.integers(1, 80),
+    st.booleans(),
+    SEEDS,
+)
+def test_attend_to_cache(target, counts, heads, size, has_own, seed):
+    chance, rows, slot_count = np.random.default_rng(seed), len(counts), 40
+    cache = floats(chance, 2, heads, slot_count, size)
+    slots = chance.integers(rows, slot_count, (rows, max(counts)))
+    slots[np.arange(rows), np.array(counts) - 1] = np.arange(rows)  # each row's own
+    queries, *own = (floats(chance, rows, heads * size) for _ in range(3))
+    buffers = {"inputs": queries, "slots": slots, "lengths": column(counts)}
+    buffers |= {"cache": cache.reshape(-1, size).copy(), "outputs": blank(*queries.shape)}
+    buffers["scratch"] = blank(3, max(counts) + -max(counts) % 16)
+    if has_own:
+        buffers |= {"keys": own[0], "values": own[1]}
+        cache[:, :, :rows] = np.reshape(own, (2, rows, heads, size)).swapaxes(1, 2)
+    call(target, "attend_to_cache", buffers, rows, heads=heads)
+    assert np.array_equal(buffers["cache"], cache.reshape(-1, size))
+    for row, head in np.ndindex(rows, heads):
+        part, (keys, values) = slice(head * size, (head + 1) * size), cache[:, head]
+        read = slots[row, : counts[row]]
+        [expected] = softmax_mix(queries[row : row + 1, part], keys[read], values[read])
+        np.testing.assert_allclose(buffers["outputs"][row, part], expected, atol=2e-5)
+
+
+def valid_steps(target):
+    chance, rows, width = np.random.default_rng(0), 3, 8
+
+    def some(*names, height=rows):
+        return {name: floats(chance, height, width) for name in names}
+
+    weight, ones = np.ones((width, width), np.int8), np.ones(width, np.float32)
+    packed = packing.pack_linear(weight, ones, ones, 128, kernels.PANELS[target], Exact)
+    quantised, usual = quantising(chance, rows, width), some("inputs", "outputs")
+    attending = usual | some("keys", "values")
+    del (multiplied := packed | quantised | some("outputs", "residual"))["smoothing"]
+    return {
+        "gather": usual | {"indices": column([0, 1, 2])},
+        "quantise": some("inputs") | quantised,
+        "normalise": usual | some("gain", "bias", height=1) | quantised,
+        "product": multiplied | {"activation": packing.activation_table("Relu").copy()},
+        "attend": attending
+        | {"lengths": column([3]), "scratch": blank(1, packing.attention_scratch(3, 4))},
+        "attend_to_cache": attending
+        | {"scratch": blank(1, 16)}
+        | {"cache": blank(20, 4), "slots": column([0, 1, 4]), "lengths": column([1, 1, 1])},
+    }
+
+
+def run_once(target, kernel, buffers, parts=1, **numbers):
+    step = kernels.Step(target, kernel, buffers, **{"heads": 2, "zero_point": 128} | numbers)
+    kernels.Run((step,), 3, 1, parts).lead()
+
+
+@every_target
+def test_every_buffer_is_checked(target):
+    for kernel, buffers in valid_steps(target).items():
+        run_once(target, kernel, buffers)
+        for name, array in buffers.items():
+            frozen, shifted = array.copy(), np.zeros(array.nbytes + 1, np.uint8)[1:]
+            frozen.flags.writeable = False
+            faults = [
+                array.astype(np.float64),
+                np.zeros(array.shape, np.int16),
+                array[0],
+                array[:-1],
+                None,
+            ]
+            faults += [array[:, : min(array.shape[1] // 3, 7)], array.tobytes()]
+            faults += [array[::-1]] if len(array) > 1 else []
+            faults += [np.repeat(array, 2, axis=1)[:, ::2]] if array.shape[1] > 1 else []
+            faults += [frozen] if name in ("outputs", "scratch", "cache") else []
+            if array.itemsize > 1:
+                faults += [shifted.view(array.dtype).reshape(array.shape), array.view(">f4")]
+            for fault in faults:
+                with pytest.raises((TypeError, ValueError, IndexError, BufferError)):
+                    run_once(target, kernel, buffers | {name: fault})
+        with pytest.raises(TypeError, match="unknown name"):
+            run_once(target, kernel, buffers | {"extra": blank(1, 1)})
+        with pytest.raises(TypeError, match="is missing"):
+            run_once(target, kernel, {})
+
+
+@every_target
+def test_numbers_and_indices_out_of_range_are_refused(target):
+    steps = valid_steps(target)
+    for kernel, name, wrong in [
+        *(("gather", "indices", [0, 0, each]) for each in (-1, 3, 2**62)),
+        *(("attend", "lengths", [each]) for each in (-1, 0, 4, 2**62)),
+        *(("attend_to_cache", "slots", [0, 0, each]) for each in (-1, 5)),
+        *(("attend_to_cache", "lengths", [1, 1, each]) for each in (0, 2)),
+    ]:
+        with pytest.raises(IndexError, match=kernel):
+            run_once(target, kernel, steps[kernel] | {name: column(wrong)})
+    with pytest.raises(IndexError):
+        run_once(target, "attend", steps["attend"], parts=2)  # it has scratch for one
+    for kernel, numbers in [
+        *(("attend", {"heads": each}) for each in (0, -2, 3)),
+        *(("quantise", {"zero_point": each}) for each in (0, 255)),
+        ("gather", {"parts": 0}),
+    ]:
+        with pytest.raises(ValueError, match=next(iter(numbers))):
+            run_once(target, kernel, steps[kernel], **numbers)
+    with pytest.raises(ValueError, match="cannot run"):
+        kernels.Step("z80", "gather", steps["gather"])
+    with pytest.raises(TypeError):
+        kernels.Run((1,), 1, 1, 1)
+
+
+@every_target
+def test_threads_that_share_a_run_keep_its_steps_in_order(target):
+    """Each step reads rows that another part of the step before it wrote."""
+    rows, steps_in_all = 64, 400
+    planes = [np.arange(rows * 32, dtype=np.float32).reshape(rows, 32), blank(rows, 32)]
+    start, shift = planes[0].copy(), column(np.roll(np.arange(rows), 27))
+    both = [{"inputs": a, "outputs": b, "indices": shift} for a, b in (planes, planes[::-1])]
+    steps = tuple(kernels.Step(target, "gather", both[at % 2]) for at in range(steps_in_all))
+    for turn in range(1, 21):
+        run = kernels.Run(steps, rows, 1, 4)
+        helpers = [threading.Thread(target=run.help, args=[cores]) for cores in (2, 3, 8)]
+        for helper in helpers:
+            helper.start()
+        run.lead()
+        assert np.array_equal(planes[0], np.roll(start, 27 * steps_in_all * turn, axis=0))
+        for helper in helpers:
+            helper.join()
+    assert kernels.Run.working() == 0
+
+
+SANITISED = """
+import importlib.util, sys, pytest
+spec = importlib.util.spec_from_file_location("maskwell.runtime.native._kernels", sys.argv[1])
+sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+sys.exit(pytest.main(sys.argv[2:]))
+"""
+
+
+def test_all_of_that_under_the_sanitisers(tmp_path):
+    """With AVX-512's encoding for AVX-VNNI's one instruction, so that more machines cover it."""
+    runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
+    if not os.path.isabs(runtime):  # noqa: PTH117
+        skip_outside_ci("gcc has no AddressSanitizer")
+    options = ["-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+    options += ["-ffp-contract=off", "-fPIC", "-Wall", "-Wextra", "-Werror"]
+    options += [f"-I{sysconfig.get_path('include')}"]
+    options += ['-DVNNI_ENCODING=""'] if "avx512-vnni" in kernels.PANELS else []
+    sources = (ROOT / "runtime/native/c").glob("*.c")
+    compiling = [subprocess.Popen(["gcc", *options, "-c", each], cwd=tmp_path) for each in sources]
+    assert not any([each.wait() for each in compiling])  # noqa: C419
+    library = tmp_path / "_kernels.so"
+    subprocess.run(["gcc", *options, "-shared", *tmp_path.glob("*.o"), "-o", library], check=True)
+
+    preloaded = {"LD_PRELOAD": f"{runtime} libstdc++.so.6", "ASAN_OPTIONS": "detect_leaks=0"}
+    arguments = [
+        library,
+        __file__,
+        "-qsx",
+        "-p",
+        "no:cacheprovider",
+        "-k",
+        "not sanitisers and not assembler",
+    ]
+    done = subprocess.run(
+        [sys.executable, "-c", SANITISED, *arguments],
+        env=os.environ | preloaded,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+    assert "skipped" not in done.stdout
+
+
+def test_avx_vnni_needs_nothing_of_the_assembler_and_has_the_bytes_that_it_would_write(tmp_path):
+    source = ROOT / "runtime/native/c/avx_vnni.c"
+    assembly = subprocess.check_output(["gcc", "-O2", "-S", "-o-", source], text=True)
+    assert "vpdp" not in assembly
+    assert assembly.count("\tvex_dot ") > 10
+    theirs = assembly.replace("\tvex_dot 0x50,", "\t{vex} vpdpbusd")
+    theirs = theirs.replace("\tvex_dot 0x52,", "\t{vex} vpdpwssd")
+    code = []
+    for text in (assembly, theirs):
+        if subprocess.run(["as", "-o", tmp_path / "a.o"], input=text, text=True).returncode:
+            assert text is theirs
+            skip_outside_ci("this assembler lacks AVX-VNNI")
+        subprocess.run(["objcopy", "-Obinary", "-j.text", "a.o", "a"], cwd=tmp_path, check=True)
+        code.append((tmp_path / "a").read_bytes())
+    assert code[0] == code[1] != b""

@@ -1,0 +1,209 @@
+"""From a file in the form to a live model."""
+
+import json
+import os
+import tarfile
+
+import pytest
+from openpyxl import Workbook
+from selenium.webdriver import Keys
+from selenium.webdriver.support.select import Select
+
+from tests.helpers.fixtures import write_labelled
+from tests.helpers.support import wait_until
+from tests.service.page.steps import (
+    MARKUP,
+    ask,
+    assert_bars,
+    assert_controls_have_names,
+    assert_fits_a_phone,
+    assert_only_refusals,
+    enter_key,
+    run,
+)
+
+TAG = "<img src=planted>"
+ROWS = "text;label\n" + "".join(f"Çok sıkıcı {n};kötü\n{TAG} {n};iyi\n" for n in range(10))
+
+
+def test_a_wrong_key_is_explained_and_the_right_one_recovers(page, site):
+    page.go("fine-tunes")
+    page.wait_for("#upload")
+    try:
+        enter_key(page, "wrong")
+        page.wait_for("#fine-tunes-problem", "That key was refused: this needs the admin key.")
+        assert page.texts("#upload") == []
+    finally:
+        enter_key(page, site.admin_key)
+    page.wait_for("#upload")
+    assert page.text("#fine-tunes-problem") == ""
+    assert page.script("return localStorage.length + document.cookie.length") == 0
+    assert_only_refusals(page, 401)
+
+
+def pick(page, path, **settings):
+    page.click("#workshop a.button[href='#fine-tunes']")
+    page.find("#upload")
+    page.script("document.querySelectorAll('#upload details').forEach(e => e.open = true)")
+    page.fill("#upload", **settings)
+    page.find("[name=train]").send_keys(str(path))
+    assert_controls_have_names(page)
+
+
+def upload(page, site, path, deploy, **settings):
+    pick(page, path, deploy=deploy, model=site.base_model, **settings)
+    page.click("#start")
+
+
+def previewed(page):
+    return page.each("#preview tbody tr", "[...e.cells].map(cell => cell.textContent)")
+
+
+def test_a_file_becomes_a_model(page, api, site, tmp_path):
+    """The name's live version is for another task, so this one has to be promoted by hand."""
+    data = write_labelled(tmp_path / "<b>train.jsonl", "classification", 300)
+    data.write_text(data.read_text().replace('"person"', json.dumps(MARKUP)))
+    page.go("fine-tunes")
+    upload(page, site, data, "trained", epochs=3, learning_rate=3e-3)
+    page.wait_for("#job-title", "trained")
+    [job] = api.get("/fine-tunes").json()["fine_tunes"]
+    page.go("fine-tunes")
+    page.wait_for("#upload")
+    assert page.each("[name=train], [name=deploy], [name=epochs]", "e.value") == ["", "", ""]
+
+    # The worker is busy, so a second job waits.
+    upload(page, site, data, "unwanted", epochs=1000)
+    page.wait_for("#job-title", "unwanted")
+    page.click("#cancel-job")
+    page.wait_for("#job-status", "cancelled")
+    page.confirm("#delete-job")
+    wait_until(lambda: page.texts("#job-list b") == ["trained"], "the job to leave the list", 30)
+
+    page.click("#job-list a")
+    page.click("#log-details summary")
+    page.wait_for("#job-status", "succeeded", seconds=300)
+    job = api.get(f"/fine-tunes/{job['id']}").json()
+    assert page.text("#job-outcome") == f"Not promoted: {job['promotion']['reason']}"
+    assert page.has_focus("#log-details summary")
+    page.wait_for("#log", api.get(f"/fine-tunes/{job['id']}/log").text)
+    assert data.name in page.text("#job-facts")
+
+    [heights] = page.each("polyline", "[...e.points].map(point => 100 - point.y)")
+    losses = [loss for _, loss in job["losses"]]
+    assert len(losses) > 3
+    assert heights == pytest.approx([100 * loss / max(losses) for loss in losses], abs=0.01)
+    column = page.texts("#job-scores th").index("accuracy") + 1
+    accuracies = [each["accuracy"] for each in (*job["dev_scores"], job["scores"])]
+    shown = page.each(f"#job-scores td:nth-child({column})", "Number(e.textContent)")
+    assert shown == pytest.approx(accuracies, abs=0.006)
+
+    page.click("#report-details summary")
+    frame = page.find("#report iframe[sandbox='']")
+    assert_fits_a_phone(page)
+    page.driver.switch_to.frame(frame)
+    try:
+        page.wait_for("th", MARKUP)
+        assert str(site.root) not in page.text("body")
+    finally:
+        page.driver.switch_to.default_content()
+
+    report = page.download("#download-report", tmp_path / "report")
+    assert report.read_bytes() == api.get(f"/fine-tunes/{job['id']}/report").content
+    with tarfile.open(page.download("#download-model", tmp_path / "model")) as archive:
+        weights = archive.extractfile(f"{job['id']}/model.safetensors").read()
+    assert (
+        weights == (site.root / ".jobs" / job["id"] / "checkpoint/model.safetensors").read_bytes()
+    )
+
+    page.click("#promote-job")
+    assert "is live for regression" in page.driver.switch_to.alert.text
+    page.driver.switch_to.alert.dismiss()
+    assert api.post(f"/fine-tunes/{job['id']}/promote").status_code == 409
+    page.confirm("#promote-job")
+    page.wait_for("#job-outcome", "Live as version 2.")
+    page.click("#try-job")
+    page.wait_for("#curl", "/models/trained:2'")
+    run(page, text="the Curie of")
+    assert_bars(page, ask(api, "trained", "the Curie of")[0], "label")
+
+    api.post("/models/trained/rollback", json={"change_task": True}).raise_for_status()
+    page.go(f"fine-tunes/{job['id']}")
+    page.wait_for("#job-outcome", "Its version 2 has been rolled back. Version 1 is live.")
+    api.delete("/models/trained:2").raise_for_status()
+    page.wait_for("#job-outcome", "Its version has been deleted.")
+    assert page.texts("#try-job") == []
+
+
+def test_a_refusal_names_the_users_file_and_the_forms_field(page, site, tmp_path):
+    data = tmp_path / "My reviews.csv"
+    data.write_text("text,stars,mood\nA fine film.,5,up\nA dull film.,1,down\n")
+    page.go("fine-tunes")
+    page.fill("#upload", deploy="unread", model=site.base_model)
+    page.find("[name=train]").send_keys(str(data))
+    page.click("#start")
+    page.wait_for("#upload-error", "“Label column”")
+    assert page.text("#upload-error").startswith("My reviews.csv")
+    assert "--" not in page.text("#upload-error")
+    assert "label_column" in page.each("[aria-invalid=true]", "e.name")  # and it is unfolded
+    assert_fits_a_phone(page)
+
+    # Leaving the field outdates the error while the button is down. The click must still land.
+    page.find("[name=label_column]").send_keys("absent")
+    with page.holding("fine-tunes"):
+        page.click("#start")
+        assert page.text("#upload-status").startswith("Uploading")
+    page.wait_for("#upload-error", "absent")
+    assert_only_refusals(page, 422)
+
+
+def test_a_file_that_was_mended_on_disk_is_asked_for_again(page, site, tmp_path):
+    (data := tmp_path / "reviews.csv").write_text("text,label\nFine.,good\nDull.,good\n")
+    page.go("fine-tunes")
+    upload(page, site, data, "mended")
+    page.wait_for("#upload-error", "fewer than two labels")
+    assert_only_refusals(page, 422)
+
+    data.write_text(ROWS.replace(";", ","))
+    os.utime(data, (0, 1e9))
+    page.click("#start")
+    page.wait_for("#upload-error", "reviews.csv has changed or moved since you chose it")
+    page.find("[name=train]").send_keys(str(data))
+    page.wait_for("#preview", "Labels")
+    assert page.text("#upload-error") == ""
+
+
+def test_the_preview_follows_the_encoding_and_the_separator(page, tmp_path):
+    (data := tmp_path / "yorumlar.csv").write_bytes(ROWS.replace(";", "|").encode("cp1254"))
+    page.go("fine-tunes")
+    pick(page, data, encoding="cp1252", separator="|")
+    page.wait_for("#preview", "Çok sýkýcý")
+    page.find("[name=encoding]").send_keys(Keys.BACKSPACE, "4", Keys.TAB)
+    page.wait_for("#preview", "Çok sıkıcı")
+    assert previewed(page)[:2] == [
+        ["line 2", "Çok sıkıcı 0", "kötü"],
+        ["line 3", f"{TAG} 0", "iyi"],
+    ]
+    assert "kötü (10), iyi (10)" in page.text("#preview dl")
+    assert_fits_a_phone(page)
+
+    Select(page.find("[name=separator]")).select_by_visible_text("tab")
+    page.wait_for("#upload-error", "yorumlar.csv")
+    assert previewed(page) == []
+    assert_only_refusals(page, 422)
+
+
+def test_a_workbooks_sheets_are_chosen_in_the_form(page, tmp_path):
+    book = Workbook()
+    for title, count in [("Old ones", 6), ("New ones", 20)]:
+        sheet = book.create_sheet(title)
+        for line in ROWS.splitlines()[: count + 1]:
+            sheet.append(line.split(";"))
+    book.save(data := tmp_path / "book.xlsx")
+    page.go("fine-tunes")
+    pick(page, data)
+    page.wait_for("#upload-error", "“Sheet: Old ones”")
+    assert_only_refusals(page, 422)
+    page.fill("#upload", sheet="New ones", dev_sheet="Old ones")
+    page.click("#show-preview")
+    page.wait_for("#preview", "train has 20 examples")
+    assert "dev has 6 examples" in page.text("#preview")

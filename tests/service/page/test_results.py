@@ -1,0 +1,141 @@
+"""Each task's answer is shown as the API gives it."""
+
+import pytest
+from selenium.webdriver import Keys
+
+from tests.service.page.steps import (
+    LONG_TEXT,
+    MARKUP,
+    MASKED,
+    TEXT,
+    ask,
+    assert_bars,
+    assert_controls_have_names,
+    assert_fits_a_phone,
+    assert_marks,
+    assert_only_refusals,
+    choose,
+    run,
+)
+
+
+@pytest.mark.parametrize("name", ["classification", "multi-label"])
+def test_labels_are_shown_as_the_api_scores_them(page, api, name):
+    choose(page, name)
+    run(page, text=TEXT)
+    assert_bars(page, ask(api, name, TEXT)[0], "label")
+    assert page.text("#answered-by").startswith(f"{name}, version 1")
+
+    run(page, text_pair="Gandhi was in Japan.")
+    pair = {"text": TEXT, "text_pair": "Gandhi was in Japan."}
+    assert_bars(page, ask(api, name, pair)[0], "label")
+
+
+def test_a_regression_shows_its_number(page, api):
+    choose(page, "regression")
+    run(page, text=TEXT)
+    [[output]] = ask(api, "regression", TEXT)
+    assert float(page.text(".quantity b")) == pytest.approx(output["score"], rel=1e-3)
+
+
+def test_a_cut_text_gets_a_notice(page):
+    choose(page, "classification")
+    run(page, text=LONG_TEXT)
+    assert "truncated" in page.text("#result .notice")
+    page.click("[name=windows]")
+    run(page)
+    assert page.texts("#result .notice") == []
+
+
+def test_entities_are_marked_in_place_after_emoji(page, api):
+    choose(page, "ner")
+    run(page, text=TEXT)
+    entities = ask(api, "ner", TEXT)
+    assert entities[-1]["start"] > TEXT.index("🎉")
+    assert_marks(page, TEXT, entities)
+    assert page.each("mark", "e.dataset.label") == [each["entity_group"] for each in entities]
+    assert_fits_a_phone(page)
+
+
+def test_the_slider_decides_whether_there_is_an_answer(page, api):
+    inputs = {"question": "Who left?", "context": TEXT}
+    choose(page, "qa")
+    assert "1.23, as saved" in page.text("#task-fields")
+    assert "null_threshold" not in page.text("#curl")
+    page.fill("#request", **inputs)
+    assert_controls_have_names(page)
+
+    page.find("[name=null_threshold]").send_keys(Keys.END)
+    answer = ask(api, "qa", inputs, null_threshold=26.23)
+    page.wait_for("mark")
+    assert '"null_threshold":26.23' in page.text("#curl")
+    assert answer["start"] > 0
+    assert_marks(page, TEXT, [answer])
+    assert_bars(page, [answer], "answer")
+
+    page.press(Keys.HOME)
+    page.wait_for(".scores .label", "No answer")
+    assert_marks(page, TEXT, [])
+
+
+def test_choices_are_ranked(page, api):
+    inputs = {"context": TEXT, "question": "She left _.", "choices": ["Warsaw", MARKUP, "Chile"]}
+    choose(page, "multiple-choice")
+    run(page, **inputs | {"choices": "\n".join(inputs["choices"]) + "\n\n"})
+    assert_bars(page, ask(api, "multiple-choice", inputs), "choice")
+
+
+def test_each_mask_is_filled_and_a_refusal_is_shown(page, api):
+    choose(page, "fill-mask")
+    run(page, text=MASKED)
+    assert_bars(page, ask(api, "fill-mask", MASKED), "token_str")
+    run(page, text=MASKED * 2)
+    first, second = ask(api, "fill-mask", MASKED * 2)
+    assert_bars(page, first + second, "token_str")
+
+    page.fill("#request", text="Nothing is hidden.")
+    page.click("#run")
+    page.wait_for("#request-error", "the text has no mask")
+    assert page.text("#result") == ""
+    assert_only_refusals(page, 422)
+
+
+def test_features_show_their_shape_and_numbers(page, api):
+    choose(page, "features")
+    for pooling in ("none", "mean"):
+        run(page, text=TEXT, pooling=pooling)
+        reply = ask(api, "features", TEXT, pooling=pooling)
+        rows = reply if pooling == "none" else [reply]
+        assert page.each("canvas", "[e.height, e.width]") == [[len(rows), len(rows[0])]]
+        shown = [float(x) for x in page.texts("#result dd")[1].split(", ")[:-1]]
+        assert shown == pytest.approx(rows[0][:6], abs=1e-3)
+
+
+def test_generation_streams_or_searches_with_beams(page, api):
+    [greedy] = ask(api, "generation", LONG_TEXT, num_beams=1, max_new_tokens=20)
+    [searched] = ask(api, "generation", LONG_TEXT, max_new_tokens=20)
+    assert greedy["generated_text"] != searched["generated_text"]
+    choose(page, "generation")
+    run(page, text=LONG_TEXT, max_new_tokens=20)
+    assert page.text(".passage") == greedy["generated_text"]
+    assert "truncated" in page.text("#result .notice")
+
+    page.click("[name=stream]")
+    run(page, direction="de to en")
+    assert '"src_lang":"de","tgt_lang":"en"' in page.text("#curl")
+    assert page.text(".passage") == searched["generated_text"]
+
+
+def test_a_stream_shows_text_before_it_ends_and_can_be_stopped(page, api):
+    [whole] = ask(api, "generation", TEXT, num_beams=1)
+    choose(page, "generation")
+    page.fill("#request", text=TEXT)
+    with page.throttled(3000):
+        page.click("#run")
+        page.wait_for(".passage", whole["generated_text"][:3])
+        page.click("#stop")
+        page.wait_for("#answered-by", "Stopped")
+    shown = page.text(".passage")
+    assert whole["generated_text"].startswith(shown)
+    assert 0 < len(shown) < len(whole["generated_text"])
+    assert page.has_focus("#run")

@@ -1,0 +1,94 @@
+import json
+
+import httpx
+import numpy as np
+import pytest
+import torch
+from huggingface_hub import InferenceClient
+
+from maskwell.runtime import load
+from maskwell.tasks.errors import LimitError
+from tests.helpers import tiny
+from tests.helpers.support import assert_refused, export, run, serving
+
+TEXT = "Marie Curie was born in Warsaw."
+REFERENCES = {
+    "last": lambda states: states[-1],
+    "second-to-last": lambda states: states[-2],
+    "weighted-sum": lambda states: sum(states[-4:]) / 4,
+    "last-four": lambda states: torch.cat(states[-4:], dim=-1),
+}
+
+
+def hidden_states(model, ids):
+    with torch.no_grad():
+        return [
+            each[0] for each in model(torch.tensor([ids]), output_hidden_states=True).hidden_states
+        ]
+
+
+@pytest.mark.parametrize("layers", REFERENCES)
+def test_each_choice_of_layers_matches_transformers(tmp_path, layers):
+    model = tiny.save_checkpoint(tmp_path / "base", num_hidden_layers=5)
+    export(tmp_path / "base", tmp_path / "models", features=layers, precision="fp32")
+    expected = REFERENCES[layers](hidden_states(model, tiny.tokenizer().encode(TEXT).ids)).numpy()
+    with load("model", tmp_path / "models") as predictor:
+        for pooling, vectors in [
+            ("none", expected),
+            ("mean", expected.mean(0)),
+            ("cls", expected[0]),
+        ]:
+            actual = predictor.predict(["", TEXT], pooling=pooling)[1]
+            np.testing.assert_allclose(actual, vectors, atol=1e-4)
+
+
+@pytest.fixture(scope="module")
+def encoder(tmp_path_factory):
+    """A sentence-transformers folder, its model, and a repository that holds it as `vectors`."""
+    folder = tmp_path_factory.mktemp("sentences")
+    model = tiny.save_checkpoint(folder, max_position_embeddings=64).bert
+    model.save_pretrained(folder)
+    steps = [
+        {"type": f"sentence_transformers.models.{name}", "path": path}
+        for name, path in [
+            ("Transformer", ""),
+            ("Pooling", "1_Pooling"),
+            ("Normalize", "2_Normalize"),
+        ]
+    ]
+    (folder / "modules.json").write_text(json.dumps(steps))
+    (folder / "1_Pooling").mkdir()
+    (folder / "1_Pooling/config.json").write_text('{"pooling_mode_mean_tokens": true}')
+    export(folder, folder / "models", "vectors", precision="fp32")
+    return folder, model, folder / "models"
+
+
+def test_a_long_text_is_read_whole_unless_it_asks_to_be_cut(encoder):
+    _, model, repository = encoder
+    text = " ".join(tiny.CORPUS[:12])
+    ids = tiny.tokenizer().encode(text).ids
+    with load("vectors", repository) as predictor:
+        raw = {"pooling": "none", "normalize": False}
+        assert len(predictor.predict([text], **raw)[0]) == len(ids) > 128
+        for direction, kept in [("right", ids[:63] + ids[-1:]), ("left", ids[:1] + ids[-63:])]:
+            [cut] = predictor.predict([text], truncate=True, truncation_direction=direction, **raw)
+            np.testing.assert_allclose(cut, hidden_states(model, kept)[-1], atol=1e-4)
+        with pytest.raises(LimitError, match="65,536 tokens"):
+            predictor.pipeline.prepare(["the " * 40_000], raw, 10**6)
+
+
+def test_the_inference_client_gets_the_checkpoints_own_pooling(encoder):
+    _, model, repository = encoder
+    mean = hidden_states(model, tiny.tokenizer().encode(TEXT).ids)[-1].mean(0)
+    with serving("--repository", repository) as server:
+        client = InferenceClient(f"{server.url}/models/vectors")
+        np.testing.assert_allclose(client.feature_extraction(TEXT), mean / mean.norm(), atol=1e-5)
+        raw = client.feature_extraction([TEXT, "b"], normalize=False, truncate=True)
+        np.testing.assert_allclose(raw[0], mean, atol=1e-4)
+        reply = httpx.post(client.model, json={"inputs": TEXT, "prompt_name": "absent"})
+        assert "prompt" in reply.json()["error"]
+        assert "unknown field" not in reply.json()["error"]
+    data = repository.with_name("config.json")
+    assert_refused(
+        run("evaluate", "vectors", "--data", data, "--repository", repository), "predict"
+    )

@@ -1,0 +1,1 @@
+"""Fine-tuning: its data, loss, search and report."""

@@ -1,0 +1,75 @@
+"""The model that fine-tuning starts from: a checkpoint's encoder, with a task's head."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ...architectures.heads import Head
+from ...checkpoints.config import TAGGER_KEY, TaggerConfig
+from ...tasks.settings import Layers, TaskSettings
+from ..model.pretrained import BaseCheckpoint, load_pretrained, save_model
+from ..model.tagger import Tagger
+from ..model.task_model import TaskModel
+
+_TASK_HEADS: dict[str, Head] = {"qa": "span", "ner": "token", "multiple-choice": "choice"}
+_CLASS_ENDINGS = {
+    "choice": "ForMultipleChoice",
+    "text": "ForSequenceClassification",
+    "token": "ForTokenClassification",
+    "span": "ForQuestionAnswering",
+}
+_PROBLEM_TYPES = {
+    "classification": "single_label_classification",
+    "multi-label": "multi_label_classification",
+    "regression": "regression",
+}
+
+
+def load_model(base: BaseCheckpoint, settings: TaskSettings, *, keep_head: bool) -> TaskModel:
+    head = _TASK_HEADS.get(settings.task, "text")
+    pretrained = load_pretrained(
+        base,
+        _CLASS_ENDINGS[head],
+        problem_type=_PROBLEM_TYPES.get(settings.task),
+        **_label_maps(getattr(settings, "labels", ("LABEL_0", "LABEL_1"))),
+    )
+    if not keep_head:  # an old head of the same shape would have been loaded
+        last = pretrained.get_submodule(base.config.family.classifier_of(head))
+        torch.nn.init.normal_(last.weight, std=pretrained.config.initializer_range)
+        torch.nn.init.zeros_(last.bias)
+    return TaskModel(pretrained, base.config, head)
+
+
+def load_tagger(
+    base: BaseCheckpoint, layers: Layers, labels: Sequence[str], *, keep_head: bool
+) -> Tagger:
+    tagger = Tagger(base.config, layers, len(labels))
+    if keep_head and base.weights:
+        read, shapes = base.weights.tensors.read, tagger.state_dict().items()
+        tagger.load_state_dict({k: torch.tensor(read(f"tagger.{k}", *v.shape)) for k, v in shapes})
+    return tagger
+
+
+def save_tagger(
+    tagger: torch.nn.Module,
+    layers: Layers,
+    labels: Sequence[str],
+    base: BaseCheckpoint,
+    folder: Path,
+    extra_config: dict[str, Any],
+) -> None:
+    """Beside the bare encoder, so that transformers does not take it for a linear head."""
+    pretrained = load_pretrained(base, "Model", **_label_maps(labels))
+    pretrained.tagger = tagger
+    # cuDNN keeps an LSTM's weights in one buffer, which safetensors would refuse as shared.
+    for parameter in tagger.parameters():
+        parameter.data = parameter.data.to("cpu", copy=True)
+    extra_config = extra_config | {TAGGER_KEY: TaggerConfig(layers=layers).model_dump()}
+    save_model(pretrained, base, folder, extra_config)
+
+
+def _label_maps(labels: Sequence[str]) -> dict[str, Any]:
+    ids = {label: index for index, label in enumerate(labels)}
+    return {"id2label": dict(enumerate(labels)), "label2id": ids}

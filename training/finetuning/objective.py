@@ -1,0 +1,88 @@
+"""The loss and the dev score of each fine-tuning task."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
+
+from ...tasks.base import AnyTask, Example, Scores
+from ...tasks.supervision import IGNORED, Supervised
+from ...tasks.text.tokens import Floats, Window
+from ..model.packing import Packed
+
+_DEV_BATCH_WINDOWS = 16
+
+
+class TaskObjective:
+    def __init__(
+        self,
+        task: AnyTask,
+        items: Sequence[Supervised],
+        dev: Sequence[Example],
+        device: torch.device,
+    ) -> None:
+        self.pack: Callable[[Sequence[Window], torch.device], Packed] = Packed.of
+        self._task = task
+        self._kind: str = task.settings.task
+        self.main_score = task.main_score
+        self._items = items
+        self._dev = dev
+        self._device = device
+        self._parameters = task.parameters_type.parse(task.scoring_parameters)
+        self._encoded_dev = [task.encode(example.input, self._parameters) for example in dev]
+
+    def windows(self) -> list[Window]:
+        """All that training and scoring will read."""
+        return [window for each in (*self._items, *self._encoded_dev) for window in each.windows]
+
+    def load(self, indices: Sequence[int], step: int) -> list[Supervised]:
+        return [self._items[index] for index in indices]
+
+    def length(self, item: Supervised) -> int:
+        return len(item.windows) * max(map(len, item.windows))
+
+    def target_counts(self, items: Sequence[Supervised]) -> list[int]:
+        targets = np.concatenate([item.target for item in items])
+        return [int((targets != IGNORED).sum()) if self._kind == "ner" else len(targets)]
+
+    def loss_sums(self, model: nn.Module, items: Sequence[Supervised]) -> Tensor:
+        batch = self.pack([window for item in items for window in item.windows], self._device)
+        targets = torch.from_numpy(np.concatenate([item.target for item in items]))
+        targets = targets.to(self._device)
+        logits = model(batch)
+        if self._kind == "regression":
+            return functional.mse_loss(logits.flatten(), targets, reduction="sum")
+        if self._kind == "multi-label":
+            return functional.binary_cross_entropy_with_logits(
+                logits.flatten(), targets, reduction="sum"
+            )
+        if self._kind == "qa":  # a start and an end per text, each chosen among its own tokens
+            logits = batch.grid.spread(logits, -torch.inf).transpose(1, 2).flatten(0, 1)
+        elif self._kind == "multiple-choice":
+            by_item = logits.flatten().split([len(item.windows) for item in items])
+            logits = pad_sequence(list(by_item), batch_first=True, padding_value=-torch.inf)
+        return functional.cross_entropy(logits, targets, ignore_index=IGNORED, reduction="sum")
+
+    def dev_scores(self, model: nn.Module) -> Scores:
+        results = self.dev_results(model)
+        return self._task.tuned(self._dev, results).score(self._dev, results)
+
+    @torch.no_grad()
+    def dev_results(self, model: nn.Module) -> list[Any]:
+        """By the task's own decoding, as when the model is served."""
+        model.eval()
+        windows = sorted((w for each in self._encoded_dev for w in each.windows), key=len)
+        logits: dict[Window, Floats] = {}
+        for start in range(0, len(windows), _DEV_BATCH_WINDOWS):
+            group = windows[start : start + _DEV_BATCH_WINDOWS]
+            rows = model(self.pack(group, self._device)).cpu()
+            sizes = list(map(len, group)) if self._kind in ("ner", "qa") else 1
+            logits |= zip(group, (part.numpy() for part in rows.split(sizes)), strict=True)
+        return [
+            self._task.decode(each, [logits[window] for window in each.windows], self._parameters)
+            for each in self._encoded_dev
+        ]

@@ -1,0 +1,62 @@
+"""The paper's search: a run for each learning rate and seed, of which the best on dev is kept."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from accelerate import Accelerator
+
+from ...tasks.progress import Progress
+from ..loop.run_state import STATE_FILE, RunState, load_state, save_state
+from ..loop.step import DivergedError
+from .epochs import Epochs
+
+
+@dataclass(frozen=True)
+class Trial:
+    schedule: Epochs
+    identity: dict[str, Any]
+
+    @property
+    def name(self) -> str:
+        return f"rate-{self.schedule.peak_rate:g}-seed-{self.schedule.recipe.seed}"
+
+
+def search(
+    trials: Sequence[Trial],
+    run: Callable[[Trial, Path], RunState],
+    main_score: str,
+    accelerator: Accelerator,
+    output: Path,
+    progress: Progress,
+) -> tuple[RunState, list[dict[str, Any]]]:
+    """The best run, and every run's score. A stopped search resumes within its current run."""
+    best: RunState | None = None
+    best_score, summaries = float("-inf"), []
+    for number, trial in enumerate(trials, 1):
+        folder = output / f"{STATE_FILE}.{number}"
+        folder.mkdir(exist_ok=True)
+        summary = {name: trial.identity[name] for name in ("learning_rate", "seed")}
+        progress.note(f"Run {number} of {len(trials)}: {trial.name}")
+        state = load_state(folder, trial.identity)
+        is_finished = state.step > 0 and not state.optimizer
+        try:
+            state = state if is_finished else run(trial, folder)
+        except DivergedError:
+            if best is None and trial is trials[-1]:
+                raise
+            progress.note("Its loss is not finite, so it is left out")
+            summaries.append(summary | {main_score: None})
+            continue
+        score = max(scores[main_score] for scores in state.dev_scores)
+        summaries.append(summary | {main_score: score})
+        if score > best_score:
+            best, best_score = state, score
+        else:
+            state.best_model = {}
+        if accelerator.is_main_process and not is_finished:
+            save_state(state, folder)
+        accelerator.wait_for_everyone()
+    assert best is not None
+    return best, summaries

@@ -1,0 +1,172 @@
+"""An encoder-decoder to train: a saved one, or a new one around an encoder's shape and weights."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from ...checkpoints.config import GENERATION_KEY, GenerationConfig, Seq2SeqConfig, parse_config
+from ...checkpoints.decoding import special_tokens
+from ...checkpoints.families import SEQ2SEQ
+from ...checkpoints.seq2seq import Seq2SeqWeights
+from ...checkpoints.weights import Weights
+from ...tasks.errors import InputError, quote_all
+from ...tasks.settings import GenerationSettings, SpecialTokens
+from ...tasks.text.tokens import TextEncoder
+from ..model.pretrained import (
+    BaseCheckpoint,
+    load_weights,
+    save_model,
+    silence_transformers,
+    transformers_config,
+)
+from .model import Seq2Seq
+
+_MAX_LAYERS = 6  # of each stack that starts anew, as in all of the paper's models
+_KEPT_KEYS = (
+    *SEQ2SEQ.config_names.values(),
+    *("decoder_layers", "decoder_attention_heads", "decoder_ffn_dim", "max_position_embeddings"),
+    *("vocab_size", "scale_embedding", "tie_word_embeddings", "tokenizer_class"),
+    *("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"),
+)
+
+
+class _MassConfig(transformers.BartConfig):
+    """Its own type, as transformers would run it as a BART and ignore its languages."""
+
+    model_type = "mass"
+
+
+@dataclass(frozen=True)
+class Seq2SeqBase(BaseCheckpoint):
+    config: Seq2SeqConfig
+    origin: BaseCheckpoint | None  # what has the weights to start from
+    keys: dict[str, Any]  # of its config.json
+    special: SpecialTokens
+
+
+def as_seq2seq(
+    base: BaseCheckpoint,
+    languages: Sequence[str],
+    *,
+    is_new: bool = False,
+    decoder_layers: int = 0,
+    dropout: float | None = None,
+) -> Seq2SeqBase:
+    """`languages` get embeddings, unless the checkpoint has some: then they must be among those."""
+    if isinstance(base.config, Seq2SeqConfig):
+        saved = base.source.read_json("config.json")
+        keys = {name: saved[name] for name in _KEPT_KEYS if name in saved}
+        special = special_tokens(base.source)
+        if known := base.config.generation.languages:
+            check_languages(languages, known)
+            languages = known
+        elif languages:
+            base.note("The checkpoint has no language embeddings, so they start at random")
+    else:
+        if not is_new:
+            base.note("The checkpoint is an encoder, so the decoder's layers start at random")
+        keys = _around_encoder(base, decoder_layers, is_new)
+        special = SpecialTokens(start=keys["bos_token_id"], end=keys["eos_token_id"])
+    if dropout is not None:
+        keys["dropout"] = dropout
+    keys[GENERATION_KEY] = GenerationConfig(languages=tuple(languages)).model_dump(mode="json")
+    config = parse_config(keys | {"model_type": "bart"}, base.source.name)
+    assert isinstance(config, Seq2SeqConfig)
+    special = special.model_copy(update={"forced_last": None})
+    return Seq2SeqBase(
+        base.source, config, base.tokenizer, None, None if is_new else base, keys, special
+    )
+
+
+def check_languages(wanted: Sequence[str], known: Sequence[str]) -> None:
+    if unknown := [language for language in wanted if language not in known]:
+        raise InputError(
+            f"the model has no language {quote_all(unknown)}; choose from {quote_all(known)}"
+        )
+
+
+def _around_encoder(base: BaseCheckpoint, decoder_layers: int, is_new: bool) -> dict[str, Any]:
+    encoder = base.config
+    theirs = transformers_config(base.source)
+    start, end = TextEncoder(base.tokenizer).single.fill([]).ids.tolist()
+    keys = {its: getattr(encoder, ours) for ours, its in SEQ2SEQ.config_names.items()}
+    layers = min(encoder.num_hidden_layers, _MAX_LAYERS)
+    if is_new:
+        keys |= {"encoder_layers": layers, "attention_dropout": 0.0}
+    if encoder.family.tokenizer == "wordpiece":
+        keys["tokenizer_class"] = "BertTokenizer"
+    return keys | {
+        "decoder_layers": decoder_layers or layers,
+        "decoder_attention_heads": encoder.num_attention_heads,
+        "decoder_ffn_dim": encoder.intermediate_size,
+        "max_position_embeddings": encoder.max_length,
+        "vocab_size": theirs.vocab_size,
+        "pad_token_id": theirs.pad_token_id,
+        "bos_token_id": start,
+        "eos_token_id": end,
+        "decoder_start_token_id": start,
+    }
+
+
+def load_seq2seq(base: Seq2SeqBase) -> Seq2Seq:
+    silence_transformers()
+    languages, origin = base.config.generation.languages, base.origin
+    config = (_MassConfig if languages else transformers.BartConfig)(**base.keys)
+    config.forced_eos_token_id = None  # generation_config.json alone says how to decode
+    pretrained: Any
+    saved_languages = None
+    if origin and isinstance(origin.weights, Seq2SeqWeights):
+        saved_languages = origin.weights.languages()
+        pretrained = load_weights(transformers.BartForConditionalGeneration, config, origin)
+    else:
+        pretrained = transformers.BartForConditionalGeneration(config)
+        if origin and origin.weights:
+            _copy_encoder(origin.weights, pretrained.model)
+    if languages:
+        table = torch.randn(len(languages), base.config.hidden_size) * pretrained.config.init_std
+        table = table if saved_languages is None else torch.tensor(saved_languages)
+        pretrained.languages = torch.nn.Embedding(len(table), table.shape[1], _weight=table)
+    return Seq2Seq(pretrained, base.config)
+
+
+@torch.no_grad()
+def _copy_encoder(weights: Weights, model: Any) -> None:
+    """Both stacks get its embeddings. Its first token type becomes part of each position."""
+
+    def copy(module: Any, weight: Any, bias: Any) -> None:
+        module.weight.copy_(torch.tensor(weight.T))
+        module.bias.copy_(torch.tensor(bias))
+
+    tables = weights.embeddings()
+    positions = tables.positions + (0 if tables.token_types is None else tables.token_types[0])
+    model.shared.weight.copy_(torch.tensor(tables.words))
+    for stack in (model.encoder, model.decoder):
+        stack.embed_positions.weight[-len(positions) :] = torch.tensor(positions)
+        copy(stack.layernorm_embedding, *tables.norm)
+    for index, layer in enumerate(model.encoder.layers):
+        parts = weights.layer(index)
+        for ours, its in SEQ2SEQ.layer_parts.items():
+            copy(layer.get_submodule(its), *getattr(parts, ours))
+
+
+def save_seq2seq(
+    model: Seq2Seq, base: Seq2SeqBase, settings: GenerationSettings, folder: Path
+) -> None:
+    special = settings.special
+    decoding = settings.defaults.model_dump(exclude_defaults=True) | {
+        "decoder_start_token_id": special.start,
+        "eos_token_id": special.end,
+        "forced_bos_token_id": special.forced_first,
+        "pad_token_id": model.pretrained.config.pad_token_id,
+    }
+    ours = GenerationConfig(**settings.model_dump(include={"use", "languages", "directions"}))
+    model.pretrained.generation_config = transformers.GenerationConfig()
+    files = {"generation_config.json": json.dumps(decoding, indent=2) + "\n"}
+    save_model(
+        model.pretrained, base, folder, {GENERATION_KEY: ours.model_dump(mode="json")}, files
+    )

@@ -1,0 +1,80 @@
+"""What a stopped run resumes from: one file, replaced atomically.
+
+This is a stored format. A change to it raises `FORMAT_VERSION`, and earlier ones must still load.
+"""
+
+import os
+import pickle
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ...tasks.errors import MaskwellError
+
+FORMAT_VERSION = 2
+STATE_FILE = "run-state.pt"
+
+
+class TrainingError(MaskwellError):
+    """A run that cannot start or go on."""
+
+
+@dataclass
+class RunState:
+    """There is no random state: the order of the data and dropout follow from the seed and step."""
+
+    identity: dict[str, Any]  # what must be unchanged for a run to be the same run
+    first_format: int = FORMAT_VERSION  # of the release that began it
+    step: int = 0
+    model: dict[str, torch.Tensor] = field(default_factory=dict)
+    optimizer: dict[str, Any] = field(default_factory=dict)
+    best_model: dict[str, torch.Tensor] = field(default_factory=dict)
+    losses: list[float] = field(default_factory=list)  # of each step
+    dev_scores: list[dict[str, float]] = field(default_factory=list)  # after each epoch
+
+
+def save_state(state: RunState, folder: Path) -> None:
+    draft = folder / f"{STATE_FILE}.draft"
+    with draft.open("wb") as file:
+        torch.save({"format_version": FORMAT_VERSION, **vars(state)}, file)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(folder / STATE_FILE)
+
+
+def began_in_format_1(output: Path) -> bool:
+    """Such a run, or search, must go on with the same tokens and windows.
+
+    It takes tokenizer.json as saved, whatever its options say, and reads NER's texts whole.
+    """
+    paths = (output / STATE_FILE, *sorted(output.glob(f"{STATE_FILE}.*/{STATE_FILE}")))
+    return next((_read(x, mmap=True).first_format == 1 for x in paths if x.exists()), False)
+
+
+def load_state(folder: Path, identity: dict[str, Any]) -> RunState:
+    """The state of the run that was stopped in `folder`, or that of a new run."""
+    path = folder / STATE_FILE
+    if not path.exists():
+        return RunState(identity)
+    state = _read(path)
+    if changed := [name for name, value in state.identity.items() if identity.get(name) != value]:
+        message = (
+            f"{folder} holds a stopped run that differs in {', '.join(changed)}; repeat its "
+            "command to resume it, or choose another --output"
+        )
+        if changed == ["data"] and state.first_format < FORMAT_VERSION:
+            message += ". If the files are the same, the release that began it misread them"
+        raise TrainingError(message)
+    return state
+
+
+def _read(path: Path, mmap: bool = False) -> RunState:
+    try:
+        saved = torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
+    except (RuntimeError, EOFError, OSError, pickle.UnpicklingError):
+        raise TrainingError(f"{path} is damaged; delete it to start again") from None
+    if saved.pop("format_version") > FORMAT_VERSION:
+        raise TrainingError(f"{path} was written by a later release; upgrade Maskwell")
+    return RunState(**{"first_format": 1} | saved)

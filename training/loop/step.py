@@ -1,0 +1,98 @@
+"""One update, split over processes and passes without changing its result."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+import torch
+from accelerate import Accelerator
+from torch import Tensor, nn
+
+from ...tasks.base import Scores
+from ..recipe import LoopSettings
+from .run_state import TrainingError
+
+ItemT = TypeVar("ItemT")
+
+
+class DivergedError(TrainingError):
+    """A loss or a gradient that is not finite."""
+
+
+class Objective(Protocol[ItemT]):
+    """The loss is a sum of terms, each of them a mean over its targets in the whole batch."""
+
+    main_score: str
+
+    def load(self, indices: Sequence[int], step: int) -> list[ItemT]: ...
+
+    def length(self, item: ItemT) -> int:
+        """In tokens."""
+
+    def target_counts(self, items: Sequence[ItemT]) -> list[int]: ...
+
+    def loss_sums(self, model: nn.Module, items: Sequence[ItemT]) -> Tensor: ...
+
+    def dev_scores(self, model: nn.Module) -> Scores: ...
+
+
+def take_step(
+    model: nn.Module,
+    objective: Objective[Any],
+    optimizer: torch.optim.Optimizer,
+    settings: LoopSettings,
+    accelerator: Accelerator,
+    indices: Sequence[int],
+    step: int,
+) -> float:
+    """Update the model, and return the loss before the update."""
+    rank, processes = accelerator.process_index, accelerator.num_processes
+    torch.manual_seed(np.random.SeedSequence([settings.seed, step, rank]).generate_state(1)[0])
+    model.train()
+    # A process with no share still takes part in averaging gradients, with a weight of zero.
+    has_share = rank < len(indices)
+    items = objective.load(indices[rank::processes] if has_share else indices[:1], step)
+    counts = sum_over(accelerator, [has_share * each for each in objective.target_counts(items)])
+    weights = torch.tensor([has_share / max(each, 1) for each in counts], device=accelerator.device)
+
+    items.sort(key=objective.length, reverse=True)
+    passes = split_passes(items, objective.length, settings.pass_tokens(accelerator.device.type))
+    losses = []
+    for part in passes:
+        with nullcontext() if part is passes[-1] else accelerator.no_sync(model):
+            loss = (objective.loss_sums(model, part) * weights).sum()
+            accelerator.backward(loss * processes)
+        losses.append(loss.detach())
+
+    [total] = sum_over(accelerator, [torch.stack(losses).sum().item()])
+    norm = nn.utils.get_total_norm([p.grad for p in model.parameters() if p.grad is not None])
+    if not math.isfinite(total + norm.item()):
+        raise DivergedError(f"the loss or its gradient is not finite at step {step + 1:,}")
+    if settings.max_gradient_norm is not None and norm > settings.max_gradient_norm:
+        nn.utils.clip_grads_with_norm_(model.parameters(), settings.max_gradient_norm, norm)
+    optimizer.step()
+    optimizer.zero_grad()
+    return total
+
+
+def split_passes(
+    longest_first: Sequence[ItemT], length: Callable[[ItemT], int], budget: int
+) -> list[list[ItemT]]:
+    """Runs of items that fit `budget` tokens even when padded, as they are in attention."""
+    passes: list[list[ItemT]] = []
+    for item in longest_first:
+        if passes and (len(passes[-1]) + 1) * length(passes[-1][0]) <= budget:
+            passes[-1].append(item)
+        else:
+            passes.append([item])
+    return passes
+
+
+def sum_over(accelerator: Accelerator, values: Sequence[float]) -> list[float]:
+    """Each value, added up over the processes."""
+    if accelerator.num_processes == 1:
+        return list(values)
+    own = torch.tensor(values, dtype=torch.float32, device=accelerator.device)
+    return list(accelerator.reduce(own, "sum").tolist())

@@ -1,0 +1,160 @@
+"""The one training loop. What is learned is an `Objective`; how, and how it survives, is here."""
+
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+from accelerate import Accelerator
+from torch import nn
+
+from ...tasks.progress import Progress
+from ..recipe import LoopSettings
+from .curves import open_curves
+from .optimizer import new_optimizer, set_rate
+from .run_state import RunState, load_state, save_state
+from .step import DivergedError, Objective, sum_over, take_step
+
+OnStep = Callable[[RunState, int], None]  # also given the number of steps in all
+
+
+class Schedule(Protocol):
+    """What each step does. It follows from the step's number alone, so a run can resume."""
+
+    @property
+    def recipe(self) -> LoopSettings: ...
+
+    @property
+    def steps(self) -> int: ...
+
+    def rate(self, step: int) -> float: ...
+
+    def batches(self, first_step: int) -> Iterator[Sequence[int]]: ...
+
+    def milestone(self, steps_done: int) -> str | None:
+        """Such as "Epoch 2", if dev is scored at this point."""
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Keep the weights with the highest dev score, and not the last."""
+
+    patience: int | None = None  # scorings without a gain, after which the run ends
+
+
+def train(
+    model: nn.Module,
+    objective: Objective[Any],
+    schedule: Schedule,
+    selection: Selection | None,
+    *,
+    accelerator: Accelerator,
+    folder: Path,
+    curves: Path,
+    identity: dict[str, Any],
+    progress: Progress,
+    on_step: OnStep = lambda *_: None,
+) -> RunState:
+    """Train, or resume from `folder`.
+
+    On Ctrl-C or SIGTERM, this saves at the end of the step and raises `KeyboardInterrupt`.
+    """
+    recipe = schedule.recipe
+    state = load_state(folder, identity)
+    wrapped = accelerator.prepare(model)
+    optimizer = new_optimizer(model, recipe)
+    if state.step:
+        model.load_state_dict(state.model)
+        optimizer.load_state_dict(state.optimizer)
+        state.model, state.optimizer = {}, {}
+        progress.note(f"Resuming after step {state.step:,} of {schedule.steps:,}")
+
+    def save() -> None:
+        if accelerator.is_main_process:
+            state.model, state.optimizer = model.state_dict(), optimizer.state_dict()
+            save_state(state, folder)
+        accelerator.wait_for_everyone()
+
+    last_save = time.monotonic()
+    batches = progress.track(schedule.batches(state.step), "Training", schedule.steps - state.step)
+    is_logged = recipe.tensorboard and accelerator.is_main_process
+    with _deferred_signals() as asked_to_stop, open_curves(curves, state.step, is_logged) as log:
+        for indices in batches:
+            if selection and _is_out_of_patience(state, objective.main_score, selection.patience):
+                progress.note(f"Stopping early: no gain on dev in {selection.patience} epochs")
+                break
+            rate = schedule.rate(state.step)
+            set_rate(optimizer, recipe, rate, state.step)
+            try:
+                loss = take_step(
+                    wrapped, objective, optimizer, recipe, accelerator, indices, state.step
+                )
+            except DivergedError as error:
+                raise DivergedError(
+                    f"{error}; train into a new --output with a lower --learning-rate, and scale "
+                    "regression targets to a small range"
+                ) from None
+            state.step += 1
+            state.losses.append(loss)
+            log(state.step, "train", {"loss": loss, "learning_rate": rate})
+            progress.status(f"loss {np.mean(state.losses[-20:]):.3f}")
+            if title := schedule.milestone(state.step):
+                progress.note(f"{title}: {_score(model, objective, state, selection)}")
+                log(state.step, "dev", state.dev_scores[-1])
+            on_step(state, schedule.steps)
+
+            # Every process must take the same branch, or the others would wait for ever.
+            wishes = [asked_to_stop.is_set(), time.monotonic() - last_save >= recipe.save_every_s]
+            stop, is_due = sum_over(accelerator, wishes)
+            if stop or is_due:
+                save()
+                last_save = time.monotonic()
+            if stop:
+                progress.note(f"Stopped after step {state.step:,}; the same command resumes")
+                raise KeyboardInterrupt
+    if selection:
+        model.load_state_dict(state.best_model)
+    state.model, state.optimizer = {}, {}
+    return state
+
+
+def best_epoch(state: RunState, main_score: str) -> int:
+    """From 0. Of equal scores, the earliest; but scores that are all 0 favour no early epoch."""
+    scores = [each[main_score] for each in state.dev_scores]
+    return int(np.argmax(scores)) if any(scores) else len(scores) - 1
+
+
+def _score(
+    model: nn.Module, objective: Objective[Any], state: RunState, selection: Selection | None
+) -> str:
+    state.dev_scores.append(objective.dev_scores(model))
+    count, name = len(state.dev_scores), objective.main_score
+    if selection and best_epoch(state, name) == count - 1:
+        state.best_model = {key: value.cpu().clone() for key, value in model.state_dict().items()}
+    loss = np.mean(state.losses[-(state.step // count) :])
+    return f"loss {loss:.4f}, dev {name} {state.dev_scores[-1][name]:.2f}"
+
+
+def _is_out_of_patience(state: RunState, main_score: str, patience: int | None) -> bool:
+    if patience is None or not state.dev_scores:
+        return False
+    return len(state.dev_scores) - 1 - best_epoch(state, main_score) >= patience
+
+
+@contextmanager
+def _deferred_signals() -> Iterator[threading.Event]:
+    """Note SIGINT and SIGTERM instead of acting on them, as half a step cannot be saved."""
+    received = threading.Event()
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM) if is_main_thread else ()
+    handlers = {number: signal.signal(number, lambda *_: received.set()) for number in numbers}
+    try:
+        yield received
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)

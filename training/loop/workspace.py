@@ -1,0 +1,80 @@
+"""What any run needs before its first step and after its last: a device, and an output folder."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState
+
+from ...tasks.errors import MaskwellError
+from ..recipe import LoopSettings
+from .run_state import STATE_FILE, TrainingError
+
+RECORD_FILE = "training.json"
+_RECORD_VERSION = 1
+
+
+@contextmanager
+def claiming_output(output: Path) -> Iterator[None]:
+    """Mark the folder, so that a run killed before its first save can start there again."""
+    names = [path.name for path in output.iterdir()] if output.exists() else []
+    is_ours = any(name.startswith(STATE_FILE) for name in names)
+    if "config.json" in names or (names and not is_ours):
+        raise TrainingError(f"{output} is not empty, and nothing is overwritten; change --output")
+    output.mkdir(parents=True, exist_ok=True)
+    mark = output / f"{STATE_FILE}.started"
+    mark.touch()
+    try:
+        yield
+    except MaskwellError:
+        if list(output.glob("*")) == [mark]:  # a refused command leaves nothing behind
+            mark.unlink(missing_ok=True)
+            with suppress(OSError):
+                output.rmdir()
+        raise
+
+
+def write_record(output: Path, **record: Any) -> None:
+    content = json.dumps({"format_version": _RECORD_VERSION, **record})
+    (output / RECORD_FILE).write_text(content + "\n", "utf-8")
+
+
+def remove_state(output: Path) -> None:
+    for leftover in output.glob(f"{STATE_FILE}*"):
+        if leftover.is_dir():
+            shutil.rmtree(leftover)
+        else:
+            leftover.unlink()
+
+
+@contextmanager
+def accelerating(recipe: LoopSettings, threads: int) -> Iterator[Accelerator]:
+    if recipe.tensorboard and not find_spec("tensorboard"):
+        raise TrainingError("TensorBoard logs need its package: pip install tensorboard")
+    on_gpu = torch.cuda.is_available()
+    if on_gpu:
+        has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+        # cuDNN's attention builds a plan for each new shape, and nearly every batch has one.
+        torch.backends.cuda.enable_cudnn_sdp(False)
+    else:  # without these instructions, bf16 is slower than fp32
+        has_bf16 = bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+    use_bf16 = has_bf16 if recipe.precision == "auto" else recipe.precision == "bf16"
+    AcceleratorState._reset_state()  # it is global, and would keep an earlier run's precision
+    accelerator = Accelerator(cpu=not on_gpu, mixed_precision="bf16" if use_bf16 else "no")
+    torch.set_num_threads(max(threads // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1))
+    try:
+        yield accelerator
+    finally:
+        accelerator.end_training()
+
+
+def describe_hardware(accelerator: Accelerator) -> str:
+    precision = "bf16" if accelerator.mixed_precision == "bf16" else "fp32"
+    return f"in {precision} on {accelerator.num_processes} x {accelerator.device.type}"

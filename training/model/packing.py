@@ -1,0 +1,82 @@
+"""A batch with no padding: its tokens lie end to end, and only attention sees them as a grid."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ...tasks.text.tokens import Window
+
+
+def to_tensor(array: NDArray[Any], device: torch.device) -> Tensor:
+    return torch.from_numpy(np.ascontiguousarray(array)).to(device, non_blocking=True)
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Where the rows of each text go in a padded tensor."""
+
+    mask: Tensor  # [texts, longest], true at real rows
+    slots: Tensor  # [rows]: each row's place in the flattened mask
+
+    @classmethod
+    def of(cls, lengths: Sequence[int], device: torch.device) -> "Grid":
+        mask = np.arange(max(lengths)) < np.array(lengths)[:, None]
+        return cls(to_tensor(mask, device), to_tensor(np.flatnonzero(mask), device))
+
+    @property
+    def is_full(self) -> bool:
+        return len(self.slots) == self.mask.numel()
+
+    def spread(self, rows: Tensor, fill: float = 0.0) -> Tensor:
+        """[rows, ...] to [texts, longest, ...]."""
+        if not self.is_full:
+            padded = rows.new_full((self.mask.numel(), *rows.shape[1:]), fill)
+            rows = padded.index_copy_(0, self.slots, rows)
+        return rows.view(*self.mask.shape, *rows.shape[1:])
+
+    def gather(self, padded: Tensor) -> Tensor:
+        rows = padded.flatten(0, 1)
+        return rows if self.is_full else rows.index_select(0, self.slots)
+
+
+@dataclass(frozen=True)
+class Picked:
+    """Some tokens of each text: all that a head reads, so all that the last layer computes."""
+
+    rows: Tensor  # [picked]: places among the batch's tokens
+    grid: Grid
+
+
+@dataclass(frozen=True)
+class Packed:
+    """The windows of a batch, end to end."""
+
+    ids: Tensor  # [tokens]
+    type_ids: Tensor  # [tokens]
+    positions: Tensor  # [tokens], from 0 in each text
+    lengths: list[int]
+    grid: Grid
+    features: Tensor | None = None  # [tokens, width], from a frozen encoder
+
+    @classmethod
+    def of(cls, windows: Sequence[Window], device: torch.device) -> "Packed":
+        lengths = [len(window) for window in windows]
+        return cls(
+            to_tensor(np.concatenate([window.ids for window in windows]), device),
+            to_tensor(np.concatenate([window.type_ids for window in windows]), device),
+            to_tensor(np.concatenate([np.arange(length) for length in lengths]), device),
+            lengths,
+            Grid.of(lengths, device),
+        )
+
+    def pick(self, positions: Sequence[Sequence[int] | NDArray[Any]]) -> Picked:
+        """`positions` are within each text."""
+        starts = np.cumsum(self.lengths) - self.lengths
+        rows = np.concatenate([start + own for start, own in zip(starts, positions, strict=True)])
+        device = self.ids.device
+        return Picked(to_tensor(rows, device), Grid.of(list(map(len, positions)), device))

@@ -1,0 +1,171 @@
+"""Loading a checkpoint for training, and saving the result as an ordinary Hugging Face folder."""
+
+import logging
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from tokenizers import Tokenizer
+
+from ...architectures.heads import POOLED_HEADS
+from ...checkpoints.config import (
+    DOCUMENTS_KEY,
+    INSIDE_WORDS_KEY,
+    TAGGER_KEY,
+    THRESHOLD_KEY,
+    ModelConfig,
+    Seq2SeqConfig,
+)
+from ...checkpoints.errors import CheckpointError, Note
+from ...checkpoints.families import CLASS_PREFIXES
+from ...checkpoints.leftovers import check_unread_weights, foreign_weights
+from ...checkpoints.parts import open_parts
+from ...checkpoints.saved_task import saved_head, task_settings
+from ...checkpoints.source import Source
+from ...checkpoints.weights import Weights
+from ...tasks.errors import quote_all
+from ...tasks.settings import TaskSettings
+from ..loop.flushing import flush, move_flushed
+from .encoder import PackedEncoder
+
+_warn = logging.getLogger(__name__).warning
+
+
+@dataclass(frozen=True)
+class BaseCheckpoint:
+    """The checkpoint that a run starts from."""
+
+    source: Source
+    config: ModelConfig
+    tokenizer: Tokenizer
+    settings: TaskSettings | None  # of its trained head, if it has one
+    weights: Weights | None = field(default=None, kw_only=True)  # None for a new model
+    note: Note = field(default=_warn, kw_only=True)
+
+
+def open_base(name: str, note: Note = _warn, *, tokenizer_as_saved: bool = False) -> BaseCheckpoint:
+    note = cache(note)  # a search loads the model many times, and says each thing once
+    parts = open_parts(name, note, tokenizer_as_saved=tokenizer_as_saved)
+    source, config = parts.source, parts.config
+    weights, tokenizer = parts.load_weights(note)
+    _check_table_sizes(source, weights)
+    head = None if isinstance(config, Seq2SeqConfig) else saved_head(config)
+    settings = None
+    if head:
+        settings = task_settings(config, head, len(weights.classifier(head).bias))
+        if head not in POOLED_HEADS or f"{config.family.pooler_of(head)}.weight" in weights.tensors:
+            weights.check_head(head)
+    check_unread_weights(source, config, weights, note, serves_head=False)
+    if parts.modules and not parts.modules.is_cross_encoder:
+        note("Only the encoder is trained: its pooling, prompts and any SetFit head are left out")
+    return BaseCheckpoint(source, config, tokenizer, settings, weights=weights, note=note)
+
+
+def _check_table_sizes(source: Source, weights: Weights) -> None:
+    """Export takes these from the weights, but a model to train is built from its config."""
+    saved, tables = source.read_json("config.json"), weights.embeddings()
+    for key, table in (("vocab_size", tables.words), ("type_vocab_size", tables.token_types)):
+        if table is not None and saved.get(key, len(table)) != len(table):
+            raise CheckpointError(
+                f"config.json of {source.name} has a {key} of {saved[key]}, but its weights have "
+                f"{len(table)} rows for that; correct config.json"
+            )
+
+
+def check_is_encoder(source: Source, config: ModelConfig) -> None:
+    if isinstance(config, Seq2SeqConfig):
+        raise CheckpointError(
+            f"{source.name} is an encoder-decoder, which suits only --task generation and "
+            "--method mass with --model; choose a BERT-family encoder"
+        )
+
+
+def transformers_config(source: Source) -> Any:
+    """Less what we recorded about its old head, and any pointer to code of its own."""
+    dropped = (TAGGER_KEY, DOCUMENTS_KEY, INSIDE_WORDS_KEY, THRESHOLD_KEY, "auto_map")
+    saved = source.read_json("config.json")
+    return transformers.AutoConfig.for_model(**{k: v for k, v in saved.items() if k not in dropped})
+
+
+def load_pretrained(base: BaseCheckpoint, class_ending: str, **changes: Any) -> Any:
+    """The checkpoint as a transformers model, such as its family's ...ForMaskedLM."""
+    silence_transformers()
+    config = transformers_config(base.source)
+    config.update(changes)
+    model_class = getattr(transformers, CLASS_PREFIXES[base.config.model_type] + class_ending)
+    return load_weights(model_class, config, base)
+
+
+def load_weights(model_class: Any, config: Any, base: BaseCheckpoint) -> Any:
+    """From the tensors that export would read. Only a head or a pooler may start at random."""
+    assert base.weights
+    tensors, foreign = base.weights.tensors, set(foreign_weights(base.weights))
+    state = {
+        name: torch.from_numpy(tensors.read(name, *stored.shape))
+        for name, stored in tensors.stored.items()
+        if stored.is_float and name not in foreign
+    }
+    model, report = model_class.from_pretrained(
+        None,
+        config=config,
+        state_dict=state,
+        dtype=torch.float32,
+        ignore_mismatched_sizes=True,
+        output_loading_info=True,
+    )
+    names = [*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]
+    new = sorted({name.rpartition(".")[0] or name for name in names})
+    is_bare = model.base_model is model
+    prefix = "" if is_bare else f"{model.base_model_prefix}."
+    if lost := [name for name in new if name.startswith(prefix) and "pooler" not in name]:
+        raise CheckpointError(
+            f"the weights of {base.source.name} lack {quote_all(lost, most=5)} in the shape that "
+            "its config.json implies; save the whole model again with save_pretrained"
+        )
+    if new and not is_bare:  # nothing reads a bare encoder's pooler
+        base.note(f"The checkpoint has none that fit, so these start at random: {quote_all(new)}")
+    return model
+
+
+def load_encoder(base: BaseCheckpoint) -> PackedEncoder:
+    return PackedEncoder(load_pretrained(base, "Model"), base.config)
+
+
+def silence_transformers() -> None:
+    transformers.logging.set_verbosity_error()  # its report on a new head reads like a fault
+    transformers.logging.disable_progress_bar()
+
+
+def save_model(
+    pretrained: Any,
+    base: BaseCheckpoint,
+    folder: Path,
+    extra_config: dict[str, Any],
+    extra_files: Mapping[str, str] | None = None,
+) -> None:
+    """config.json arrives last, so a folder that has one is complete."""
+    silence_transformers()
+    with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as draft:
+        pretrained.config.update(extra_config)
+        pretrained.save_pretrained(draft)
+        base.tokenizer.save(f"{draft}/tokenizer.json")
+        for name, text in (extra_files or {}).items():
+            Path(draft, name).write_text(text, "utf-8")
+        copy_tokenizer_options(base.source, Path(draft))
+        for path in [path for path in Path(draft).iterdir() if path.name != "config.json"]:
+            path.replace(folder / path.name)
+        # With the record and the report, as the run's state is deleted next.
+        flush(*(path for path in folder.iterdir() if path.is_file()), folder)
+        move_flushed(Path(draft, "config.json"), folder / "config.json")
+
+
+def copy_tokenizer_options(source: Source, folder: Path) -> None:
+    """transformers reads options such as do_lower_case from these, not from tokenizer.json."""
+    for name in ("tokenizer_config.json", "special_tokens_map.json"):
+        if path := source.find(name):
+            (folder / name).write_bytes(path.read_bytes())

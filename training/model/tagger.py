@@ -1,0 +1,95 @@
+"""The feature-based approach: a BiLSTM tagger over the layers of an encoder that never changes."""
+
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import accumulate
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import rnn
+
+from ...checkpoints.config import TAGGER_DEPTH, ModelConfig
+from ...tasks.progress import Progress
+from ...tasks.settings import Layers
+from ...tasks.text.tokens import Window
+from ..loop.step import split_passes
+from .blocks import dropout
+from .encoder import PackedEncoder
+from .packing import Packed
+
+_DROPOUT = 0.3
+_PASS_TOKENS = 2048
+
+
+class Tagger(nn.Module):
+    """The paper's two layers, as wide as the encoder with both directions together."""
+
+    def __init__(self, config: ModelConfig, layers: Layers, label_count: int) -> None:
+        super().__init__()
+        self._hidden_size = config.hidden_size
+        is_mixed = layers == "weighted-sum"
+        self.mix = nn.Parameter(torch.zeros(len(config.states_of(layers)))) if is_mixed else None
+        self.lstm = nn.LSTM(
+            config.feature_width(layers),
+            config.hidden_size // 2,
+            TAGGER_DEPTH,
+            dropout=_DROPOUT,
+            bidirectional=True,
+        )
+        self.classifier = nn.Linear(2 * self.lstm.hidden_size, label_count)
+
+    def forward(self, batch: Packed) -> Tensor:
+        assert batch.features is not None
+        rows = batch.features.float()
+        if self.mix is not None:
+            rows = self.mix.softmax(0) @ rows.view(len(rows), -1, self._hidden_size)
+        rate, lengths = _DROPOUT * self.training, torch.tensor(batch.lengths)
+        padded = batch.grid.spread(dropout(rows.float(), rate))
+        texts = rnn.pack_padded_sequence(padded, lengths, batch_first=True, enforce_sorted=False)
+        # Autocast would run a GPU's LSTM in fp16, whose gradients underflow without scaling.
+        with torch.autocast(rows.device.type, enabled=False):
+            states, _ = rnn.pad_packed_sequence(self.lstm(texts)[0], batch_first=True)
+        logits: Tensor = self.classifier(dropout(batch.grid.gather(states), rate))
+        return logits.float()
+
+
+class FeatureStore:
+    """The encoder's output for each window, computed once into a file that has no name."""
+
+    @torch.no_grad()
+    def __init__(
+        self,
+        encoder: PackedEncoder,
+        layers: Layers,
+        windows: Sequence[Window],
+        *,
+        folder: Path,
+        device: torch.device,
+        progress: Progress,
+    ) -> None:
+        read = encoder.config.states_of(layers)
+        *starts, total = accumulate(map(len, windows), initial=0)
+        self._starts = dict(zip(windows, starts, strict=True))
+        by_length = sorted(windows, key=len, reverse=True)
+        groups = split_passes(by_length, len, _PASS_TOKENS)
+        encoder.to(device).eval()
+        with tempfile.TemporaryFile(dir=folder) as file:
+            row_bytes = 2 * len(read) * encoder.config.hidden_size
+            for group in progress.track(groups, "Computing features", len(groups)):
+                states = encoder.states(Packed.of(group, device), depth=max(read))
+                rows = torch.cat([states[index] for index in read], dim=1).half().cpu()
+                for window, own in zip(
+                    group, torch.split(rows, list(map(len, group))), strict=True
+                ):
+                    file.seek(self._starts[window] * row_bytes)
+                    file.write(own.numpy().data)  # unlike a mapped write, this reports a full disk
+            file.flush()
+            self._rows = np.memmap(file, np.float16, "r").reshape(total, -1)
+        encoder.cpu()
+
+    def pack(self, windows: Sequence[Window], device: torch.device) -> Packed:
+        rows = np.concatenate([self._rows[self._starts[each] :][: len(each)] for each in windows])
+        return replace(Packed.of(windows, device), features=torch.from_numpy(rows).to(device))

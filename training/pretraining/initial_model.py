@@ -1,0 +1,167 @@
+"""What pretraining starts from: a checkpoint, or a new tokenizer and a config with no weights."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import transformers
+from safetensors import safe_open
+from safetensors.torch import save_file
+from tokenizers import Tokenizer
+from torch import nn
+
+from ...checkpoints.config import read_config
+from ...checkpoints.families import FAMILIES
+from ...checkpoints.source import Source, find_source
+from ...checkpoints.tokenizer import load_tokenizer
+from ...tasks.progress import Progress
+from ..loop.step import Objective
+from ..model.pretrained import (
+    BaseCheckpoint,
+    check_is_encoder,
+    copy_tokenizer_options,
+    load_pretrained,
+    open_base,
+    save_model,
+)
+from .cache import cached
+from .corpus import CorpusText
+from .model import PretrainingModel
+from .recipe import SHAPES, PretrainingRecipe
+from .schedule import Phase
+from .vocabulary import train_byte_level, train_wordpiece
+
+DECODER_FILE = "decoder.safetensors"
+_DECODER_VERSION = "1"
+_HEAD_SIZE = 64
+
+
+class Setup(NamedTuple):
+    """All that differs between methods."""
+
+    base: BaseCheckpoint
+    digest: str  # of the text
+    objective: Objective[Any]
+    phases: list[Phase]
+    model: nn.Module
+    save: Callable[[Path], None]
+
+
+class Start(NamedTuple):
+    source: str | None  # None for a new model
+    tokenizer_as_saved: bool
+
+    def open(
+        self, recipe: PretrainingRecipe, text: CorpusText, cache: Path, progress: Progress
+    ) -> BaseCheckpoint:
+        if self.source:
+            return open_base(self.source, progress.note, tokenizer_as_saved=self.tokenizer_as_saved)
+        return new_base(recipe, text, cache, progress, self.tokenizer_as_saved)
+
+
+def new_base(
+    recipe: PretrainingRecipe,
+    text: CorpusText,
+    cache: Path,
+    progress: Progress,
+    tokenizer_as_saved: bool = False,
+) -> BaseCheckpoint:
+    """The family follows the tokenizer: WordPiece makes a BERT, and byte-level BPE a RoBERTa."""
+    words = new_tokenizer(recipe, text, cache, progress)
+    kind = words.read_json("config.json")["model_type"]
+    kind = "bert" if kind == "distilbert" else kind
+    family = FAMILIES[kind]
+    tokenizer = load_tokenizer(words, family, progress.note, as_saved=tokenizer_as_saved)
+    layers, width = SHAPES[recipe.size]
+    options: dict[str, Any] = {"max_position_embeddings": recipe.max_length}
+    if family.positions_follow_padding:
+        options = {
+            "max_position_embeddings": recipe.max_length + 2,
+            "type_vocab_size": 1,
+            "layer_norm_eps": 1e-5,
+        }
+    config = transformers.AutoConfig.for_model(
+        kind,
+        vocab_size=max(tokenizer.get_vocab().values()) + 1,
+        num_hidden_layers=layers,
+        hidden_size=width,
+        intermediate_size=4 * width,
+        num_attention_heads=width // _HEAD_SIZE,
+        hidden_dropout_prob=recipe.dropout,
+        attention_probs_dropout_prob=recipe.dropout,
+        **options,
+    )
+
+    def build(folder: Path) -> None:
+        config.save_pretrained(folder)
+        copy_tokenizer_options(words, folder)
+
+    folder = cached(cache, "config", [words.folder, config.to_json_string()], build)
+    source = Source(f"a new {recipe.size} {'mass' if recipe.method == 'mass' else kind}", folder)
+    return BaseCheckpoint(source, read_config(source), tokenizer, None)
+
+
+def new_tokenizer(
+    recipe: PretrainingRecipe, text: CorpusText, cache: Path, progress: Progress
+) -> Source:
+    """A folder with the tokenizer, and a config.json that names its family."""
+    if recipe.tokenizer not in ("wordpiece", "byte-level"):
+        source = find_source(recipe.tokenizer)
+        check_is_encoder(source, read_config(source))
+        return source
+
+    def build(folder: Path) -> None:
+        progress.note(f"Training a {recipe.tokenizer} tokenizer")
+        tokenizer: Tokenizer
+        if recipe.tokenizer == "wordpiece":
+            tokenizer = train_wordpiece(text.sample, recipe.vocabulary_size, recipe.lowercase)
+            kind, options = "bert", {"do_lower_case": recipe.lowercase}
+        else:
+            tokenizer = train_byte_level(text.sample, recipe.vocabulary_size)
+            kind, options = "roberta", {"add_prefix_space": True}
+        tokenizer.save(str(folder / "tokenizer.json"))
+        (folder / "tokenizer_config.json").write_text(json.dumps(options), "utf-8")
+        (folder / "config.json").write_text(json.dumps({"model_type": kind}), "utf-8")
+
+    inputs = [text.stamp, recipe.tokenizer, recipe.vocabulary_size, recipe.lowercase]
+    return Source("the new tokenizer", cached(cache, "tokenizer", inputs, build))
+
+
+def load_model(
+    base: BaseCheckpoint, recipe: PretrainingRecipe, progress: Progress, *, is_new: bool
+) -> PretrainingModel:
+    # A BERT keeps its pooler even with no next-sentence loss, as classifiers start from it.
+    is_bert = base.config.model_type == "bert"
+    ending = "ForPreTraining" if is_bert else "ForMaskedLM"
+    if is_new:
+        auto = getattr(transformers, f"AutoModel{ending}")
+        pretrained = auto.from_config(transformers.AutoConfig.from_pretrained(base.source.folder))
+    else:
+        pretrained = load_pretrained(base, ending)
+        if base.config.architectures and not base.config.has_vocabulary_head:
+            progress.note("The checkpoint has no masked-LM head, so it gets a new one")
+    model = PretrainingModel(pretrained, base.config, recipe)
+
+    if recipe.decoder_layers and (path := base.source.find(DECODER_FILE)):
+        with safe_open(path, "pt") as saved:
+            names = model.decoder.state_dict().keys()
+            is_known = (saved.metadata() or {}).get("format_version") == _DECODER_VERSION
+            if fits := is_known and names == set(saved.keys()):
+                model.decoder.load_state_dict({name: saved.get_tensor(name) for name in names})
+        progress.note(f"The checkpoint's decoder is {'continued' if fits else 'replaced'}")
+    elif recipe.decoder_layers and not is_new:
+        progress.note("The checkpoint has no decoder, so it gets a new one")
+    return model
+
+
+def save(
+    model: PretrainingModel, base: BaseCheckpoint, folder: Path, recipe: PretrainingRecipe
+) -> None:
+    """The decoder lies beside the model, where only more pretraining looks."""
+    if model.decoder:
+        metadata = {"format_version": _DECODER_VERSION}
+        save_file(model.decoder.state_dict(), folder / DECODER_FILE, metadata)
+    # A left-to-right head cannot fill masks, so it is not kept.
+    kept = model.pretrained.base_model if recipe.left_to_right else model.pretrained
+    save_model(kept, base, folder, {})

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 
+from ..architectures.heads import Head
 from .errors import DataError
 from .text.tokens import Floats, TextEncoder, Window
 from .validation import Parameters
@@ -47,6 +48,8 @@ EncodedT = TypeVar("EncodedT", bound=Encoded)
 
 
 class Task(ABC, Generic[SettingsT, ParametersT, EncodedT]):
+    name: ClassVar[str]
+    head: ClassVar[Head]
     parameters_type: type[ParametersT]
     #: What `agreement` counts, for reports.
     decisions: ClassVar[str]

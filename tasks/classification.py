@@ -39,6 +39,8 @@ class EncodedText(Encoded):
 
 
 class Classification(Task[ClassificationSettings, ClassificationParameters, EncodedText]):
+    name = "classification"
+    head = "text"
     parameters_type = ClassificationParameters
     decisions = "labels"
 
@@ -148,3 +150,11 @@ class Classification(Task[ClassificationSettings, ClassificationParameters, Enco
         if self.settings.task == "multi-label":
             return {entry["label"] for entry in result if entry["score"] > 0.5}
         return result[0]["label"]
+
+
+class MultiLabel(Classification):
+    name = "multi-label"
+
+
+class Regression(Classification):
+    name = "regression"

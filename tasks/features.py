@@ -40,6 +40,8 @@ class EncodedTokens(Encoded):
 
 
 class Features(Task[FeatureSettings, FeatureParameters, EncodedTokens]):
+    name = "features"
+    head = "features"
     parameters_type = FeatureParameters
     decisions = "vectors"
 

@@ -44,6 +44,8 @@ class EncodedMasks(Encoded):
 
 
 class FillMask(Task[FillMaskSettings, FillMaskParameters, EncodedMasks]):
+    name = "fill-mask"
+    head = "mask"
     parameters_type = FillMaskParameters
     decisions = "tokens"
 

@@ -66,6 +66,8 @@ class EncodedSource(EncodedText):
 
 
 class Generation(Task[GenerationSettings, GenerationParameters, EncodedSource]):
+    name = "generation"
+    head = "decoder"
     parameters_type = GenerationParameters
     decisions = "tokens"
 

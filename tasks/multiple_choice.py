@@ -35,6 +35,8 @@ class EncodedChoices(EncodedText):
 
 
 class MultipleChoice(Task[ChoiceSettings, ChoiceParameters, EncodedChoices]):
+    name = "multiple-choice"
+    head = "choice"
     parameters_type = ChoiceParameters
     decisions = "labels"
 

@@ -57,6 +57,8 @@ class EncodedWords(Encoded):
 
 
 class Ner(Task[NerSettings, NerParameters, EncodedWords]):
+    name = "ner"
+    head = "token"
     parameters_type = NerParameters
     decisions = "entities"
 

@@ -52,6 +52,8 @@ class EncodedQuestion(Encoded):
 
 
 class QuestionAnswering(Task[QaSettings, QaParameters, EncodedQuestion]):
+    name = "qa"
+    head = "span"
     parameters_type = QaParameters
     decisions = "answers"
     # Keeping the best span beside its margin lets one run be scored at any threshold.

@@ -1,7 +1,7 @@
 """From saved settings to the task that they describe."""
 
 from .base import AnyTask
-from .classification import Classification
+from .classification import Classification, MultiLabel, Regression
 from .features import Features
 from .fill_mask import FillMask
 from .generation import Generation
@@ -11,15 +11,21 @@ from .qa import QuestionAnswering
 from .settings import (
     ChoiceSettings,
     ClassificationSettings,
-    FeatureSettings,
-    FillMaskSettings,
-    GenerationSettings,
     NerSettings,
     QaSettings,
     TaskName,
     TaskSettings,
 )
 from .text.tokens import TextEncoder
+
+_TYPES: tuple[type[AnyTask], ...] = (
+    *(Classification, MultiLabel, Regression, MultipleChoice, Ner, QuestionAnswering),
+    *(Generation, Features, FillMask),
+)
+
+
+def task_type(name: str) -> type[AnyTask]:
+    return {each.name: each for each in _TYPES}[name]
 
 
 def new_settings(task: TaskName, max_length: int, labels: tuple[str, ...] = ()) -> TaskSettings:
@@ -38,16 +44,4 @@ def new_settings(task: TaskName, max_length: int, labels: tuple[str, ...] = ()) 
 
 
 def build_task(settings: TaskSettings, encoder: TextEncoder) -> AnyTask:
-    if isinstance(settings, QaSettings):
-        return QuestionAnswering(settings, encoder)
-    if isinstance(settings, NerSettings):
-        return Ner(settings, encoder)
-    if isinstance(settings, ChoiceSettings):
-        return MultipleChoice(settings, encoder)
-    if isinstance(settings, FeatureSettings):
-        return Features(settings, encoder)
-    if isinstance(settings, FillMaskSettings):
-        return FillMask(settings, encoder)
-    if isinstance(settings, GenerationSettings):
-        return Generation(settings, encoder)
-    return Classification(settings, encoder)
+    return task_type(settings.task)(settings, encoder)

@@ -6,13 +6,16 @@ from tokenizers import Tokenizer
 
 from ..architectures.heads import Head
 from ..tasks.errors import InputError
-from ..tasks.settings import FeatureSettings, FillMaskSettings, Layers, TaskSettings, Use
+from ..tasks.features import FeatureSettings
+from ..tasks.fill_mask import FillMaskSettings
+from ..tasks.registry import task_type
+from ..tasks.settings import Layers, TaskSettings, Use
 from .config import ModelConfig, Seq2SeqConfig
 from .decoding import generation_settings
 from .errors import Note
 from .leftovers import check_setfit, check_unread_weights
 from .parts import Parts, open_parts
-from .saved_task import find_head, task_settings
+from .saved_task import TASK_KEY, find_head, task_settings
 from .source import Source
 from .tokenizer import find_mask
 from .tokenizer_options import lower_case
@@ -86,16 +89,18 @@ def _head_settings(
     if head == "mask":
         token, token_id = find_mask(parts.source, tokenizer)
         return FillMaskSettings(max_length=config.max_length, mask_token=token, mask_id=token_id)
-    return task_settings(config, head, output_count=len(weights.classifier(head).bias))
+    name = parts.source.read_json("config.json").get(TASK_KEY)
+    return task_settings(config, head, len(weights.classifier(head).bias), name and str(name))
 
 
 def _with_defaults(
     settings: TaskSettings, config: ModelConfig, sigmoid: bool, use: Use | None, note: Note
 ) -> TaskSettings:
-    is_one_number = settings.task == "regression" and len(settings.labels) == 1
+    task = task_type(settings.task)
+    is_one_number = task.loss == "squared-error" and len(getattr(settings, "labels", ())) == 1
     if sigmoid and not is_one_number:
         raise InputError("--sigmoid is for a model that gives one number; leave it out")
-    if use and settings.task != "generation":
+    if use and task.head != "decoder":
         raise InputError(f"--use is for generation, and this is {settings.task}; leave it out")
     if sigmoid:
         return settings.model_copy(update={"sigmoid": True})

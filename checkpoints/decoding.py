@@ -5,7 +5,8 @@ from typing import Any
 from pydantic import ValidationError
 
 from ..tasks.errors import explain, quote_all
-from ..tasks.settings import MAX_BEAMS, DecodingDefaults, GenerationSettings, SpecialTokens
+from ..tasks.generation import DecodingDefaults, GenerationSettings
+from ..tasks.settings import MAX_BEAMS, SpecialTokens
 from .config import Seq2SeqConfig
 from .errors import CheckpointError, Note
 from .source import Source

@@ -1,18 +1,34 @@
 """Which head and task a checkpoint was saved with."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from ..architectures.heads import Head
+from ..tasks.base import Loss
 from ..tasks.errors import quote
-from ..tasks.registry import new_settings
-from ..tasks.settings import TaskName, TaskSettings
-from .config import ModelConfig, Seq2SeqConfig
+from ..tasks.registry import TYPES, task_type
+from ..tasks.settings import TaskSettings
+from .config import DOCUMENTS_KEY, INSIDE_WORDS_KEY, THRESHOLD_KEY, ModelConfig, Seq2SeqConfig
 from .errors import CheckpointError
 from .source import Source
 
-_HEADS: dict[str, Head] = {
+HEADS: dict[str, Head] = {
     "ForSequenceClassification": "text",
     "ForMultipleChoice": "choice",
     "ForTokenClassification": "token",
     "ForQuestionAnswering": "span",
+}
+PROBLEM_TYPES: dict[Loss | None, str] = {
+    "cross-entropy": "single_label_classification",
+    "binary-cross-entropy": "multi_label_classification",
+    "squared-error": "regression",
+}
+TASK_KEY = "maskwell_task"  # tells apart tasks that share a head and a loss
+_SETTINGS_KEYS = {
+    "document_context": DOCUMENTS_KEY,
+    "inside_words": INSIDE_WORDS_KEY,
+    "null_threshold": THRESHOLD_KEY,
+    "task": TASK_KEY,
 }
 
 
@@ -21,7 +37,7 @@ def saved_head(config: ModelConfig) -> Head | None:
     if config.tagger:
         return "tagger"
     for architecture in config.architectures:
-        for suffix, head in _HEADS.items():
+        for suffix, head in HEADS.items():
             if architecture.endswith(suffix):
                 return head
     return None
@@ -47,20 +63,22 @@ def find_head(config: ModelConfig, source: Source) -> Head:
     )
 
 
-def task_settings(config: ModelConfig, head: Head, output_count: int) -> TaskSettings:
-    if head == "span":
-        usual = new_settings("qa", config.max_length)
-        return usual.model_copy(update={"null_threshold": config.null_threshold})
-    if head == "choice":
-        return new_settings("multiple-choice", config.max_length)
+def config_keys(settings: TaskSettings, scores: Mapping[str, float]) -> dict[str, Any]:
+    """What config.json needs beside transformers' own keys. A tuned setting is among `scores`."""
+    return {_SETTINGS_KEYS[x]: scores.get(x, value) for x, value in settings if x in _SETTINGS_KEYS}
+
+
+def task_settings(
+    config: ModelConfig, head: Head, output_count: int, name: str | None = None
+) -> TaskSettings:
+    """Those of the first task that has this head and loss, unless `name` is another that has."""
+    loss = next((x for x, its in PROBLEM_TYPES.items() if its == config.problem_type), None)
+    if loss in (None, "cross-entropy"):
+        loss = "squared-error" if output_count == 1 else "cross-entropy"
+    wanted = ("token" if head == "tagger" else head, loss if head == "text" else "cross-entropy")
+    types = [task_type(name), *TYPES.values()] if name else TYPES.values()
+    task = next(each for each in types if (each.head, each.loss) == wanted)
     labels = tuple(config.id2label.get(index, f"LABEL_{index}") for index in range(output_count))
-    if head in ("token", "tagger"):
-        usual = new_settings("ner", config.max_length, labels)
-        reading = config.model_dump(include={"document_context", "inside_words"})
-        return usual.model_copy(update=reading)
-    task: TaskName = "classification"
-    if config.problem_type == "multi_label_classification":
-        task = "multi-label"
-    elif config.problem_type == "regression" or output_count == 1:
-        task = "regression"
-    return new_settings(task, config.max_length, labels)
+    saved = _SETTINGS_KEYS.keys() & task.settings_type.model_fields.keys() - {"task"}
+    usual = task.new_settings(config.max_length, labels)
+    return usual.model_copy(update=config.model_dump(include=saved))

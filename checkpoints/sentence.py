@@ -7,7 +7,8 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
 
 from ..tasks.errors import explain, quote, quote_all
-from ..tasks.settings import DenseLayer, FeatureSettings, packed
+from ..tasks.features import FeatureSettings
+from ..tasks.pooling import DenseLayer, packed
 from .errors import CheckpointError, Note
 from .source import Source
 from .tensors import WEIGHTS_FILE, Tensors, list_tensors

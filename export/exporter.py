@@ -54,7 +54,7 @@ def export_model(
     """Publish the next version of `name`, or raise and leave the repository untouched."""
     check_destination(repository, name)
     _check_target(checkpoint, target, precision)
-    triton = TritonConfig(target, checkpoint.settings.task == "generation", triton_backend)
+    triton = TritonConfig(target, checkpoint.head == "decoder", triton_backend)
     gate = gate or GateSettings.read()
     task = build_task(checkpoint.settings, TextEncoder(checkpoint.tokenizer))
     check_examples(task, [*examples, *unlabelled], progress)
@@ -102,7 +102,7 @@ def _check_target(checkpoint: Checkpoint, target: Target, precision: str) -> Non
     """Before minutes of work."""
     if precision == ("fp16" if target == "cpu" else "int8"):
         raise InputError("int8 is for the CPU and fp16 for GPUs; change --precision or --target")
-    if target != "cpu" and checkpoint.settings.task == "generation":
+    if target != "cpu" and checkpoint.head == "decoder":
         raise InputError("generation runs only on the CPU; leave out --target")
     check_device(target)
 

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Sequence
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import triton_python_backend_utils as triton
@@ -49,16 +49,16 @@ class TritonPythonModel:
         self._pipeline = self._predictor.pipeline
         self._running: dict[Future[Any], _Sender] = {}
         self._closed = threading.Event()
-        if self._predictor.task == "generation":
+        if self._pipeline.task.head == "decoder":
             threading.Thread(target=self._watch_cancellations, daemon=True).start()
 
     def execute(self, requests: Sequence[Any]) -> list[Any] | None:
-        if not isinstance(task := self._pipeline.task, Generation):
+        if self._pipeline.task.head != "decoder":
             return list(map(self._encode, requests))
         for request in requests:
             sender = _Sender(request)
             try:
-                self._generate(task, request, sender)
+                self._generate(cast(Generation, self._pipeline.task), request, sender)
             except Exception as error:
                 sender.end(_failure(error))
         return None

@@ -7,7 +7,6 @@ from ..runtime.batching.pace import Pace
 from ..runtime.errors import OverloadedError
 from ..runtime.pipeline import Request
 from ..tasks.base import AnyTask
-from ..tasks.generation import Generation, GenerationParameters
 from ..tasks.validation import Parameters
 
 #: A request with more goes to the bulk lane.
@@ -21,14 +20,11 @@ def guess_tokens(task: AnyTask, text_chars: Sequence[int], parameters: Parameter
     has_windows = getattr(parameters, "long_text", "windows") == "windows"
     if not has_windows or getattr(parameters, "truncate", False):
         counts = [min(count, task.settings.max_length) for count in counts]
-    if isinstance(task, Generation) and isinstance(parameters, GenerationParameters):
-        output = task.encoded(task.encoder.single.fill([]), parameters).output_tokens
-        return sum(counts) + len(counts) * output
-    return sum(counts)
+    return sum(counts) + len(counts) * task.output_tokens(parameters)
 
 
 def queued_tokens(task: AnyTask, request: Request) -> int:
-    if isinstance(task, Generation):
+    if task.head == "decoder":
         return sum(encoded.token_count for encoded in request.inputs)
     return sum(map(len, request.windows))
 

@@ -21,16 +21,6 @@ from .shared_state import SharedState, result_keys, storable
 from .streaming import Tokens
 from .threads import INLINE_CHARS, Threads
 
-#: The tasks behind each typed route or gRPC call.
-ROUTE_TASKS = {
-    "classify": ("classification", "multi-label", "regression"),
-    "qa": ("qa",),
-    "ner": ("ner",),
-    "generate": ("generation",),
-    "choose": ("multiple-choice",),
-    "fill-mask": ("fill-mask",),
-    "features": ("features",),
-}
 _CHARS_PER_TEXT = 128  # the fixed cost of a text, in characters
 _MAX_WAITING_CHARS = 32 * 1024 * 1024
 _MAX_CACHED_VALUES = 1 << 14  # a result with more is past what Redis is given
@@ -67,13 +57,13 @@ class Handlers:
             raise DeadlineError("that version is still being loaded; retry shortly") from None
 
     async def find_for_route(self, route: str, name: str | None) -> Served:
-        fitting = [x.name for x in self.catalog.live.values() if x.task in ROUTE_TASKS[route]]
+        fitting = [x.name for x in self.catalog.live.values() if x.pipeline.task.route == route]
         if name is None and not fitting:
             raise UnknownModelError(f"this server has no model for /{route}; export one")
         if name is None and len(fitting) > 1:
             raise InputError(f"several models serve /{route}; set model to one of {fitting}")
         model = await self.find(fitting[0] if name is None else name)
-        if model.task not in ROUTE_TASKS[route]:
+        if model.pipeline.task.route != route:
             raise InputError(f"{name} is a {model.task} model; /{route} takes one of {fitting}")
         return model
 
@@ -182,7 +172,7 @@ class Handlers:
 
     async def stream(self, model: Served, item: Any, parameters: Mapping[str, Any]) -> Tokens:
         """Closing it takes its work out of the batch."""
-        if model.task != "generation" or isinstance(item, list):
+        if model.pipeline.task.head != "decoder" or isinstance(item, list):
             raise InputError("a stream is of one input to a generation model; leave out stream")
         chosen = GenerationParameters.parse(parameters).model_dump(exclude_none=True)
         if chosen.setdefault("num_beams", 1) > 1:

@@ -1,18 +1,28 @@
-"""The contract that evaluation, the fidelity gate and serving share with every task."""
+"""The contract that training, evaluation, the fidelity gate and serving share with every task."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, Self, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..architectures.heads import Head
+from .analysis import Analysis
 from .errors import DataError
+from .readers.options import Example as Example
+from .readers.options import Notify
+from .readers.reader import Reader
+from .settings import TaskSettings
+from .supervision import Supervised
+from .text.samples import Samples
 from .text.tokens import Floats, TextEncoder, Window
 from .validation import Parameters
 
 Scores = dict[str, float]
+Loss = Literal["cross-entropy", "binary-cross-entropy", "squared-error"]
+TEXT = {"type": "string"}
 NO_LABELS = "this model's task has no labels to score against; use predict"
 
 
@@ -27,14 +37,6 @@ class Encoded:
         return sum(map(len, self.windows))
 
 
-class Example(NamedTuple):
-    """An input in its wire shape, and the right answer for it."""
-
-    input: Any
-    target: Any
-    place: str = ""  # its file and line, for error messages
-
-
 class Agreement(NamedTuple):
     """How many of one run's decisions another run repeats."""
 
@@ -42,7 +44,7 @@ class Agreement(NamedTuple):
     total: int
 
 
-SettingsT = TypeVar("SettingsT")
+SettingsT = TypeVar("SettingsT", bound=TaskSettings)
 ParametersT = TypeVar("ParametersT", bound=Parameters)
 EncodedT = TypeVar("EncodedT", bound=Encoded)
 
@@ -50,20 +52,48 @@ EncodedT = TypeVar("EncodedT", bound=Encoded)
 class Task(ABC, Generic[SettingsT, ParametersT, EncodedT]):
     name: ClassVar[str]
     head: ClassVar[Head]
+    loss: ClassVar[Loss | None] = "cross-entropy"  # None if it is not fine-tuned
+    settings_type: type[SettingsT]
     parameters_type: type[ParametersT]
-    #: What `agreement` counts, for reports.
-    decisions: ClassVar[str]
+    reader_type: ClassVar[type[Reader]] = Reader
+    recipe_keys: ClassVar[tuple[str, ...]] = ()  # those that no other task takes
+    main_score: str  # the key in `score`'s result by which two models are compared
+    decisions = "labels"  # what `agreement` counts, for reports
+    probe_count = 12  # fewer, if each has many rows of logits
+    route: ClassVar[str]  # the typed route, or gRPC call, that serves it
+    input_schema: ClassVar[dict[str, Any]] = TEXT
+    wraps_lone_result = False  # in a list, of which InferenceClient takes [0]
     #: Parameters whose results hold all that `score` needs.
     scoring_parameters: ClassVar[dict[str, Any]] = {}
+    warm_up_parameters: ClassVar[dict[str, Any]] = {}
+    #: Those that cut the windows of a run that began in format 1.
+    format_1_parameters: ClassVar[dict[str, Any]] = {}
 
     def __init__(self, settings: SettingsT, encoder: TextEncoder) -> None:
         self.settings = settings
         self.encoder = encoder
 
-    @property
-    def main_score(self) -> str:
-        """The key in `score`'s result by which two models are compared."""
-        raise DataError(NO_LABELS)
+    @classmethod
+    def new_settings(cls, max_length: int, labels: tuple[str, ...]) -> TaskSettings:
+        """The usual ones. A file is read with no labels at first, to find them."""
+        given = (
+            {"labels": labels or ("score",)} if "labels" in cls.settings_type.model_fields else {}
+        )
+        return cls.settings_type(task=cls.name, max_length=max_length, **given)
+
+    @classmethod
+    def sample_inputs(cls, settings: SettingsT, texts: Samples) -> list[Any]:
+        """Inputs for calibration, the gate and the probes."""
+        return [*texts.remarks, *texts.sentences, *texts.contexts[::4]]
+
+    @staticmethod
+    def to_probe(item: Any) -> list[str]:
+        """One of `sample_inputs`, as the text or pair that a manifest stores."""
+        return [item] if isinstance(item, str) else list(item.values())
+
+    @staticmethod
+    def from_probe(texts: list[str]) -> Any:
+        return texts[0]
 
     @abstractmethod
     def encode(
@@ -74,6 +104,10 @@ class Task(ABC, Generic[SettingsT, ParametersT, EncodedT]):
     def token_limit(self, limit: int, parameters: ParametersT) -> int:
         """The tokens that one request may take, where a server allows `limit`."""
         return limit
+
+    def output_tokens(self, parameters: ParametersT) -> int:
+        """The most that the model writes for one input."""
+        return 0
 
     def is_repeatable(self, parameters: ParametersT) -> bool:
         """Whether the same input always gets the same result."""
@@ -87,6 +121,19 @@ class Task(ABC, Generic[SettingsT, ParametersT, EncodedT]):
     def decode(self, encoded: EncodedT, logits: Sequence[Floats], parameters: ParametersT) -> Any:
         """One input's result from each window's logits: [rows, outputs], a row per token or one."""
 
+    def supervise(
+        self, examples: Sequence[Example], parameters: ParametersT, notify: Notify
+    ) -> list[Supervised]:
+        """What to train on, cut exactly as when the model is served."""
+        return [
+            Supervised(self.encode(example.input, parameters).windows, self.target(example.target))
+            for example in examples
+        ]
+
+    def target(self, answer: Any) -> NDArray[Any]:
+        """What the loss compares the logits with."""
+        return np.array([answer], np.int64)
+
     def score(self, examples: Sequence[Example], results: Sequence[Any]) -> Scores:
         """Scores from 0 to 100, from results decoded with `scoring_parameters`."""
         raise DataError(NO_LABELS)
@@ -95,9 +142,24 @@ class Task(ABC, Generic[SettingsT, ParametersT, EncodedT]):
         """This task with the decoding settings, if it has any, that score best on these results."""
         return self
 
-    @abstractmethod
+    def analyse(self, examples: Sequence[Example], results: Sequence[Any]) -> Analysis:
+        analysis = Analysis()
+        for example, result in zip(examples, results, strict=True):
+            self.compare(example, result, analysis)
+        return analysis
+
+    def compare(self, example: Example, result: Any, analysis: Analysis) -> None:
+        """Add what the result confuses, and its mistake if it is wrong."""
+        raise DataError(NO_LABELS)
+
+    def choice(self, result: Any) -> Any:
+        """What a result decides."""
+        return result
+
     def agreement(self, reference: Sequence[Any], candidate: Sequence[Any]) -> Agreement:
         """Compare two runs over the same inputs, both decoded with `scoring_parameters`."""
+        pairs = zip(reference, candidate, strict=True)
+        return Agreement(sum(self.choice(a) == self.choice(b) for a, b in pairs), len(reference))
 
 
 AnyTask = Task[Any, Any, Any]
@@ -107,3 +169,12 @@ def softmax(logits: Floats) -> Floats:
     weights: Floats = np.exp(logits - logits.max(axis=-1, keepdims=True))
     weights /= weights.sum(axis=-1, keepdims=True)
     return weights
+
+
+def sigmoid(logits: Floats) -> Floats:
+    chances: Floats = np.exp(-np.logaddexp(0, -logits))
+    return chances
+
+
+def object_schema(**properties: Any) -> dict[str, Any]:
+    return {"type": "object", "properties": properties, "additionalProperties": False}

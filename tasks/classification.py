@@ -1,16 +1,24 @@
-"""Texts and pairs to labels: single-label, multi-label and regression."""
+"""A text or a pair to one of several labels. Multi-label and regression build on it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from pathlib import Path
+from typing import Any, ClassVar, Literal
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import Field
 
-from .base import Agreement, Encoded, Example, Scores, Task, softmax
-from .errors import InputError
-from .metrics import labels as label_metrics
-from .settings import ClassificationSettings
+from .analysis import Analysis
+from .base import TEXT, Encoded, Example, Scores, Task, object_schema, sigmoid, softmax
+from .errors import DataError, InputError
+from .metrics.labels import single_label_scores
+from .readers.gold import drop_minus_one
+from .readers.labels import distinct_labels
+from .readers.options import Notify, Row
+from .readers.reader import Reader
+from .settings import TaskSettings
+from .text.samples import Samples
 from .text.tokens import Floats, Template, Window
 from .text.windows import check_budget, default_overlap, plan_windows, truncate
 from .validation import Parameters, check_fields, check_text
@@ -18,9 +26,12 @@ from .validation import Parameters, check_fields, check_text
 LabelScores = list[dict[str, Any]]
 
 _SHAPE = 'a string or {"text": ..., "text_pair": ...}'
-_DEFAULT_FUNCTION = {"classification": "softmax", "multi-label": "sigmoid", "regression": "none"}
-# Two regression outputs agree if they are within this share of the reference outputs' range.
-_REGRESSION_TOLERANCE = 0.05
+_FUNCTIONS: dict[str, Any] = {"softmax": softmax, "sigmoid": sigmoid, "none": np.asarray}
+
+
+class ClassificationSettings(TaskSettings):
+    labels: tuple[str, ...] = Field(min_length=1)
+    sigmoid: bool = Field(default=False, description="A regression's output is a probability.")
 
 
 class ClassificationParameters(Parameters):
@@ -38,15 +49,44 @@ class EncodedText(Encoded):
     truncated: bool
 
 
-class Classification(Task[ClassificationSettings, ClassificationParameters, EncodedText]):
-    name = "classification"
-    head = "text"
-    parameters_type = ClassificationParameters
-    decisions = "labels"
+class ClassificationReader(Reader):
+    def clean(self, rows: list[Row], notify: Notify) -> list[Row]:
+        return drop_minus_one(rows, self.labels, notify)
 
-    @property
-    def main_score(self) -> str:
-        return {"regression": "pearson", "multi-label": "f1"}.get(self.settings.task, "accuracy")
+    def find_labels(self, values: Sequence[Any], path: Path) -> tuple[str, ...]:
+        if any(isinstance(value, list | dict) for value in values):
+            raise DataError(f"{path} has a list where a label should be; use --task multi-label")
+        if len(labels := distinct_labels(values, path)) > max(len(values) / 2, 20):
+            raise DataError(
+                f"{path} has {len(labels):,} labels in {len(values):,} rows, so most have no "
+                "second example; check --label-column, or use --task regression for scores"
+            )
+        return labels
+
+    @staticmethod
+    def stratum(group: Sequence[Example]) -> Any:
+        return group[0].target
+
+    def counted(self, target: str) -> list[str]:
+        return [target]
+
+
+class Classification(Task[ClassificationSettings, ClassificationParameters, EncodedText]):
+    name, head, route = "classification", "text", "classify"
+    settings_type, parameters_type = ClassificationSettings, ClassificationParameters
+    reader_type: ClassVar[type[Reader]] = ClassificationReader
+    main_score = "accuracy"
+    input_schema: ClassVar = {"anyOf": [TEXT, object_schema(text=TEXT, text_pair=TEXT)]}
+    wraps_lone_result = True
+    function = "softmax"  # from logits to scores, unless a request says otherwise
+
+    @classmethod
+    def sample_inputs(cls, settings: ClassificationSettings, texts: Samples) -> list[Any]:
+        """A checkpoint does not say whether it was trained on texts or pairs, so it gets both."""
+        return super().sample_inputs(settings, texts) + [
+            {"text": question, "text_pair": context.partition(". ")[0] + "."}
+            for context, question, *_ in texts.passages
+        ]
 
     def encode(
         self, item: object, parameters: ClassificationParameters, max_tokens: int | None = None
@@ -100,61 +140,34 @@ class Classification(Task[ClassificationSettings, ClassificationParameters, Enco
     def decode(
         self, encoded: EncodedText, logits: Sequence[Floats], parameters: ClassificationParameters
     ) -> LabelScores:
-        if len(logits) == 1:
-            pooled = logits[0][0]
-        elif self.settings.task == "multi-label":
-            pooled = np.concatenate(logits).max(axis=0)  # a label holds if any part shows it
-        else:
-            lengths = [len(window) for window in encoded.windows]
-            pooled = np.average(np.concatenate(logits), axis=0, weights=lengths)
-
-        usual = "sigmoid" if self.settings.sigmoid else _DEFAULT_FUNCTION[self.settings.task]
-        function = parameters.function_to_apply or usual
-        if function == "softmax":
-            scores = softmax(pooled)
-        elif function == "sigmoid":
-            scores = np.exp(-np.logaddexp(0, -pooled))
-        else:
-            scores = pooled
+        pooled = logits[0][0] if len(logits) == 1 else self.pool(np.concatenate(logits), encoded)
+        usual = "sigmoid" if self.settings.sigmoid else self.function
+        scores = _FUNCTIONS[parameters.function_to_apply or usual](pooled)
         flag = {"truncated": True} if encoded.truncated else {}
         return [
             {"label": self.settings.labels[index], "score": float(scores[index]), **flag}
             for index in np.argsort(-pooled, kind="stable")[: parameters.top_k]
         ]
 
-    def score(self, examples: Sequence[Example], results: Sequence[LabelScores]) -> Scores:
-        targets = [example.target for example in examples]
-        chosen = [self.choice(result) for result in results]
-        if self.settings.task == "regression":
-            return label_metrics.correlations(targets, chosen)
-        if self.settings.task == "multi-label":
-            return label_metrics.multi_label_scores(targets, chosen, self.settings.labels)
-        return label_metrics.single_label_scores(targets, chosen, self.settings.labels)
+    def pool(self, logits: Floats, encoded: EncodedText) -> Any:
+        """[windows, labels] to [labels]."""
+        return np.average(logits, axis=0, weights=list(map(len, encoded.windows)))
 
-    def agreement(
-        self, reference: Sequence[LabelScores], candidate: Sequence[LabelScores]
-    ) -> Agreement:
-        expected = [self.choice(result) for result in reference]
-        actual = [self.choice(result) for result in candidate]
-        if self.settings.task == "regression":
-            tolerance = _REGRESSION_TOLERANCE * np.ptp(expected)
-            same = int((np.abs(np.subtract(expected, actual)) <= tolerance).sum())
-        else:
-            same = sum(a == b for a, b in zip(expected, actual, strict=True))
-        return Agreement(same, len(expected))
+    def target(self, answer: Any) -> NDArray[Any]:
+        return super().target(self.settings.labels.index(answer))
 
     def choice(self, result: LabelScores) -> Any:
-        """What a result decides: a number, a set of labels or one label."""
-        if self.settings.task == "regression":
-            return next(e["score"] for e in result if e["label"] == self.settings.labels[0])
-        if self.settings.task == "multi-label":
-            return {entry["label"] for entry in result if entry["score"] > 0.5}
         return result[0]["label"]
 
+    def score(self, examples: Sequence[Example], results: Sequence[LabelScores]) -> Scores:
+        return self.measure([each.target for each in examples], list(map(self.choice, results)))
 
-class MultiLabel(Classification):
-    name = "multi-label"
+    def measure(self, targets: Sequence[Any], chosen: Sequence[Any]) -> Scores:
+        return single_label_scores(targets, chosen, self.settings.labels)
 
-
-class Regression(Classification):
-    name = "regression"
+    def compare(self, example: Example, result: LabelScores, analysis: Analysis) -> None:
+        right, chosen = example.target, self.choice(result)
+        analysis.confusion[right, chosen] += 1
+        if right != chosen:
+            scores = {entry["label"]: entry["score"] for entry in result}
+            analysis.add(example, scores[chosen] - scores[right], right, chosen)

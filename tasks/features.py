@@ -3,15 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from .base import Agreement, Encoded, Task
 from .errors import InputError, quote, quote_all
-from .pooling import Dense, pool, unit
-from .settings import FeatureSettings, Pooling
+from .pooling import Dense, DenseLayer, Pooling, pool, unit
+from .readers.reader import TextReader
+from .settings import Layers, TaskSettings
 from .text.tokens import Floats, TextEncoder
 from .text.windows import WindowPlan, default_overlap, plan_windows
 from .validation import Parameters, check_text
@@ -20,6 +21,25 @@ from .validation import Parameters, check_text
 _MAX_HELD_NUMBERS = 1 << 25
 _MAX_SENT_NUMBERS = 1 << 21
 _SAME_COSINE = 0.99
+
+
+class FeatureSettings(TaskSettings):
+    task: Literal["features"] = "features"
+    layers: Layers = "last"
+    width: int = Field(gt=0, description="Numbers in a token's vector.")
+    pooling: Literal["none"] | Pooling | tuple[Pooling, ...] = "none"
+    normalize: bool = False
+    dense: tuple[DenseLayer, ...] = ()
+    text_width: int | None = Field(default=None, gt=0, description="Numbers kept after those.")
+    prompts: dict[str, str] = Field(default={})
+    default_prompt: str | None = Field(default=None, description="A key of `prompts`.")
+    pools_prompt: bool = True
+
+    @model_validator(mode="after")
+    def _check_default_prompt(self) -> Self:
+        if self.default_prompt is not None and self.default_prompt not in self.prompts:
+            raise ValueError("the default prompt is not among the prompts")
+        return self
 
 
 class FeatureParameters(Parameters):
@@ -40,10 +60,9 @@ class EncodedTokens(Encoded):
 
 
 class Features(Task[FeatureSettings, FeatureParameters, EncodedTokens]):
-    name = "features"
-    head = "features"
-    parameters_type = FeatureParameters
-    decisions = "vectors"
+    name, head, loss, route = "features", "features", None, "features"
+    settings_type, parameters_type, reader_type = FeatureSettings, FeatureParameters, TextReader
+    decisions, probe_count = "vectors", 2
 
     def __init__(self, settings: FeatureSettings, encoder: TextEncoder) -> None:
         super().__init__(settings, encoder)

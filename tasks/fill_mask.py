@@ -2,24 +2,30 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import Field
 
 from .base import Agreement, Encoded, Task, softmax
 from .errors import InputError, quote
-from .settings import FillMaskSettings
+from .readers.reader import TextReader
+from .settings import TaskSettings
+from .text.samples import Samples
 from .text.tokens import Floats
 from .text.windows import check_budget
 from .validation import Parameters, check_text
 
 # A mask's logits span the vocabulary, so it counts as at least this much against a request's limit.
 _MIN_MASK_TOKENS = 64
-
-
 _CHARS_PER_TOKEN = 256  # every candidate repeats the text, and this many characters cost a token
 _Word = Annotated[str, Field(max_length=100)]
+
+
+class FillMaskSettings(TaskSettings):
+    task: Literal["fill-mask"] = "fill-mask"
+    mask_token: str
+    mask_id: int = Field(ge=0)
 
 
 class FillMaskParameters(Parameters):
@@ -44,10 +50,13 @@ class EncodedMasks(Encoded):
 
 
 class FillMask(Task[FillMaskSettings, FillMaskParameters, EncodedMasks]):
-    name = "fill-mask"
-    head = "mask"
-    parameters_type = FillMaskParameters
+    name, head, loss, route = "fill-mask", "mask", None, "fill-mask"
+    settings_type, parameters_type, reader_type = FillMaskSettings, FillMaskParameters, TextReader
     decisions = "tokens"
+
+    @classmethod
+    def sample_inputs(cls, settings: FillMaskSettings, texts: Samples) -> list[Any]:
+        return [f"{a} {settings.mask_token} {b.partition(' ')[2]}" for a, b in texts.halves]
 
     def encode(
         self, item: object, parameters: FillMaskParameters, max_tokens: int | None = None

@@ -2,21 +2,62 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
+import numpy as np
 from pydantic import Field
 
+from .analysis import Analysis
 from .base import Agreement, Example, Scores, Task
 from .classification import EncodedText
 from .decoding import Beams, Greedy, Prompt, Rules, Sampling, Search
 from .errors import InputError, quote, quote_all
+from .metrics.squad import squad_scores
 from .metrics.text import text_scores
-from .settings import MAX_BEAMS, GenerationSettings, Use
+from .readers.answers import read_references
+from .readers.cells import is_strings
+from .readers.columns import TEXTS, Columns, Header
+from .readers.gold import pool
+from .readers.labels import Convert
+from .readers.options import Notify, Row
+from .readers.printed import unpack
+from .readers.reader import Reader
+from .settings import MAX_BEAMS, Frozen, SpecialTokens, TaskSettings, Use
+from .supervision import Supervised
+from .text.samples import Samples
 from .text.tokens import Window
 from .text.windows import check_budget
 from .validation import Parameters, check_text
 
 _RESULT_KEYS = {"summary": "summary_text", "translation": "translation_text"}
+
+
+class DecodingDefaults(Frozen):
+    """Under transformers' names, and with its defaults."""
+
+    max_new_tokens: int = Field(gt=0)
+    min_new_tokens: int = 0
+    num_beams: int = Field(default=1, gt=0)
+    length_penalty: float = 1.0
+    early_stopping: bool | Literal["never"] = False
+    no_repeat_ngram_size: int = 0
+    do_sample: bool = False
+    temperature: float = Field(default=1.0, gt=0)
+    top_k: int = 50
+    top_p: float = 1.0
+
+
+class GenerationSettings(TaskSettings):
+    task: Literal["generation"] = "generation"
+    special: SpecialTokens
+    defaults: DecodingDefaults
+    cache: tuple[int, int, int] = Field(description="The decoder's layers, heads and head size.")
+    use: Use = "text"
+    languages: tuple[str, ...] = Field(default=(), description="Those that have an embedding.")
+    directions: tuple[tuple[str, str], ...] = Field(default=(), description="The usual one first.")
+
+    def language_row(self, language: str) -> int:
+        return self.languages.index(language) if self.languages else 0
 
 
 class GenerationParameters(Parameters):
@@ -65,15 +106,49 @@ class EncodedSource(EncodedText):
         return len(self.windows[0]) + self.output_tokens
 
 
+class GenerationReader(Reader):
+    inputs = f"source src dialogue article document context prompt {TEXTS}"
+    targets = "target tgt summary summary1+summary2+summary3 highlights response translation output"
+    label_field, controls, agreed, has_one_label = "target", "textarea", "them all", False
+    may_be_called_answer = joins_targets = reads_aligned = True
+
+    def find_targets(self, header: Header, given: str | None) -> tuple[str, ...]:
+        is_doccano = set(header.others("id", "Comments")) == {"text", "label"}
+        return super().find_targets(header, given) or (("label",) if is_doccano else ())
+
+    def read_row(self, texts: list[Any], label: Any, columns: Columns) -> tuple[Any, Any]:
+        source = " ".join(check_text(part, "the source") for x in texts for part in _parts(x))
+        return source, list(label.values()) if len(columns.targets) > 1 else label
+
+    def agree(self, rows: list[Row]) -> Row:
+        return pool(rows)
+
+    def converter(self, values: Sequence[Any], notify: Notify) -> Convert:
+        return read_references
+
+
 class Generation(Task[GenerationSettings, GenerationParameters, EncodedSource]):
-    name = "generation"
-    head = "decoder"
-    parameters_type = GenerationParameters
-    decisions = "tokens"
+    name, head, route = "generation", "decoder", "generate"
+    settings_type, parameters_type = GenerationSettings, GenerationParameters
+    reader_type, decisions, probe_count, wraps_lone_result = GenerationReader, "tokens", 2, True
+    recipe_keys = (
+        *("languages", "both_directions", "back_translation"),
+        *("label_smoothing", "dropout", "num_beams", "use"),
+    )
+    warm_up_parameters: ClassVar = {"min_new_tokens": 0, "max_new_tokens": 2}
 
     @property
-    def main_score(self) -> str:
+    def main_score(self) -> str:  # type: ignore[override]
         return "bleu" if self.settings.use == "translation" else "rougeL"
+
+    @classmethod
+    def new_settings(cls, max_length: int, labels: tuple[str, ...]) -> TaskSettings:
+        """Enough to read a file with. The rest comes from the model."""
+        return TaskSettings(task=cls.name, max_length=max_length)
+
+    @classmethod
+    def sample_inputs(cls, settings: GenerationSettings, texts: Samples) -> list[Any]:
+        return texts.sentences[::2] if settings.use == "translation" else texts.contexts
 
     def encode(
         self, item: object, parameters: GenerationParameters, max_tokens: int | None = None
@@ -95,8 +170,10 @@ class Generation(Task[GenerationSettings, GenerationParameters, EncodedSource]):
         self, source: Window, parameters: GenerationParameters, truncated: bool = False
     ) -> EncodedSource:
         source.type_ids[:], language = self._languages(parameters)
-        output_tokens = self._width(parameters) * self._rules(parameters).max_new_tokens
-        return EncodedSource([source], truncated, language, output_tokens)
+        return EncodedSource([source], truncated, language, self.output_tokens(parameters))
+
+    def output_tokens(self, parameters: GenerationParameters) -> int:
+        return self._width(parameters) * self._rules(parameters).max_new_tokens
 
     def is_repeatable(self, parameters: GenerationParameters) -> bool:
         return parameters.seed is not None or not self._option(parameters, "do_sample")
@@ -131,9 +208,34 @@ class Generation(Task[GenerationSettings, GenerationParameters, EncodedSource]):
         special = {self.settings.special.end, *self.encoder.single.fill([]).ids.tolist()}
         return self.encoder.decode([i for i in ids if i not in special], skip_special=True).strip()
 
+    def supervise(
+        self, examples: Sequence[Example], parameters: GenerationParameters, notify: Notify
+    ) -> list[Supervised]:
+        """Each of an example's references makes an item."""
+        start, longest = self.settings.special.start, self.settings.max_length
+        items, cut = [], 0
+        for example in examples:
+            encoded = self.encode(example.input, parameters)
+            for text in example.target:
+                ids = self.encoder.single.fill(self.encoder.encode(text, longest).ids).ids
+                if ids[0] != start:  # BART starts from its end token, and then writes its first one
+                    ids = np.append(start, ids)
+                cut += len(ids) > longest + 1
+                ids = ids[: longest + 1]
+                fed = Window(ids[:-1], np.full(len(ids) - 1, encoded.language))
+                items.append(Supervised([encoded.windows[0], fed], ids[1:]))
+        if cut:
+            notify(f"{cut:,} targets are cut to the {longest} tokens that the model can write")
+        return items
+
     def score(self, examples: Sequence[Example], results: Sequence[Any]) -> Scores:
         texts = [result["generated_text"] for result in results]
         return text_scores([example.target for example in examples], texts)
+
+    def compare(self, example: Example, result: Any, analysis: Analysis) -> None:
+        if (text := result["generated_text"]) not in example.target:
+            missed = 100 - squad_scores([example.target], [text])["f1"]  # by shared words
+            analysis.add(example, missed, example.target[0], text)
 
     def agreement(self, reference: Sequence[Any], candidate: Sequence[Any]) -> Agreement:
         """Of each step's likeliest token, with both runs led along the same text."""
@@ -183,3 +285,9 @@ class Generation(Task[GenerationSettings, GenerationParameters, EncodedSource]):
         wish = " to ".join(quote(each) if each else "any language" for each in asked)
         remedy = f"it knows {known}" if known else "it has no languages, so leave them out"
         raise InputError(f"this model cannot write {wish}; {remedy}")
+
+
+def _parts(source: Any) -> list[Any]:
+    """A source may be a list of sentences or turns."""
+    parts = unpack(source)
+    return parts if isinstance(source, list) or (parts and is_strings(parts)) else [source]

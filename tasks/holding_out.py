@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 
 from .base import Example
 from .errors import DataError
-from .settings import TaskName
+from .registry import task_type
 
 _DEV_SHARE = 0.1
 _MAX_DEV_EXAMPLES = 5000
@@ -14,17 +14,18 @@ _ENOUGH_DOCUMENTS = 5  # with fewer, a whole one would be too much to hold out
 
 
 def hold_out(
-    name: TaskName, examples: Sequence[Example], documents: Sequence[Hashable]
+    name: str, examples: Sequence[Example], documents: Sequence[Hashable]
 ) -> tuple[list[Example], list[Example]]:
     """About a tenth, whatever the seed: by label, and never splitting a document or a repeat."""
-    by_document = name in ("ner", "qa") and len(set(documents)) >= _ENOUGH_DOCUMENTS
+    reader = task_type(name).reader_type
+    by_document = reader.keeps_documents and len(set(documents)) >= _ENOUGH_DOCUMENTS
     groups: dict[Hashable, list[int]] = defaultdict(list)
     for index, (example, document) in enumerate(zip(examples, documents, strict=True)):
-        text = example.input["context"] if name == "qa" else repr(example.input)
+        text = reader.split_key(example)
         groups[document if by_document and document is not None else text].append(index)
     strata: dict[Hashable, list[list[int]]] = defaultdict(list)
     for group in groups.values():
-        strata[_stratum(name, [examples[index] for index in group])].append(group)
+        strata[reader.stratum([examples[index] for index in group])].append(group)
 
     share = min(_DEV_SHARE, _MAX_DEV_EXAMPLES / len(examples))
     held: set[int] = set()
@@ -41,9 +42,3 @@ def hold_out(
         [example for index, example in enumerate(examples) if index not in held],
         [example for index, example in enumerate(examples) if index in held],
     )
-
-
-def _stratum(name: TaskName, group: Sequence[Example]) -> Hashable:
-    if name == "qa":  # a threshold cannot be tuned on dev that has no unanswerable question
-        return all(example.target for example in group)
-    return group[0].target if name == "classification" else None

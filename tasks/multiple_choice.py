@@ -1,17 +1,25 @@
 """Multiple choice: each choice is read beside the context, and their logits compete."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 from pydantic import Field
 
-from .base import Agreement, Example, Scores, Task, softmax
+from .analysis import Analysis
+from .base import TEXT, Example, Scores, Task, object_schema, softmax
 from .classification import EncodedText
-from .errors import InputError
-from .settings import ChoiceSettings
+from .errors import DataError, InputError, quote_all
+from .readers.cells import fold_name
+from .readers.choices import Answered, choice_converter, read_choices, split_questions
+from .readers.columns import TEXTS, Columns, Header
+from .readers.labels import Convert
+from .readers.options import Notify, ReadOptions, Record
+from .readers.reader import Reader
+from .settings import TaskSettings
+from .text.samples import Samples
 from .text.tokens import Floats
 from .text.windows import check_budget, truncate
 from .validation import Parameters, check_fields, check_text
@@ -20,6 +28,12 @@ ChoiceScores = list[dict[str, Any]]
 
 _SHAPE = '{"context": ..., "choices": [...]}, with an optional "question"'
 _BLANK = re.compile(r"(?<!\w)_+(?!\w)")  # as in RACE's "The author thinks _ ."
+_CHOICE_LIST = re.compile("choices|options|endings")
+_ONE_CHOICE = re.compile(r"(choice|option|ending|answer)(\d+|[a-j])|[a-j]")
+
+
+class ChoiceSettings(TaskSettings):
+    task: Literal["multiple-choice"] = "multiple-choice"
 
 
 class ChoiceParameters(Parameters):
@@ -34,15 +48,85 @@ class EncodedChoices(EncodedText):
     choices: list[str]
 
 
-class MultipleChoice(Task[ChoiceSettings, ChoiceParameters, EncodedChoices]):
-    name = "multiple-choice"
-    head = "choice"
-    parameters_type = ChoiceParameters
-    decisions = "labels"
+class ChoiceReader(Reader):
+    inputs = (
+        "context+question article+question passage+question sent1+sent2 "
+        f"context ctx startphrase premise question {TEXTS}"
+    )
+    targets = "label answer answerkey correct gold target"
+    choices = re.compile(f"{_CHOICE_LIST.pattern}|{_ONE_CHOICE.pattern}")
+    min_texts, controls, may_be_called_answer = 2, "choices pairwise", True
 
-    @property
-    def main_score(self) -> str:
-        return "accuracy"
+    def find_columns(self, header: Header, options: ReadOptions) -> Columns:
+        """There is no context if each choice is a whole text."""
+        targets = self.find_targets(header, options.label_column)
+        inputs = header.given_list(options.text_column) if options.text_column else None
+        inputs = inputs or header.usual(self.inputs)
+        if len(inputs) > 2:
+            raise DataError("--text-column takes the context, or the context and the question")
+        others = header.others(*inputs, *targets)
+        if options.pair_column:
+            choices = header.given_list(options.pair_column)
+        elif options.header:
+            lists, singles = (
+                tuple(name for name in others if pattern.fullmatch(fold_name(name)))
+                for pattern in (_CHOICE_LIST, _ONE_CHOICE)
+            )
+            # An answer's position follows the columns' numbers or letters, wherever they stand.
+            choices = lists[:1] or tuple(
+                sorted(singles, key=lambda x: (len(fold_name(x)), fold_name(x)))
+            )
+        else:
+            choices = others
+        if not choices:
+            raise DataError(
+                f"none of {quote_all(header.names)} is known to hold the choices; list their "
+                "columns with --pair-column, as in 'first,second,third'"
+            )
+        return Columns(inputs, targets, choices)
+
+    def split(self, records: Iterator[Record]) -> Iterator[Record]:
+        return split_questions(records)
+
+    def read_row(self, texts: list[Any], label: Any, columns: Columns) -> tuple[Any, Any]:
+        count = len(columns.inputs)
+        choices = read_choices(texts[count:])
+        item = {"context": "", **dict(zip(("context", "question"), texts[:count], strict=False))}
+        return item | {"choices": choices}, Answered(choices, label)
+
+    def converter(self, values: Sequence[Any], notify: Notify) -> Convert:
+        return choice_converter(values, notify)
+
+    def counted(self, target: int) -> list[str]:
+        return [f"choice {target}"]
+
+    def show(self, example: Example) -> list[str]:
+        return [example.input["choices"][example.target]]
+
+
+class MultipleChoice(Task[ChoiceSettings, ChoiceParameters, EncodedChoices]):
+    name, head, route = "multiple-choice", "choice", "choose"
+    settings_type, parameters_type, reader_type = ChoiceSettings, ChoiceParameters, ChoiceReader
+    main_score = "accuracy"
+    input_schema = object_schema(
+        context=TEXT, question=TEXT, choices={"type": "array", "items": TEXT}
+    )
+
+    @classmethod
+    def sample_inputs(cls, settings: ChoiceSettings, texts: Samples) -> list[Any]:
+        """A sentence's true ending, among two of others."""
+        return [
+            {"context": start, "choices": [texts.halves[index - step][1] for step in (7, 0, 19)]}
+            for index, (start, _) in enumerate(texts.halves)
+        ]
+
+    @staticmethod
+    def to_probe(item: Any) -> list[str]:
+        return [item["context"], item["choices"][0]]
+
+    @staticmethod
+    def from_probe(texts: list[str]) -> Any:
+        return {"context": texts[0], "choices": 2 * texts[1:]}
 
     def encode(
         self, item: object, parameters: ChoiceParameters, max_tokens: int | None = None
@@ -84,11 +168,16 @@ class MultipleChoice(Task[ChoiceSettings, ChoiceParameters, EncodedChoices]):
         right = sum(result[0]["index"] == example.target for example, result in pairs)
         return {"accuracy": 100 * right / len(examples)}
 
-    def agreement(
-        self, reference: Sequence[ChoiceScores], candidate: Sequence[ChoiceScores]
-    ) -> Agreement:
-        pairs = zip(reference, candidate, strict=True)
-        return Agreement(sum(a[0]["index"] == b[0]["index"] for a, b in pairs), len(reference))
+    def choice(self, result: ChoiceScores) -> Any:
+        return result[0]["index"]
+
+    def compare(self, example: Example, result: ChoiceScores, analysis: Analysis) -> None:
+        chosen, right = result[0], next(each for each in result if each["index"] == example.target)
+        analysis.confusion[f"choice {right['index']}", f"choice {chosen['index']}"] += 1
+        if chosen is not right:
+            analysis.add(
+                example, chosen["score"] - right["score"], right["choice"], chosen["choice"]
+            )
 
 
 def _check(item: object) -> tuple[str, str, list[str]]:

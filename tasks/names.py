@@ -1,13 +1,9 @@
 """The tasks' names. `maskwell --help` reads them, so this imports neither NumPy nor pydantic."""
 
-#: Those that learn from labelled examples.
-TRAINED = (
-    "classification",
-    "multi-label",
-    "regression",
-    "multiple-choice",
-    "ner",
-    "qa",
-    "generation",
-)
+from typing import Literal, get_args
+
+TrainedTask = Literal[
+    "classification", "multi-label", "regression", "multiple-choice", "ner", "qa", "generation"
+]
+TRAINED: tuple[TrainedTask, ...] = get_args(TrainedTask)
 NAMES = (*TRAINED, "features", "fill-mask")

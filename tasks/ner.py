@@ -1,16 +1,35 @@
 """Named entities: one tag per word, grouped into slices of the input."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
-from typing import Any, Literal, NamedTuple
+from itertools import groupby, pairwise
+from pathlib import Path
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 from pydantic import Field
 
+from .analysis import Analysis
 from .base import Agreement, Encoded, Example, Scores, Task, softmax
-from .settings import NerSettings
+from .errors import DataError
+from .readers.columns import TEXTS, Columns
+from .readers.entities import (
+    Tagged,
+    TaggedWords,
+    entity_types,
+    join_sentences,
+    read_entities,
+    read_tags,
+    tag_converter,
+)
+from .readers.labels import Convert
+from .readers.options import Notify, Row
+from .readers.printed import unpack
+from .readers.reader import Reader
+from .settings import TaskSettings
+from .supervision import IGNORED, Supervised
+from .text.samples import Samples
 from .text.sentences import find_cuts
 from .text.tags import OUTSIDE, Chunk, chunk_tags, split_tag
 from .text.tokens import Floats, Ids
@@ -26,6 +45,14 @@ _SHORTEST_SENTENCE = 8
 _LONGEST_SENTENCE = 96
 _RUN_WINDOW = 64
 _RUN_OVERLAP = 16
+_SLIPS = 0.05  # of the spans
+
+
+class NerSettings(TaskSettings):
+    task: Literal["ner"] = "ner"
+    labels: tuple[str, ...] = Field(min_length=1)
+    document_context: bool = Field(default=False, description="Trained and scored on documents.")
+    inside_words: bool = Field(default=False, description="Each piece of a word takes a tag.")
 
 
 class NerParameters(Parameters):
@@ -39,13 +66,6 @@ class NerParameters(Parameters):
     )
 
 
-class TaggedWords(NamedTuple):
-    """The target of an example: where its file's words start in the text, and their entities."""
-
-    word_starts: list[int]
-    entities: list[Chunk]
-
-
 @dataclass(frozen=True, slots=True)
 class EncodedWords(Encoded):
     text: str
@@ -56,15 +76,80 @@ class EncodedWords(Encoded):
     line_starts: list[int]  # the words before which every entity ends
 
 
-class Ner(Task[NerSettings, NerParameters, EncodedWords]):
-    name = "ner"
-    head = "token"
-    parameters_type = NerParameters
-    decisions = "entities"
+class NerReader(Reader):
+    settings: NerSettings
+    inputs = f"text+spans text+entities text+ents text+annotation tokens words {TEXTS}"
+    targets = "spans entities tags nertags labels label ents"
+    label_field, controls, max_texts, has_one_label = "spans", "labels", 1, False
+    may_be_empty = reads_tags = keeps_documents = True
 
-    @property
-    def main_score(self) -> str:
-        return "f1"
+    def read_row(self, texts: list[Any], label: Any, columns: Columns) -> tuple[Any, Any]:
+        if not isinstance(words := unpack(texts[0]), list):
+            text = check_text(texts[0], "the text")
+            return text, read_entities(text, label, self.labels) if columns.targets else None
+        # Words become a text, so that scoring takes the same path as a request.
+        text = " ".join(check_text(word, "a word") for word in words)
+        return text, read_tags(words, label, self.labels) if columns.targets else None
+
+    def find_labels(self, values: Sequence[Tagged], path: Path) -> tuple[str, ...]:
+        if not (kinds := entity_types(tag for value in values for tag in value.tags)):
+            raise DataError(f"{path} has no entities; tag them with names like 'B-PER' and 'I-PER'")
+        return (OUTSIDE, *(f"{prefix}-{kind}" for kind in sorted(kinds) for prefix in "BI"))
+
+    def fits(self, labels: Sequence[str]) -> bool:
+        return set(labels) <= set(self.labels)
+
+    def fitted(
+        self, rows: Sequence[Row], path: Path, recipe: Mapping[str, Any], notify: Notify
+    ) -> dict[str, Any]:
+        """Many languages write particles onto a name. A few such spans are slips of the mouse."""
+        if recipe["document_context"] and all(row.document is None for row in rows):
+            raise DataError(
+                f"{path} marks no documents; add -DOCSTART- lines or a 'document' field, "
+                "or leave out --document-context"
+            )
+        inside = sum(row.label.inside_words for row in rows)
+        spans = sum(tag.startswith("B-") for row in rows for tag in row.label.tags)
+        if (is_inside := recipe["inside_words"]) is None and inside > _SLIPS * spans:
+            notify(
+                f"{inside:,} of the {spans:,} spans start or end inside a word, so the model will "
+                "tag each piece of a word; if their offsets are slips, set 'inside_words: false' "
+                "in a --recipe"
+            )
+            is_inside = True
+        is_inside = self.settings.inside_words if is_inside is None else is_inside
+        return {"document_context": recipe["document_context"], "inside_words": is_inside}
+
+    def converter(self, values: Sequence[Tagged], notify: Notify) -> Convert:
+        return tag_converter(values, self.labels, self.settings.inside_words, notify)
+
+    def join(
+        self, examples: list[Example], documents: list[str | None], notify: Notify
+    ) -> tuple[list[Example], list[str | None]]:
+        if not self.settings.document_context or set(documents) == {None}:
+            return examples, documents
+        groups = [list(run) for _, run in groupby(range(len(examples)), documents.__getitem__)]
+        notify(f"{len(examples):,} sentences are read as {len(groups):,} documents")
+        joined = [join_sentences([examples[at] for at in group]) for group in groups]
+        return joined, [documents[group[0]] for group in groups]
+
+    def counted(self, target: TaggedWords) -> list[str]:
+        return [entity.kind for entity in target.entities]
+
+    def show(self, example: Example) -> list[str]:
+        return _shown(example, example.target.entities)
+
+
+class Ner(Task[NerSettings, NerParameters, EncodedWords]):
+    name, head, route = "ner", "token", "ner"
+    settings_type, parameters_type, reader_type = NerSettings, NerParameters, NerReader
+    main_score, decisions, probe_count = "f1", "entities", 2
+    recipe_keys = ("frozen", "document_context", "inside_words")
+    format_1_parameters: ClassVar = {"split": "none"}
+
+    @classmethod
+    def sample_inputs(cls, settings: NerSettings, texts: Samples) -> list[Any]:
+        return texts.contexts + texts.remarks[::4]
 
     def encode(
         self, item: object, parameters: NerParameters, max_tokens: int | None = None
@@ -152,6 +237,22 @@ class Ner(Task[NerSettings, NerParameters, EncodedWords]):
             )
         return entities
 
+    def supervise(
+        self, examples: Sequence[Example], parameters: NerParameters, notify: Notify
+    ) -> list[Supervised]:
+        items, mid_token = list[Supervised](), 0
+        skipped = self.encoder.single.specials_before_last_text
+        for text, gold, _ in examples:
+            encoded = self.encode(text, parameters)
+            items += _tag_targets(encoded, gold, self.settings.labels, skipped)
+            mid_token += self.settings.inside_words and _count_mid_token(encoded, gold)
+        if mid_token:
+            notify(
+                f"{mid_token:,} of the entities start or end inside one of the model's tokens, and "
+                "cannot be found exactly; a model of their language may cut them better"
+            )
+        return items
+
     def score(self, examples: Sequence[Example], results: Sequence[Entities]) -> Scores:
         correct = expected = found = 0
         for example, entities in zip(examples, results, strict=True):
@@ -168,6 +269,15 @@ class Ner(Task[NerSettings, NerParameters, EncodedWords]):
             "precision": 100 * correct / max(found, 1),
             "recall": 100 * correct / max(expected, 1),
         }
+
+    def compare(self, example: Example, result: Entities, analysis: Analysis) -> None:
+        both = set(example.target.entities), on_words(result, example.target.word_starts)
+        right, found = ({(start, end): kind for kind, start, end in chunks} for chunks in both)
+        spans = sorted(right | found)
+        analysis.confusion.update((right.get(span), found.get(span)) for span in spans)
+        if wrong := sum(right.get(span) != found.get(span) for span in spans):
+            shown = (", ".join(_shown(example, a - b)) for a, b in (both, both[::-1]))
+            analysis.add(example, wrong, *shown)
 
     def agreement(self, reference: Sequence[Entities], candidate: Sequence[Entities]) -> Agreement:
         same = total = 0
@@ -192,6 +302,35 @@ def _cut(text: str, tokens: WordTokens) -> tuple[list[int], list[int]]:
         if word in line_starts or token - edges[-1] >= _SHORTEST_SENTENCE:
             edges.append(token)
     return edges, sorted(line_starts)
+
+
+def _count_mid_token(encoded: EncodedWords, gold: TaggedWords) -> int:
+    reachable = np.isin([*gold.word_starts, len(encoded.text)], [*encoded.words.flat])
+    reachable[-1] = True
+    return sum(not (reachable[start] and reachable[end]) for _, start, end in gold.entities)
+
+
+def _tag_targets(
+    encoded: EncodedWords, gold: TaggedWords, labels: Sequence[str], skipped: int
+) -> Iterator[Supervised]:
+    """IOB2, on each served word's first token. The parts of a word that we split continue it."""
+    tags = np.full(len(encoded.words), labels.index(OUTSIDE))
+    file_words = np.searchsorted(gold.word_starts, encoded.words[:, 0], side="right") - 1
+    for kind, start, end in gold.entities:
+        inside = np.flatnonzero((file_words >= start) & (file_words < end))
+        tags[inside] = labels.index(f"I-{kind}")
+        tags[inside[:1]] = labels.index(f"B-{kind}")
+    by_token = np.full(encoded.plan.length, IGNORED)
+    by_token[encoded.first_tokens] = tags
+    for window, part in zip(encoded.windows, encoded.plan, strict=True):
+        target = np.full(len(window), IGNORED)
+        target[skipped : skipped + part.stop - part.start] = by_token[part]
+        yield Supervised([window], target)
+
+
+def _shown(example: Example, entities: Iterable[Chunk]) -> list[str]:
+    edges, ordered = [*example.target.word_starts, None], sorted(entities, key=lambda x: x[1:])
+    return [f"{example.input[edges[a] : edges[b]].strip()} ({kind})" for kind, a, b in ordered]
 
 
 def _fits_words(entity: dict[str, Any], example: Example) -> bool:

@@ -1,17 +1,46 @@
 """From the vectors of a text's tokens to one for the text, as sentence-transformers does it."""
 
+import base64
 import math
 from collections.abc import Callable, Sequence
+from typing import Literal, Self
 
 import numpy as np
+from pydantic import Field, model_validator
 
-from .settings import DenseLayer, Pooling, unpacked
+from .base import sigmoid
+from .settings import Frozen
 from .text.tokens import Floats
 
+#: Under the names that sentence-transformers gives them.
+Pooling = Literal["mean", "cls", "max", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
 
-def _sigmoid(vector: Floats) -> Floats:
-    result: Floats = np.exp(-np.logaddexp(0, -vector))
-    return result
+
+def packed(numbers: Floats) -> str:
+    """Little-endian float32 in base64."""
+    return base64.b64encode(numbers.astype("<f4").tobytes()).decode()
+
+
+def unpacked(text: str, *shape: int) -> Floats:
+    return np.frombuffer(base64.b64decode(text), "<f4").reshape(shape)
+
+
+class DenseLayer(Frozen):
+    """It reads a whole text's vector, so it cannot be in the graph, which reads one window."""
+
+    inputs: int = Field(gt=0)
+    outputs: int = Field(gt=0)
+    weight: str = Field(repr=False, description="Packed, [outputs, inputs].")
+    bias: str = Field(repr=False, description="Packed, [outputs].")
+    activation: Literal["Identity", "Tanh", "ReLU", "GELU", "Sigmoid", "SiLU"]
+    has_residual: bool = False
+    residual_weight: str | None = Field(default=None, repr=False, description="If sizes differ.")
+
+    @model_validator(mode="after")
+    def _check_sizes(self) -> Self:
+        unpacked(self.weight, self.outputs, self.inputs)
+        unpacked(self.bias, self.outputs)
+        return self
 
 
 _ACTIVATIONS: dict[str, Callable[[Floats], Floats]] = {
@@ -19,8 +48,8 @@ _ACTIVATIONS: dict[str, Callable[[Floats], Floats]] = {
     "Tanh": np.tanh,
     "ReLU": lambda x: np.maximum(x, 0),
     "GELU": lambda x: x * np.array([(1 + math.erf(each / 2**0.5)) / 2 for each in x], np.float32),
-    "Sigmoid": _sigmoid,
-    "SiLU": lambda x: x * _sigmoid(x),
+    "Sigmoid": sigmoid,
+    "SiLU": lambda x: x * sigmoid(x),
 }
 
 

@@ -1,19 +1,31 @@
 """Span question answering over a context of any length, with BERT's no-answer rule."""
 
-from collections.abc import Sequence
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 from pydantic import Field
 
-from .base import Agreement, Encoded, Example, Scores, Task, softmax
-from .errors import InputError
+from .analysis import Analysis
+from .base import TEXT, Encoded, Example, Scores, Task, object_schema, softmax
+from .errors import DataError, InputError
 from .metrics import squad as squad_metrics
-from .settings import QaSettings
+from .readers.answers import Gold, fill_answers, read_answers
+from .readers.columns import Columns
+from .readers.gold import pool
+from .readers.labels import Convert
+from .readers.options import Notify, Row
+from .readers.reader import Reader
+from .settings import TaskSettings
+from .supervision import Supervised
+from .text.samples import Samples
 from .text.spans import N_BEST, Passage, best_spans
 from .text.tokens import Floats
 from .text.windows import WindowPlan, default_overlap, plan_windows
+from .text.words import widen_to_words
 from .validation import Parameters, check_fields
 
 Answer = dict[str, Any]
@@ -21,13 +33,17 @@ Answer = dict[str, Any]
 _SHAPE = '{"question": ..., "context": ...}'
 # With less room than this, a window shows too little context to answer from.
 _MIN_CONTEXT_TOKENS = 8
+# What became of an answer whose offset was not simply right.
+_REPAIRED = "were moved to the one place where their text is"
+_MID_WORD = "start or end inside a word; check their offsets"
+_DROPPED = "could not be placed in their context, and their questions are left out"
 
 
-class Gold(NamedTuple):
-    """One accepted answer. An example's target is a list of these, empty if there is no answer."""
-
-    text: str
-    start: int | None = None  # as the file gives it, unchecked
+class QaSettings(TaskSettings):
+    task: Literal["qa"] = "qa"
+    window: int = Field(default=384, gt=0, description="Tokens per window, question included.")
+    max_answer_tokens: int = Field(default=30, gt=0)
+    null_threshold: float = 0.0
 
 
 class QaParameters(Parameters):
@@ -51,17 +67,67 @@ class EncodedQuestion(Encoded):
     truncated: bool
 
 
+class QaReader(Reader):
+    inputs = "question+context question+passage question+text"
+    targets = "answers answer answertext"
+    no_inputs = (
+        "QA needs a 'question' and a 'context', and the fields are {}; "
+        "name them with --text-column and --pair-column"
+    )
+    label_field, controls, agreed = "answers", "labels textarea", "them all"
+    min_texts, has_one_label = 2, False
+    may_be_empty = may_be_called_answer = keeps_documents = True
+
+    def has_spans(self, fields: dict[str, Any]) -> bool:
+        return "spans" in fields or "tokens" in fields
+
+    def read_row(self, texts: list[Any], label: Any, columns: Columns) -> tuple[Any, Any]:
+        return {"question": texts[0], "context": texts[1]}, fill_answers(label, texts[1])
+
+    def agree(self, rows: list[Row]) -> Row:
+        return pool(rows)
+
+    def converter(self, values: Sequence[Any], notify: Notify) -> Convert:
+        return read_answers
+
+    @staticmethod
+    def split_key(example: Example) -> Any:
+        return example.input["context"]
+
+    @staticmethod
+    def stratum(group: Sequence[Example]) -> bool:
+        """A threshold cannot be tuned on dev that has no unanswerable question."""
+        return all(example.target for example in group)
+
+    def counted(self, target: list[Gold]) -> list[str]:
+        return ["answerable" if target else "unanswerable"]
+
+    def show(self, example: Example) -> list[str]:
+        return [gold.text for gold in example.target]
+
+
 class QuestionAnswering(Task[QaSettings, QaParameters, EncodedQuestion]):
-    name = "qa"
-    head = "span"
-    parameters_type = QaParameters
-    decisions = "answers"
+    name, head, route = "qa", "span", "qa"
+    settings_type, parameters_type, reader_type = QaSettings, QaParameters, QaReader
+    main_score, decisions, probe_count = "f1", "answers", 2
+    input_schema = object_schema(question=TEXT, context=TEXT)
     # Keeping the best span beside its margin lets one run be scored at any threshold.
     scoring_parameters: ClassVar[dict[str, Any]] = {"handle_impossible_answer": False}
 
-    @property
-    def main_score(self) -> str:
-        return "f1"
+    @classmethod
+    def new_settings(cls, max_length: int, labels: tuple[str, ...]) -> QaSettings:
+        usual = QaSettings(max_length=max_length)
+        return usual.model_copy(update={"window": min(usual.window, max_length)})
+
+    @classmethod
+    def sample_inputs(cls, settings: QaSettings, texts: Samples) -> list[Any]:
+        return [
+            cls.from_probe([each, context]) for context, *asked in texts.passages for each in asked
+        ]
+
+    @staticmethod
+    def from_probe(texts: list[str]) -> Any:
+        return {"question": texts[0], "context": texts[1]}
 
     def encode(
         self, item: object, parameters: QaParameters, max_tokens: int | None = None
@@ -152,13 +218,29 @@ class QuestionAnswering(Task[QaSettings, QaParameters, EncodedQuestion]):
         ]
         return answers if parameters.top_k > 1 else answers[0]
 
+    def supervise(
+        self, examples: Sequence[Example], parameters: QaParameters, notify: Notify
+    ) -> list[Supervised]:
+        items, faults = list[Supervised](), Counter[str | None]()
+        for example in examples:
+            encoded = self.encode(example.input, parameters)
+            span, fault = locate_answer(encoded.passage.text, example.target)
+            faults[fault] += 1
+            if fault != _DROPPED:
+                items += _span_targets(encoded, span)
+        for fault in filter(faults.get, (_REPAIRED, _MID_WORD, _DROPPED)):
+            notify(f"{faults[fault]:,} of the answers {fault}")
+        if not items:
+            raise DataError(
+                "no answer could be found in its context; check the answers and offsets"
+            )
+        return items
+
     def score(self, examples: Sequence[Example], results: Sequence[Answer]) -> Scores:
-        golds = [[gold.text for gold in example.target] for example in examples]
-        best_f1, best_threshold = squad_metrics.best_threshold(
-            golds, [r["answer"] for r in results], [r["null_margin"] for r in results]
-        )
+        golds, *found = _columns(examples, results)
+        best_f1, best_threshold = squad_metrics.best_threshold(golds, *found)
         return {
-            **squad_metrics.squad_scores(golds, [self._served(result) for result in results]),
+            **squad_metrics.squad_scores(golds, list(map(self.choice, results))),
             "null_threshold": self.settings.null_threshold,
             "best_f1": best_f1,
             "best_threshold": best_threshold,
@@ -168,10 +250,57 @@ class QuestionAnswering(Task[QaSettings, QaParameters, EncodedQuestion]):
         best = {"null_threshold": self.score(examples, results)["best_threshold"]}
         return type(self)(self.settings.model_copy(update=best), self.encoder)
 
-    def agreement(self, reference: Sequence[Answer], candidate: Sequence[Answer]) -> Agreement:
-        pairs = zip(reference, candidate, strict=True)
-        return Agreement(sum(self._served(a) == self._served(b) for a, b in pairs), len(reference))
+    def analyse(self, examples: Sequence[Example], results: Sequence[Answer]) -> Analysis:
+        columns = _columns(examples, results)
+        thresholds, scores = squad_metrics.f1_by_threshold(*columns)
+        analysis = Analysis(
+            f1_by_threshold=list(zip(thresholds.tolist(), scores.tolist(), strict=True))
+        )
+        _, threshold = squad_metrics.best_threshold(*columns)
+        for example, gold, span, margin in zip(examples, *columns, strict=True):
+            answer = "" if margin > threshold else span
+            right, chosen = ("answer" if given else "no answer" for given in (gold, answer))
+            analysis.confusion[right, chosen] += 1
+            if not squad_metrics.squad_scores([gold], [answer])["f1"]:
+                shown = " / ".join(dict.fromkeys(gold))
+                analysis.add(example, abs(margin - threshold), shown, answer)
+        return analysis
 
-    def _served(self, result: Answer) -> str:
+    def choice(self, result: Answer) -> str:
         """The answer that a request with no parameters gets."""
         return "" if result["null_margin"] > self.settings.null_threshold else result["answer"]
+
+
+def _columns(examples: Sequence[Example], results: Sequence[Answer]) -> tuple[Any, Any, Any]:
+    """Each question's right answers, its best span, and that span's margin."""
+    golds = [[gold.text for gold in example.target] for example in examples]
+    return golds, [r["answer"] for r in results], [r["null_margin"] for r in results]
+
+
+def locate_answer(context: str, golds: Sequence[Gold]) -> tuple[tuple[int, int] | None, str | None]:
+    """The first answer's span, or None for no answer; and what was wrong with its offset."""
+    if not golds:
+        return None, None
+    text, start = golds[0]
+    if start is not None and start >= 0 and context.startswith(text, start):
+        span = (start, start + len(text))
+        return span, None if widen_to_words(context, *span) == span else _MID_WORD
+    places = [match.span() for match in re.finditer(re.escape(text), context)]
+    places = [span for span in places if widen_to_words(context, *span) == span] or places
+    if len(places) != 1:
+        return None, _DROPPED
+    return places[0], None if start is None else _REPAIRED
+
+
+def _span_targets(encoded: EncodedQuestion, span: tuple[int, int] | None) -> Iterator[Supervised]:
+    """A window that lacks the whole answer points at its first token, as for no answer."""
+    start, end = span or (0, 0)
+    offsets = encoded.passage.offsets
+    inside = np.flatnonzero(
+        (offsets[:, 1] > start) & (offsets[:, 0] < end) & encoded.passage.has_text
+    )
+    for window, part in zip(encoded.windows, encoded.plan, strict=True):
+        if len(inside) and part.start <= inside[0] and inside[-1] < part.stop:
+            yield Supervised([window], inside[[0, -1]] - part.start + encoded.context_start)
+        else:
+            yield Supervised([window], np.zeros(2, np.int64))

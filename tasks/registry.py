@@ -1,47 +1,54 @@
-"""From saved settings to the task that they describe."""
+"""Every task, by the name that its settings hold."""
+
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, SerializeAsAny
 
 from .base import AnyTask
-from .classification import Classification, MultiLabel, Regression
+from .classification import Classification
+from .errors import InputError, quote
 from .features import Features
 from .fill_mask import FillMask
 from .generation import Generation
+from .multi_label import MultiLabel
 from .multiple_choice import MultipleChoice
 from .ner import Ner
 from .qa import QuestionAnswering
-from .settings import (
-    ChoiceSettings,
-    ClassificationSettings,
-    NerSettings,
-    QaSettings,
-    TaskName,
-    TaskSettings,
-)
+from .readers.reader import Reader
+from .regression import Regression
+from .settings import TaskSettings
 from .text.tokens import TextEncoder
 
-_TYPES: tuple[type[AnyTask], ...] = (
+_BUILT_IN: tuple[type[AnyTask], ...] = (
     *(Classification, MultiLabel, Regression, MultipleChoice, Ner, QuestionAnswering),
     *(Generation, Features, FillMask),
 )
+TYPES = {each.name: each for each in _BUILT_IN}
 
 
 def task_type(name: str) -> type[AnyTask]:
-    return {each.name: each for each in _TYPES}[name]
+    if name not in TYPES:
+        raise InputError(f"there is no task {quote(name)}; choose from {', '.join(TYPES)}")
+    return TYPES[name]
 
 
-def new_settings(task: TaskName, max_length: int, labels: tuple[str, ...] = ()) -> TaskSettings:
-    """A task's usual settings. Regression needs no labels, and QA and choices take none."""
-    if task == "features" or task == "fill-mask" or task == "generation":
-        raise ValueError(f"the settings of {task} depend on the model")
-    if task == "multiple-choice":
-        return ChoiceSettings(max_length=max_length)
-    if task == "qa":
-        usual = QaSettings(max_length=max_length)
-        return usual.model_copy(update={"window": min(usual.window, max_length)})
-    labels = labels or ("score",)
-    if task == "ner":
-        return NerSettings(max_length=max_length, labels=labels)
-    return ClassificationSettings(task=task, max_length=max_length, labels=labels)
+def new_settings(name: str, max_length: int, labels: tuple[str, ...] = ()) -> TaskSettings:
+    return task_type(name).new_settings(max_length, labels)
 
 
 def build_task(settings: TaskSettings, encoder: TextEncoder) -> AnyTask:
     return task_type(settings.task)(settings, encoder)
+
+
+def reader_for(settings: TaskSettings) -> Reader:
+    return task_type(settings.task).reader_type(settings)
+
+
+def _parse(saved: Any) -> Any:
+    if not isinstance(saved, dict):
+        return saved
+    return task_type(str(saved.get("task"))).settings_type.model_validate(saved)
+
+
+#: As a field of a stored record, they are read and written as their own task's class.
+StoredSettings = Annotated[SerializeAsAny[TaskSettings], BeforeValidator(_parse)]

@@ -18,7 +18,8 @@ from pydantic import (
 
 from ..checkpoints.config import ModelConfig, Seq2SeqConfig
 from ..tasks.errors import InputError, explain, quote_all
-from ..tasks.settings import MAX_BEAMS, Layers, TaskName, Use
+from ..tasks.registry import TYPES, task_type
+from ..tasks.settings import MAX_BEAMS, Layers, Use
 
 _USUAL_EPOCHS = 3
 _MAX_EPOCHS = 20
@@ -32,10 +33,6 @@ _TAGGER_RATE = 1e-3
 _SMALL_WIDTH = 512
 _SMALL_GENERATOR_EPOCHS = 10
 _GENERATION_BETAS = (0.9, 0.98)
-_FOR_GENERATION = {
-    *("languages", "both_directions", "back_translation"),
-    *("label_smoothing", "dropout", "num_beams", "use"),
-}
 _Share = Annotated[float, Field(ge=0, lt=1)]
 _Language = Annotated[str, Field(pattern=r"^[\w-]+$")]
 
@@ -117,17 +114,19 @@ class Recipe(LoopSettings):
     def is_two_way(self) -> bool:
         return self.both_directions or self.back_translation
 
-    def for_task(self, task: TaskName) -> Self:
-        if task != "generation" and (given := self.model_fields_set & _FOR_GENERATION):
-            raise InputError(f"{min(given)} is for --task generation; leave it out")
+    def for_task(self, name: str) -> Self:
+        task = task_type(name)
+        if task.loss is None:
+            raise InputError(f"{name} is not fine-tuned; export the model as it is")
+        given = {key for key, value in self if value is not None and value is not False}
+        given = given & self.model_fields_set - {*task.recipe_keys}
+        for other in TYPES.values():
+            if misplaced := given.intersection(other.recipe_keys):
+                raise InputError(f"{min(misplaced)} is for --task {other.name}; leave it out")
         if self.is_two_way and len(set(self.languages or ())) < 2:
             raise InputError("two directions need two languages; name them: --languages en,de")
-        if task == "generation" and "betas" not in self.model_fields_set:
+        if task.head == "decoder" and "betas" not in self.model_fields_set:
             self = self.model_copy(update={"betas": _GENERATION_BETAS})
-        if task != "ner" and (self.frozen or self.document_context or self.inside_words):
-            raise InputError(
-                "frozen, document_context and inside_words are for --task ner; leave them out"
-            )
         if self.document_context and "batch_size" not in self.model_fields_set:
             return self.model_copy(update={"batch_size": _DOCUMENTS_PER_BATCH})
         return self

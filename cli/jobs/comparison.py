@@ -16,8 +16,8 @@ from ...tasks.base import Example, Scores
 from ...tasks.classification import Classification
 from ...tasks.errors import DataError, MaskwellError, quote_all
 from ...tasks.metrics.labels import multi_label_scores
+from ...tasks.readers.labels import label_converter
 from ...tasks.readers.options import Notify
-from ...tasks.readers.targets import target_converter
 from ...tasks.settings import TaskSettings
 from ...tasks.text.tags import OUTSIDE, split_tag
 from .progress import JobReporter
@@ -100,8 +100,7 @@ def _lost_labels(live: TaskSettings, new: TaskSettings) -> list[str]:
 
 def _respell(labels: Sequence[str], model: TaskSettings, notify: Notify) -> dict[str, str]:
     """The model's name for each of these labels that it has."""
-    as_single = model.model_copy(update={"task": "classification"})
-    convert, renamed = target_converter(as_single, labels, notify), {}
+    convert, renamed = label_converter(getattr(model, "labels", ()), labels, notify), {}
     for label in labels:
         with suppress(DataError):
             renamed[label] = convert(label)

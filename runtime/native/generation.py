@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ...tasks.settings import GenerationSettings
+from ...tasks.generation import GenerationSettings
 from ...tasks.text.tokens import Floats, Ids, Window
 from ..repository.layout import DECODER_FILE, GRAPH_FILE, INPUT_NAMES
 from ..runners.onnx_runtime import pack

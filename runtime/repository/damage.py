@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+from ...tasks.registry import task_type
 from ..errors import ModelError
 from .layout import DECODER_FILE, ENGINE_FILE, GRAPH_FILE, TOKENIZER_FILE
 from .manifest import Manifest, read_manifest
@@ -26,7 +27,8 @@ def find_damage(folder: Path) -> str | None:
 def _model_files(manifest: Manifest) -> list[str]:
     if manifest.target == "tensorrt":
         return [ENGINE_FILE]
-    return [GRAPH_FILE, DECODER_FILE] if manifest.settings.task == "generation" else [GRAPH_FILE]
+    has_decoder = task_type(manifest.settings.task).head == "decoder"
+    return [GRAPH_FILE, DECODER_FILE] if has_decoder else [GRAPH_FILE]
 
 
 def _damage_of(path: Path) -> str | None:

@@ -12,7 +12,7 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from ...tasks.errors import explain
-from ...tasks.settings import TaskSettings
+from ...tasks.registry import StoredSettings
 from ..errors import ModelError
 from .layout import MANIFEST_FILE
 
@@ -73,7 +73,7 @@ class Manifest(_Record):
     format_version: int = FORMAT_VERSION
     precision: Precision
     target: Target = "cpu"
-    settings: TaskSettings
+    settings: StoredSettings
     output_width: int | None = None  # columns of the graph's logits; format 1 does not say
     origin: Origin
     fidelity: Fidelity

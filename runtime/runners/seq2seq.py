@@ -9,7 +9,8 @@ from typing import Any, Self
 import numpy as np
 
 from ...tasks.decoding import Greedy, Prompt, Rules
-from ...tasks.settings import GenerationSettings, SpecialTokens
+from ...tasks.generation import GenerationSettings
+from ...tasks.settings import SpecialTokens
 from ...tasks.text.tokens import Floats, Ids, Window
 from ..errors import NotFiniteError
 from ..repository.layout import (

@@ -100,14 +100,7 @@ def return_memory() -> None:
 
 def _warm(predictor: Predictor) -> None:
     """The probes have read every weight. This runs the task's own code, and sets the first pace."""
-    inputs: list[Any] = []
-    for first, *rest in (probe.texts for probe in predictor.manifest.probes):
-        if predictor.task == "qa":
-            inputs.append({"question": first, "context": rest[0]})
-        elif predictor.task == "multiple-choice":
-            inputs.append({"context": first, "choices": 2 * rest})
-        else:
-            inputs.append(first)
-    short = {"min_new_tokens": 0, "max_new_tokens": 2} if predictor.task == "generation" else {}
+    task = predictor.pipeline.task
+    inputs = [task.from_probe(probe.texts) for probe in predictor.manifest.probes]
     with suppress(InputError):  # a probe may have been cut to fit a very small model
-        predictor.predict(inputs, **short)
+        predictor.predict(inputs, **task.warm_up_parameters)

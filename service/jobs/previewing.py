@@ -3,21 +3,16 @@
 import json
 import sys
 from collections import Counter
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from ...runtime.repository.root import Repository
-from ...tasks.base import Example
 from ...tasks.errors import DataError, MaskwellError
 from ...tasks.holding_out import hold_out
 from ...tasks.readers.files import convert_rows, read_examples, read_labelled_rows
-from ...tasks.readers.labels import find_labels
 from ...tasks.readers.lines import binary_format
 from ...tasks.readers.workbooks import split_sheet
-from ...tasks.registry import new_settings
-from ...tasks.settings import DecodingDefaults, GenerationSettings, SpecialTokens, TaskSettings
-from .record import TrainedTask
+from ...tasks.registry import new_settings, reader_for
 from .store import Job
 
 _ANY_LENGTH = 512  # the readers use nothing of a model but its task and labels
@@ -34,11 +29,10 @@ def preview(draft: Job) -> dict[str, Any]:
         raise DataError(
             "`sheet` and `dev_sheet` are the same; score on rows that are not trained on"
         )
-    rows = read_labelled_rows(train, _settings(record.task), options, notes.append)
-    labels: tuple[str, ...] = ()
-    if record.task != "generation":
-        labels = find_labels(record.task, [row.label for row in rows], train)
-    settings = _settings(record.task, labels)
+    bare = new_settings(record.task, _ANY_LENGTH)
+    reader, rows = reader_for(bare), read_labelled_rows(train, bare, options, notes.append)
+    labels = reader.find_labels([row.label for row in rows], train)
+    settings = new_settings(record.task, _ANY_LENGTH, labels)
     examples, documents = convert_rows(train, rows, settings, notes.append)
     notes.append(f"train has {len(rows):,} examples")
     if dev:
@@ -47,11 +41,15 @@ def preview(draft: Job) -> dict[str, Any]:
         )
     else:
         hold_out(record.task, examples, documents)  # refuses too few now, and not in the worker
-    counts = Counter(label for each in examples for label in _labels(record.task, each.target))
+    counts = Counter(x for each in examples if labels for x in reader.counted(each.target))
     return {
         "notes": list(dict.fromkeys(map(draft.plain, notes))),
         "examples": [
-            {"place": row.place, "input": _texts(each.input), "target": _target(record.task, each)}
+            {
+                "place": row.place,
+                "input": _texts(each.input),
+                "target": _cut(", ".join(reader.show(each))),
+            }
             for row, each in zip(rows[:_SHOWN_ROWS], examples, strict=False)
         ],
         "labels": [[_cut(label), count] for label, count in counts.most_common(_SHOWN_LABELS)],
@@ -67,42 +65,9 @@ def _check_sheet(source: Path, field: str) -> None:
         raise DataError(f"{file} is not a workbook; leave `{field}` empty")
 
 
-def _settings(task: TrainedTask, labels: tuple[str, ...] = ()) -> TaskSettings:
-    if task != "generation":
-        return new_settings(task, _ANY_LENGTH, labels)
-    return GenerationSettings(
-        max_length=_ANY_LENGTH,
-        special=SpecialTokens(start=0, end=0),
-        defaults=DecodingDefaults(max_new_tokens=_ANY_LENGTH),
-        cache=(1, 1, 1),
-    )
-
-
-def _labels(task: TrainedTask, target: Any) -> Sequence[str]:
-    if task == "ner":
-        return [entity.kind for entity in target.entities]
-    return [target] if task == "classification" else sorted(target) if task == "multi-label" else []
-
-
 def _texts(item: Any) -> dict[str, str]:
     parts = item if isinstance(item, dict) else {"text": item}
     return {name: _cut(" | ".join(x) if isinstance(x, list) else x) for name, x in parts.items()}
-
-
-def _target(task: TrainedTask, example: Example) -> str:
-    text, target = example.input, example.target
-    if task == "ner":
-        edges = [*target.word_starts, len(text)]
-        shown = [
-            f"{text[edges[x.start] : edges[x.end]].strip()} ({x.kind})" for x in target.entities
-        ]
-    elif task == "qa":
-        shown = [gold.text for gold in target]
-    elif task == "multiple-choice":
-        shown = [example.input["choices"][target]]
-    else:
-        shown = sorted(target) if isinstance(target, set | list) else [str(target)]
-    return _cut(", ".join(shown))
 
 
 def _cut(text: object) -> str:

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat
 
+from ...tasks.names import TrainedTask
 from ...tasks.readers.options import Format, ReadOptions
 
 # Format 2 only adds `separator`, `sheet` and `dev_sheet`, so a record of format 1 is read as it is.
@@ -12,9 +13,6 @@ FORMAT_VERSION = 2
 _PROGRESS_VERSION = 1
 _SHEET_NAME = r"^[^/\x00]{1,100}$"  # it becomes the end of a path
 Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
-TrainedTask = Literal[
-    "classification", "multi-label", "regression", "multiple-choice", "ner", "qa", "generation"
-]
 
 
 def now() -> str:

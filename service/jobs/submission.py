@@ -19,6 +19,7 @@ from ...runtime.errors import ModelError
 from ...runtime.repository.root import Repository, check_name
 from ...runtime.repository.versions import check_is_ours
 from ...tasks.errors import InputError, LimitError, explain, quote, quote_all
+from ...tasks.registry import task_type
 from ..errors import DeadlineError, MalformedRequestError
 from ..settings import ServerSettings
 from .checking import check_files
@@ -137,7 +138,7 @@ def _record(fields: dict[str, Any], uploads: dict[Any, UploadFile]) -> JobRecord
     except ValidationError as error:
         raise InputError(f"bad field {explain(error)}") from None
     check_name(record.deploy)
-    if settings.languages and record.task != "generation":
+    if settings.languages and "languages" not in task_type(record.task).recipe_keys:
         raise InputError("`languages` is for the task generation; leave it out")
     return record
 

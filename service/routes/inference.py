@@ -16,7 +16,7 @@ from ..bodies import parse_inference_body
 from ..calls import current_call
 from ..catalog.served import Served
 from ..errors import error_response, failure, json_response
-from ..handlers import ROUTE_TASKS, Handlers
+from ..handlers import Handlers
 from ..jobs.routes import JOB_ROUTES
 from ..metrics import exposition
 from ..replies import json_reply
@@ -49,8 +49,7 @@ def build_routes(handlers: Callable[[], Handlers], openapi: Callable[[], Any]) -
             is_list = isinstance(inputs, list)
             work = handlers().predict(model, inputs if is_list else [inputs], parameters)
             results = await unless_disconnected(request, work)
-            # InferenceClient takes [0] of these tasks' replies, so they stay wrapped.
-            wrapped = is_list or model.task in (*ROUTE_TASKS["classify"], "generation")
+            wrapped = is_list or model.pipeline.task.wraps_lone_result
             return reply(model, results if wrapped else results[0])
         except Exception as error:
             return error_response(error)

@@ -3,30 +3,17 @@
 from collections.abc import Mapping
 from typing import Any
 
+from ...tasks.base import TEXT, object_schema
 from ..catalog.served import Served
-from ..handlers import ROUTE_TASKS
-
-
-def _object(**properties: Any) -> dict[str, Any]:
-    return {"type": "object", "properties": properties, "additionalProperties": False}
 
 
 def _json(schema: Any) -> dict[str, Any]:
     return {"content": {"application/json": {"schema": schema}}}
 
 
-_TEXT = {"type": "string"}
-_TEXT_OR_PAIR = {"anyOf": [_TEXT, _object(text=_TEXT, text_pair=_TEXT)]}
-_INPUTS = {
-    "qa": _object(question=_TEXT, context=_TEXT),
-    "multiple-choice": _object(
-        context=_TEXT, question=_TEXT, choices={"type": "array", "items": _TEXT}
-    ),
-    **dict.fromkeys(ROUTE_TASKS["classify"], _TEXT_OR_PAIR),
-}
 _REPLIES = {
     "200": {"description": "The result, or a list of them.", **_json({})},
-    "default": {"description": "An error.", **_json(_object(error=_TEXT, error_type=_TEXT))},
+    "default": {"description": "An error.", **_json(object_schema(error=TEXT, error_type=TEXT))},
 }
 
 
@@ -37,12 +24,12 @@ def document(of_bentoml: dict[str, Any], models: Mapping[str, Served]) -> dict[s
 
 
 def _operation(model: Served) -> dict[str, Any]:
-    one = _INPUTS.get(model.task, _TEXT)
+    one = model.pipeline.task.input_schema
     parameters = model.pipeline.task.parameters_type.model_json_schema()["properties"]
-    body = _object(
+    body = object_schema(
         inputs={"anyOf": [one, {"type": "array", "items": one}]},
-        parameters=_object(**_as_openapi_3_0(parameters)),
-        **({"stream": {"type": "boolean"}} if model.task == "generation" else {}),
+        parameters=object_schema(**_as_openapi_3_0(parameters)),
+        **({"stream": {"type": "boolean"}} if model.pipeline.task.head == "decoder" else {}),
     )
     return {
         "summary": f"{model.task}, in the Hugging Face Inference shape.",

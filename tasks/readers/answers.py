@@ -3,10 +3,9 @@
 import math
 import re
 from itertools import zip_longest
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..errors import DataError, InputError, quote
-from ..qa import Gold
 from ..validation import check_text
 from .cells import as_float, as_index, fold_label, is_blank, is_strings
 from .printed import unpack
@@ -16,6 +15,13 @@ _GROUPED = re.compile(
     r"-?[1-9]\d{0,2}(?P<mark>[,. ])\d{3}(?:(?P=mark)\d{3})*"
     r"(?:(?!(?P=mark))[.,]\d+|(?<= \d{3})|(?<=(?P=mark)\d{3}(?P=mark)\d{3}))"
 )
+
+
+class Gold(NamedTuple):
+    """One accepted answer. An example's target is a list of these, empty if there is no answer."""
+
+    text: str
+    start: int | None = None  # as the file gives it, unchecked
 
 
 def read_number(value: Any) -> float:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from ..errors import DataError
-from ..settings import FeatureSettings
+from ..settings import TaskSettings
 from .decoding import check_decoded
 from .files import read_rows
 from .lines import Lines, binary_format, open_lines
@@ -17,7 +17,7 @@ from .workbooks import split_sheet
 
 Marking = Literal["blank-lines", "headings", "doc-tags", "lines", "records"]
 
-_ANY_TEXT = FeatureSettings(max_length=1, width=1)
+_ANY_TEXT = TaskSettings(task="features", max_length=1)
 _RECORD_SUFFIXES = {".csv", ".tsv", ".tab", ".json", ".jsonl", ".ndjson"}
 _DOC_TAG = re.compile(r"\s*(<doc( [^\n]*)?>|</doc>)\s*", re.IGNORECASE)
 _HEADING = re.compile(r"\s*= [^=].* =\s*")  # a section's has two or more signs

@@ -2,17 +2,16 @@
 
 import re
 from bisect import bisect_left
-from collections.abc import Collection, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import lru_cache, partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from ..base import Example
-from ..errors import DataError, quote
-from ..ner import TaggedWords
-from ..text.tags import OUTSIDE, Chunk
+from ..errors import DataError, quote, quote_all
+from ..text.tags import OUTSIDE, Chunk, chunk_tags, detect_scheme, split_tag
 from ..text.words import split_words
 from .cells import as_index, is_blank, is_strings
+from .options import Example, Notify
 from .printed import unpack
 
 _KIND_FIELDS = ("label", "type", "entity_group", "entity", "tag", "labels")
@@ -24,6 +23,19 @@ class Tagged(NamedTuple):
     word_starts: list[int]
     tags: list[str]
     inside_words: int = 0  # spans with an edge where a served word has none
+
+
+class TaggedWords(NamedTuple):
+    """The target of an example: where its file's words start in the text, and their entities."""
+
+    word_starts: list[int]
+    entities: list[Chunk]
+
+
+class TagError(DataError):
+    def __init__(self, tag: str, word: int) -> None:
+        super().__init__(f"{quote(tag)} is not a tag; write tags like 'O', 'B-PER' and 'I-PER'")
+        self.word = word  # its index in the sentence
 
 
 @lru_cache(maxsize=1024)
@@ -140,6 +152,48 @@ def _is_quoted(found: str, quoted: Any) -> bool:
         re.sub("[\r\n]", r"\\n", found.strip()),
         re.sub("[\r\n]", r"\\n", found).strip(),
     )
+
+
+def entity_types(tags: Iterable[str]) -> set[str]:
+    return {split_tag(tag)[1] for tag in tags} - {OUTSIDE}
+
+
+def tag_converter(
+    values: Sequence[Tagged], labels: Sequence[str], tags_pieces: bool, notify: Notify
+) -> Callable[[Tagged], TaggedWords]:
+    sentences, bare = [value.tags for value in values], _bare_types(values)
+    known = entity_types(labels)
+    used = entity_types(tag for tags in sentences for tag in tags)
+    if used and not used & known:
+        raise DataError(
+            f"its entity types ({quote_all(sorted(used))}) are none of the model's "
+            f"({quote_all(sorted(known))}); rename them, or use another model"
+        )
+    notify(f"the tag scheme is {'IO' if bare else detect_scheme(sentences)}")
+    if used - known:
+        notify(f"the model cannot find {quote_all(sorted(used - known))}: these count as misses")
+    inside_words = sum(value.inside_words for value in values)
+    if inside_words and not tags_pieces:
+        notify(
+            f"{inside_words:,} of the spans start or end inside a word, and the model tags whole "
+            "words; check their offsets"
+        )
+    return partial(_tagged_words, allowed={*labels, OUTSIDE, *bare})
+
+
+def _bare_types(values: Sequence[Tagged]) -> set[str]:
+    """The types of a file that tags words with O or a type alone, as Stanford's tools do."""
+    tags = {tag for value in values for tag in value.tags}
+    is_bare = OUTSIDE in tags and all(split_tag(x)[1] == x and x[:1].isalpha() for x in tags)
+    return tags - {OUTSIDE} if is_bare else set()
+
+
+def _tagged_words(value: Tagged, allowed: Collection[str]) -> TaggedWords:
+    for word, tag in enumerate(value.tags):
+        if tag not in allowed and split_tag(tag)[1] in (tag, ""):
+            raise TagError(tag, word)
+    entities = [chunk for chunk in chunk_tags(value.tags) if chunk.kind != OUTSIDE]
+    return TaggedWords(value.word_starts, entities)
 
 
 def join_sentences(sentences: Sequence[Example]) -> Example:

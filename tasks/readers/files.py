@@ -4,21 +4,19 @@ import heapq
 import random
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from itertools import groupby
 from pathlib import Path
 
 from ..base import NO_LABELS, Example
 from ..errors import DataError, InputError
+from ..registry import reader_for, task_type
 from ..settings import TaskSettings
-from .choices import split_questions
-from .columns import Columns, choose_columns
-from .entities import join_sentences
+from .cells import is_blank
+from .columns import Columns
+from .entities import TagError
 from .formats import read_records
-from .gold import LeftOut, check_texts, drop_minus_one, settle
-from .label_lists import split_labels
+from .gold import LeftOut, settle
 from .options import Notify, ReadOptions, Row
-from .rows import rows_of
-from .targets import TagError, target_converter
+from .rows import choose_columns, rows_of
 from .tools import read_export
 
 _SAMPLE_SIZE = 500
@@ -36,24 +34,22 @@ def read_rows(
 
     @lru_cache(maxsize=64)
     def columns_of(names: tuple[str, ...]) -> Columns:
-        return choose_columns(names, settings, options, labelled)
+        return choose_columns(names, reader, options, labelled)
 
     def check_header(names: Sequence[str]) -> None:
         notify(columns_of(tuple(names)).describe())
 
-    left_out, any_kept = LeftOut(), False
+    reader, left_out, any_kept = reader_for(settings), LeftOut(), False
     try:
-        records = read_records(path, settings, options, labelled, check_header, notify)
-        records = read_export(records, settings.task, options.label_column, labelled)
-        if settings.task == "multiple-choice":
-            records = split_questions(records)
-        for record in records:
+        records = read_records(path, reader, options, labelled, check_header, notify)
+        records = read_export(records, reader, options.label_column, labelled)
+        for record in reader.split(records):
             try:
                 if isinstance(record.fields, DataError):
                     raise record.fields
                 rows = []
                 if not (labelled and record.skipped):
-                    rows = rows_of(record, columns_of(tuple(record.fields)), settings)
+                    rows = rows_of(record, columns_of(tuple(record.fields)), reader)
             except (DataError, InputError) as error:
                 rows = [Row(record.number, record.place, DataError(str(error)))]
             if not rows:
@@ -68,7 +64,7 @@ def read_rows(
 def read_examples(
     path: Path, settings: TaskSettings, options: ReadOptions, notify: Notify
 ) -> list[Example]:
-    if settings.task in ("features", "fill-mask"):
+    if task_type(settings.task).loss is None:
         raise DataError(NO_LABELS)
     rows = read_labelled_rows(path, settings, options, notify)
     return convert_rows(path, rows, settings, notify)[0]
@@ -79,15 +75,11 @@ def read_labelled_rows(
 ) -> list[Row]:
     """A whole labelled file. A bad row is an error: a score must describe all of the file."""
     rows = _all_good(path, list(read_rows(path, settings, options, notify, labelled=True)))
-    known = getattr(settings, "labels", ())
+    if empty := [row for row in rows if is_blank(row.input)]:
+        notify(f"{len(empty):,} of the texts are empty (first: {empty[0].place})")
+    reader = reader_for(settings)
     try:
-        check_texts(rows, settings.task, notify)
-        if settings.task == "multi-label":
-            lists = split_labels([row.label for row in rows], known, notify)
-            rows = [row._replace(label=each) for row, each in zip(rows, lists, strict=True)]
-        if settings.task == "classification":
-            rows = drop_minus_one(rows, known, notify)
-        return settle(rows, settings.task, notify)
+        return settle(reader.clean(rows, notify), reader.agree, reader.agreed, notify)
     except DataError as error:
         raise DataError(f"{path}: {error}") from None
 
@@ -96,10 +88,9 @@ def convert_rows(
     path: Path, rows: Sequence[Row], settings: TaskSettings, notify: Notify
 ) -> tuple[list[Example], list[str | None]]:
     """Rows to examples, whose targets are in terms of the model's labels; and their documents."""
-    place = str(path)
-    examples = []
+    reader, place, examples = reader_for(settings), str(path), []
     try:
-        convert = target_converter(settings, [row.label for row in rows], notify)
+        convert = reader.converter([row.label for row in rows], notify)
         for row in rows:
             place = f"{path}, {row.place}"
             examples.append(Example(row.input, convert(row.label), place))
@@ -107,14 +98,7 @@ def convert_rows(
         if isinstance(error, TagError) and row.lines:
             place = f"{path}, line {row.lines[error.word]}"
         raise DataError(f"{place}: {error}") from None
-    documents = [row.document for row in rows]
-    if not getattr(settings, "document_context", False) or set(documents) == {None}:
-        return examples, documents
-
-    groups = [list(run) for _, run in groupby(range(len(rows)), documents.__getitem__)]
-    notify(f"{len(rows):,} sentences are read as {len(groups):,} documents")
-    joined = [join_sentences([examples[at] for at in group]) for group in groups]
-    return joined, [documents[group[0]] for group in groups]
+    return reader.join(examples, [row.document for row in rows], notify)
 
 
 def sample_inputs(

@@ -5,9 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..errors import DataError
-from ..settings import TaskSettings
 from .aligned import read_aligned, split_aligned
-from .columns import choose_columns
 from .conll import read_conll
 from .conll_layout import looks_like_conll
 from .json_files import is_json_lines, read_json, read_json_lines
@@ -15,6 +13,8 @@ from .line_formats import find_parser, plain_text, read_lines
 from .lines import Lines, binary_format, open_lines
 from .options import Format, Notify, ReadOptions, Record
 from .parquet import read_parquet
+from .reader import Reader
+from .rows import choose_columns
 from .tables import CheckHeader, read_table
 from .webanno import FIRST_LINE, read_webanno
 from .workbooks import read_workbook, split_sheet
@@ -32,13 +32,13 @@ _SUFFIXES: dict[str, Format] = {
 
 def read_records(
     path: Path,
-    settings: TaskSettings,
+    reader: Reader,
     options: ReadOptions,
     labelled: bool,
     check_header: CheckHeader,
     notify: Notify,
 ) -> Iterator[Record]:
-    if settings.task == "generation" and (aligned := split_aligned(path)):
+    if reader.reads_aligned and (aligned := split_aligned(path)):
         yield from read_aligned(aligned, options.encoding, notify)
         return
     checker = check_header if options.header else None
@@ -55,13 +55,13 @@ def read_records(
             if any(line.strip() for line in lines):
                 raise DataError("it begins with hundreds of blank lines; remove them")
             return
-        yield from _read_text_file(path, lines, settings, options, labelled, checker, notify)
+        yield from _read_text_file(path, lines, reader, options, labelled, checker, notify)
 
 
 def _read_text_file(
     path: Path,
     lines: Lines,
-    settings: TaskSettings,
+    reader: Reader,
     options: ReadOptions,
     labelled: bool,
     check_header: CheckHeader | None,
@@ -77,9 +77,9 @@ def _read_text_file(
             raise DataError("it is XML, which is not read; export CoNLL, WebAnno TSV or JSON lines")
         # A table too may have fastText's labels in its first column.
         is_table = _suffix(path) in _SUFFIXES or options.separator or not options.header
-        if not is_table and (parser := find_parser(lines.head, settings.task)):
+        if not is_table and (parser := find_parser(lines.head, reader.reads_tags)):
             return read_lines(lines, parser)
-    match options.format or _detect(path, lines.head, settings, options, labelled):
+    match options.format or _detect(path, lines.head, reader, options, labelled):
         case "csv":
             return read_table(lines, ",", options, check_header, notify)
         case "tsv":
@@ -98,29 +98,29 @@ def _suffix(path: Path) -> str:
 
 
 def _detect(
-    path: Path, head: list[str], settings: TaskSettings, options: ReadOptions, labelled: bool
+    path: Path, head: list[str], reader: Reader, options: ReadOptions, labelled: bool
 ) -> Format:
     suffix = _suffix(path)
     first = next(line for line in head if line.strip()).strip()
     is_json = first.startswith(('{"', '[{"', '["', '[["'))
-    if settings.task == "ner" and not is_json and looks_like_conll(head):
+    if reader.reads_tags and not is_json and looks_like_conll(head):
         return "conll"
     is_array = first == "[" or first.startswith('[{"')  # often saved as .jsonl by mistake
     if suffix in _SUFFIXES and not is_array:
         return _SUFFIXES[suffix]
     if suffix == ".json" or is_array or first == "{" or first.startswith('{"'):
         return "jsonl" if is_json_lines(head) else "json"
-    needs_columns = labelled or settings.task in ("qa", "multiple-choice")
-    if needs_columns or options.text_column or options.separator or _is_header(first, settings):
+    needs_columns = labelled or reader.min_texts > 1
+    if needs_columns or options.text_column or options.separator or _is_header(first, reader):
         return "tsv" if "\t" in first else "csv"
     return "text"
 
 
-def _is_header(line: str, settings: TaskSettings) -> bool:
+def _is_header(line: str, reader: Reader) -> bool:
     """Stricter than for a .csv file, since a line of prose also has commas."""
     names = line.split("\t" if "\t" in line else ",")
     try:
-        choose_columns(names, settings, ReadOptions(), labelled=False)
+        choose_columns(names, reader, ReadOptions(), labelled=False)
     except DataError:
         return False
     return len(names) > 1 and not any(name.startswith(" ") for name in names)

@@ -1,14 +1,11 @@
 """Which of a file's labels count: not the missing ones, and one for each text that several gave."""
 
-import math
 from collections import Counter
-from collections.abc import Hashable, Sequence
-from statistics import fmean
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from ..errors import DataError
-from .answers import read_number
-from .cells import as_index, fold_label, fold_name, is_blank
+from .cells import as_index, fold_label
 from .options import Notify, Row
 
 
@@ -51,27 +48,9 @@ def drop_minus_one(rows: list[Row], known: Sequence[str], notify: Notify) -> lis
     return [row for row in rows if fold_label(row.label) != "-1"]
 
 
-def check_texts(rows: Sequence[Row], task: str, notify: Notify) -> None:
-    """A label with no text is rarely meant, and a spreadsheet's totals never are."""
-    if task == "regression" and len(rows) > 2 and _is_total(rows):
-        raise DataError(f"{rows[-1].place} is the total of the rows above it; remove it")
-    if empty := [row for row in rows if is_blank(row.input)]:
-        notify(f"{len(empty):,} of the texts are empty (first: {empty[0].place})")
-
-
-def _is_total(rows: Sequence[Row]) -> bool:
-    given = rows[-1].input
-    texts = given.values() if isinstance(given, dict) else [given]
-    if not all(fold_name(str(text)) in ("", "total", "grandtotal", "sum") for text in texts):
-        return False
-    try:
-        *numbers, last = (read_number(row.label) for row in rows)
-    except DataError:  # it is reported later, with its row
-        return False
-    return last != 0 and math.isclose(sum(numbers), last, rel_tol=1e-3)
-
-
-def settle(rows: list[Row], task: str, notify: Notify) -> list[Row]:
+def settle(
+    rows: list[Row], agree: Callable[[list[Row]], Row | None], taken: str, notify: Notify
+) -> list[Row]:
     """One row for each item, so that no text is counted twice, or with two labels."""
     if all(row.item is None for row in rows):
         return rows
@@ -79,10 +58,8 @@ def settle(rows: list[Row], task: str, notify: Notify) -> list[Row]:
     for index, row in enumerate(rows):
         key = index if row.item is None else repr([row.item, row.input])
         groups.setdefault(key, []).append(row)
-    settled = [each[0] if len(each) == 1 else _agree(each, task) for each in groups.values()]
+    settled = [each[0] if len(each) == 1 else agree(each) for each in groups.values()]
     if several := sum(len(each) > 1 for each in groups.values()):
-        how = {"regression": "their mean", "qa": "them all", "generation": "them all"}
-        taken = how.get(task, "the one that most gave")
         notify(f"{several:,} of the texts have several annotations, and each takes {taken}")
     left_out = LeftOut()
     for each, agreed in zip(groups.values(), settled, strict=True):
@@ -92,17 +69,17 @@ def settle(rows: list[Row], task: str, notify: Notify) -> list[Row]:
     return [row for row in settled if row]
 
 
-def _agree(rows: list[Row], task: str) -> Row | None:
-    labels = [row.label for row in rows]
-    if task == "regression":
-        return rows[0]._replace(label=fmean(map(read_number, labels)))
-    if task in ("qa", "generation"):
-        every = [x for label in labels for x in (label if isinstance(label, list) else [label])]
-        return rows[0]._replace(label=[x for x in every if x is not None])
-    votes = [_vote(label) for label in labels]
+def pool(rows: list[Row]) -> Row:
+    """Every annotator's answer counts as right."""
+    lists = (row.label if isinstance(row.label, list) else [row.label] for row in rows)
+    return rows[0]._replace(label=[x for each in lists for x in each if x is not None])
+
+
+def vote(rows: list[Row]) -> Row | None:
+    votes = [_ballot(row.label) for row in rows]
     (winner, most), *rest = Counter(votes).most_common(2)
     return None if rest and rest[0][1] == most else rows[votes.index(winner)]
 
 
-def _vote(label: Any) -> Hashable:
+def _ballot(label: Any) -> Hashable:
     return frozenset(map(fold_label, label)) if isinstance(label, list) else fold_label(label)

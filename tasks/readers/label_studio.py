@@ -5,23 +5,12 @@ from typing import Any
 
 from ..errors import DataError, quote_all
 from .cells import fold_name, is_blank
+from .columns import SIGNATURE
 from .options import Record
 from .printed import unpack
+from .reader import Reader
 
-# The columns that a flat export adds, as `fold_name` writes them.
-SIGNATURE = {"annotationid", "annotator"}
-BOOKKEEPING = {*SIGNATURE, "id", "createdat", "updatedat", "leadtime", "agreement"}
 _NOT_ANNOTATED = "not annotated"
-# For each task, the field that its label goes to, and the controls that can give it, best first.
-_CONTROLS = {
-    "classification": ("label", "choices taxonomy rating pairwise"),
-    "multi-label": ("label", "choices taxonomy"),
-    "regression": ("label", "rating number choices"),
-    "multiple-choice": ("label", "choices pairwise"),
-    "ner": ("spans", "labels"),
-    "qa": ("answers", "labels textarea"),
-    "generation": ("target", "textarea"),
-}
 _SIDES = {"left": "A", "right": "B"}
 
 
@@ -43,12 +32,11 @@ def read_inputs(record: Record) -> Record:
     return record
 
 
-def read_tasks(records: list[Record], task: str, column: str | None) -> Iterator[Record]:
+def read_tasks(records: list[Record], reader: Reader, column: str | None) -> Iterator[Record]:
     """A record for each annotation. `column` names a control, or a field of the tasks' data."""
     tasks = [(record, _annotations(record)) for record in records]
     found = [result for _, each in tasks if isinstance(each, list) for x in each for result in x]
-    usual, kinds = _CONTROLS[task]
-    controls = _choose_controls(found, kinds.split(), column, task)
+    usual, controls = reader.label_field, _choose_controls(found, column, reader)
     for record, annotations in tasks:
         if isinstance(annotations, DataError):
             yield record._replace(fields=annotations)
@@ -57,11 +45,11 @@ def read_tasks(records: list[Record], task: str, column: str | None) -> Iterator
         elif isinstance(record.fields, dict):
             for results in annotations:
                 values = [result["value"] for result in results if _control(result) in controls]
-                label = {column or usual: _plain(values, task)} if controls or not column else {}
+                label = {column or usual: _plain(values, reader)} if controls or not column else {}
                 yield record._replace(fields=record.fields["data"] | label, item=record.number)
 
 
-def read_flat(records: list[Record], task: str) -> Iterator[Record]:
+def read_flat(records: list[Record], reader: Reader) -> Iterator[Record]:
     """A row has no field for a control that was left empty."""
     rows = [record.fields for record in records if isinstance(record.fields, dict)]
     names = dict.fromkeys(name for fields in rows for name in fields)
@@ -72,7 +60,7 @@ def read_flat(records: list[Record], task: str) -> Iterator[Record]:
         elif is_blank(fields.get(spelled.get("annotationid", "annotation_id"), "unknown")):
             yield record._replace(skipped=_NOT_ANNOTATED)
         else:
-            plain = {name: _from_cell(fields.get(name), task) for name in names}
+            plain = {name: _from_cell(fields.get(name), reader) for name in names}
             yield record._replace(fields=plain, item=fields.get(spelled.get("id", "id")))
 
 
@@ -105,14 +93,14 @@ def _control(result: dict[str, Any]) -> tuple[str, str]:
 
 
 def _choose_controls(
-    results: Iterable[dict[str, Any]], kinds: list[str], column: str | None, task: str
+    results: Iterable[dict[str, Any]], column: str | None, reader: Reader
 ) -> set[tuple[str, str]]:
-    used = set(map(_control, results))
+    used, kinds = set(map(_control, results)), reader.controls.split()
     if column:
         return {(name, kind) for name, kind in used if name == column and kind in kinds}
     for wanted in kinds:
         fitting = {(name, kind) for name, kind in used if kind == wanted}
-        if len(fitting) > 1 and task != "ner":  # entity types may be spread over several
+        if len(fitting) > 1 and not reader.reads_tags:  # entity types may be spread over several
             names = quote_all(sorted(name for name, _ in fitting))
             raise DataError(f"{names} could each be the label; choose one with --label-column")
         if fitting:
@@ -120,12 +108,12 @@ def _choose_controls(
     if used:
         raise DataError(
             f"its annotations are of the kind {quote_all(sorted({kind for _, kind in used}))}, "
-            f"and {task} needs {quote_all(kinds)}; check the task"
+            f"and {reader.settings.task} needs {quote_all(kinds)}; check the task"
         )
     return set()
 
 
-def _from_cell(cell: Any, task: str) -> Any:
+def _from_cell(cell: Any, reader: Reader) -> Any:
     """One choice or typed text stands alone. Anything else is an object, or a list of them."""
     value = unpack(cell)
     values = value if isinstance(value, list) else [value]
@@ -133,17 +121,17 @@ def _from_cell(cell: Any, task: str) -> Any:
     if any(
         isinstance(x, dict) and (keys & x.keys() or isinstance(x.get("text"), list)) for x in values
     ):
-        return _plain(values, task)
+        return _plain(values, reader)
     return cell
 
 
-def _plain(values: list[Any], task: str) -> list[Any]:
+def _plain(values: list[Any], reader: Reader) -> list[Any]:
     """Labels, numbers, texts or spans."""
     found: list[Any] = []
     for value in values:
         match value:
-            case {"start": _, "text": str(text)}:  # it writes a line break as a backslash and n
-                found.append(value | {"text": text.replace("\\n", "\n")} if task == "qa" else value)
+            case {"start": _, "text": str(text)} if not reader.reads_tags:
+                found.append(value | {"text": text.replace("\\n", "\n")})  # its line breaks
             case {"choices": list(several)} | {"text": list(several)}:
                 found += several
             case {"taxonomy": list(paths)}:
@@ -151,7 +139,7 @@ def _plain(values: list[Any], task: str) -> list[Any]:
             case {"rating": one} | {"number": one}:
                 found.append(one)
             case {"selected": str(side)}:
-                found.append(_SIDES.get(side, side) if task == "multiple-choice" else side)
+                found.append(_SIDES.get(side, side) if reader.choices else side)
             case _:
                 found.append(value)
     return found

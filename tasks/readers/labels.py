@@ -1,35 +1,18 @@
-"""The labels that a training file uses, before any model has named them."""
+"""Labels that are names, however a file spells them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..errors import DataError, quote_all
-from ..settings import TaskName
-from ..text.tags import OUTSIDE, split_tag
+from ..errors import DataError, quote, quote_all
 from .cells import as_index, fold_label
+from .options import Notify
+
+Convert = Callable[[Any], Any]
 
 
-def find_labels(task: TaskName, values: Sequence[Any], path: Path) -> tuple[str, ...]:
+def distinct_labels(values: Sequence[Any], path: Path) -> tuple[str, ...]:
     """In a fixed order. Spellings that differ only in case or spaces are one label."""
-    if task in ("qa", "regression", "multiple-choice"):
-        return ()
-    if task == "ner":
-        kinds = {split_tag(tag)[1] for value in values for tag in value.tags}
-        if not (kinds := kinds - {OUTSIDE}):
-            raise DataError(f"{path} has no entities; tag them with names like 'B-PER' and 'I-PER'")
-        return (OUTSIDE, *(f"{prefix}-{kind}" for kind in sorted(kinds) for prefix in "BI"))
-
-    if task == "multi-label" and all(isinstance(value, dict) for value in values):
-        return tuple(dict.fromkeys(name for value in values for name in value))  # a column each
-    if task == "multi-label":
-        widths = set(map(len, values))
-        values = [item for items in values for item in items]
-        if len(widths) == 1 and max(widths) > 1 and set(map(as_index, values)) <= {0, 1}:
-            return tuple(f"LABEL_{index}" for index in range(max(widths)))  # a 0 or 1 per label
-    elif any(isinstance(value, list | dict) for value in values):
-        raise DataError(f"{path} has a list where a label should be; use --task multi-label")
-
     spellings: dict[str, str] = {}
     for value in values:
         if value is not None and (name := str(value).strip()):
@@ -40,9 +23,38 @@ def find_labels(task: TaskName, values: Sequence[Any], path: Path) -> tuple[str,
             f"{path} has fewer than two labels ({quote_all(labels) or 'none'}); "
             "check --label-column"
         )
-    if task == "classification" and len(labels) > max(len(values) / 2, 20):
-        raise DataError(
-            f"{path} has {len(labels):,} labels in {len(values):,} rows, so most have no second "
-            "example; check --label-column, or use --task regression for scores"
-        )
     return tuple(labels)
+
+
+def label_converter(labels: Sequence[str], values: Sequence[Any], notify: Notify) -> Convert:
+    by_name = {fold_label(label): label for label in labels}
+    by_position = not any(fold_label(value) in by_name for value in values)
+
+    def convert(value: Any) -> str:
+        if value in labels:
+            return str(value)
+        if fold_label(value) in by_name:
+            return by_name[fold_label(value)]
+        if by_position and (index := as_index(value)) is not None and index < len(labels):
+            return labels[index]
+        raise DataError(
+            f"{quote(value)} is not one of the model's labels; use the names {quote_all(labels)} "
+            f"throughout, or their positions 0 to {len(labels) - 1}"
+        )
+
+    _note_merges(by_name, [x for x in dict.fromkeys(map(str, values)) if x not in labels], notify)
+    if by_position and any(as_index(value) is not None for value in values):
+        notify(f"labels are read as positions, from 0, in {quote_all(labels)}")
+    return convert
+
+
+def _note_merges(by_name: dict[str, str], spellings: Sequence[str], notify: Notify) -> None:
+    merged: dict[str, list[str]] = {}
+    for spelling in spellings:
+        if label := by_name.get(fold_label(spelling)):
+            merged.setdefault(label, []).append(spelling)
+    if merged:
+        parts = [f"{quote_all(others, most=5)} as {quote(x)}" for x, others in merged.items()]
+        notify(f"other spellings of labels are read: {'; '.join(parts)}")
+    if dotted := [by_name[x] for x in by_name if x.endswith(".") and x[:-1] in by_name]:
+        notify(f"{quote_all(dotted)} and the same without the full stop are different labels")

@@ -30,9 +30,9 @@ def plain_text(line: str) -> dict[str, Any]:
     return {"text": line}
 
 
-def find_parser(head: list[str], task: str) -> _Parse | None:
+def find_parser(head: list[str], reads_tags: bool) -> _Parse | None:
     filled = [line for line in head if line.strip()]
-    if task != "ner":
+    if not reads_tags:
         # doccano begins a text that has no label with a space.
         first = next((x for x in filled if not x.lstrip('"').startswith(" ")), "")
         return _fasttext if first.lstrip('"').startswith(_FASTTEXT_LABEL) else None

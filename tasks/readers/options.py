@@ -42,3 +42,11 @@ class Row(NamedTuple):
     document: str | None = None  # the article or document that it comes from, if the file says
     item: Any = None
     lines: Sequence[int] = ()
+
+
+class Example(NamedTuple):
+    """An input in its wire shape, and the right answer for it."""
+
+    input: Any
+    target: Any
+    place: str = ""  # its file and line, for error messages

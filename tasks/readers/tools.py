@@ -7,18 +7,18 @@ from typing import Any
 from ..errors import DataError
 from . import label_studio
 from .cells import is_blank
+from .columns import RESPONSES
 from .options import Record
 from .printed import unpack
+from .reader import Reader
 
-RESPONSES = ".responses"  # ends the name of each question's column in Argilla's flat exports
 _PEEKED_RECORDS = 100
 _DECISIONS = {"accept": None, "reject": "rejected", "ignore": "ignored"}
 _PRODIGY_FIELDS = {"_view_id", "_input_hash", "_task_hash"}
-_ANSWERED_TASKS = ("qa", "multiple-choice", "generation")  # whose own label may be called answer
 
 
 def read_export(
-    records: Iterator[Record], task: str, label_column: str | None, labelled: bool
+    records: Iterator[Record], reader: Reader, label_column: str | None, labelled: bool
 ) -> Iterator[Record]:
     """The first records show the tool. Those of no tool come back as they are."""
     first = list(islice(records, _PEEKED_RECORDS if labelled else 1))
@@ -27,19 +27,19 @@ def read_export(
     if any(map(label_studio.is_task, rows)):
         if not labelled:
             return map(label_studio.read_inputs, records)
-        return label_studio.read_tasks(list(records), task, label_column)
-    if _is_prodigy(rows, task) and label_column != "answer":
-        records = (_from_prodigy(record, task) for record in records)
-        return _join_accepted(records) if labelled and task == "multi-label" else records
+        return label_studio.read_tasks(list(records), reader, label_column)
+    if _is_prodigy(rows, reader) and label_column != "answer":
+        records = (_from_prodigy(record, reader) for record in records)
+        return _join_accepted(records) if labelled and reader.joins_labels else records
     if labelled and any(map(label_studio.is_flat, rows)):
-        return label_studio.read_flat(list(records), task)
+        return label_studio.read_flat(list(records), reader)
     if any(isinstance(row.get("fields"), dict) and "responses" in row for row in rows):
         records = map(_from_argilla, records)
         return _fill_questions(list(records)) if labelled else records
     if any("annotation" in row and "status" in row for row in rows):
         return map(_from_argilla_1, records)
     if any(isinstance(row.get("cats"), list | dict) for row in rows):
-        return (_with_categories(record, task) for record in records)
+        return (_with_categories(record, reader) for record in records)
     return records
 
 
@@ -55,34 +55,34 @@ def submitted(fields: dict[str, Any], question: str) -> list[Any]:
     return [x for x, state in zip(values, states, strict=True) if state in ("submitted", None)]
 
 
-def _is_prodigy(rows: list[dict[str, Any]], task: str) -> bool:
+def _is_prodigy(rows: list[dict[str, Any]], reader: Reader) -> bool:
     decided = [row for row in rows if str(row.get("answer")) in _DECISIONS]
     if any(_PRODIGY_FIELDS & row.keys() for row in decided):
         return True
-    return bool(rows) and len(decided) == len(rows) and task not in _ANSWERED_TASKS
+    return bool(rows) and len(decided) == len(rows) and not reader.may_be_called_answer
 
 
-def _from_prodigy(record: Record, task: str) -> Record:
+def _from_prodigy(record: Record, reader: Reader) -> Record:
     if isinstance(record.fields, DataError):
         return record
     fields = dict(record.fields)
     skipped = _DECISIONS.get(str(fields.pop("answer", None)), "not answered")
-    if "text" in fields and (task == "ner" or (task == "qa" and {"spans", "tokens"} & {*fields})):
+    if "text" in fields and reader.has_spans(fields):
         spans = unpack(fields.get("spans")) or []  # a text with none has no such field
         if isinstance(spans, list):  # each may carry a decision of its own
             spans = [x for x in spans if type(x) is not dict or x.get("answer") in (None, "accept")]
-        fields.setdefault("spans" if task == "ner" else "answers", spans)
+        fields.setdefault(reader.label_field, spans)
         fields["spans"] = spans
     elif "accept" in fields or ("options" in fields and "label" not in fields):
-        fields["label"] = _chosen(fields, task)
+        fields["label"] = _chosen(fields, reader)
     item = fields.get("_task_hash")  # each annotator's copy of a task has the same
     return record._replace(fields=fields, skipped=skipped, item=item)
 
 
-def _chosen(fields: dict[str, Any], task: str) -> Any:
+def _chosen(fields: dict[str, Any], reader: Reader) -> Any:
     """The ids of the accepted options; for multiple choice, their texts."""
     ids, options = unpack(fields.get("accept", [])), unpack(fields.get("options"))
-    if task == "multiple-choice" and isinstance(ids, list) and isinstance(options, list):
+    if reader.choices and isinstance(ids, list) and isinstance(options, list):
         return [x.get("text") for x in options if isinstance(x, dict) and x.get("id") in ids]
     return ids
 
@@ -137,8 +137,8 @@ def _from_argilla_1(record: Record) -> Record:
     return record._replace(skipped=reasons.get(status or ""))
 
 
-def _with_categories(record: Record, task: str) -> Record:
+def _with_categories(record: Record, reader: Reader) -> Record:
     """spaCy and doccano call a text's labels `cats`, which elsewhere may be one 0/1 column."""
-    if isinstance(fields := record.fields, DataError) or task == "ner" or "cats" not in fields:
+    if isinstance(fields := record.fields, DataError) or reader.reads_tags or "cats" not in fields:
         return record
     return record._replace(fields={"label": fields["cats"]} | fields)

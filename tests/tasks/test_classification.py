@@ -4,15 +4,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from maskwell.tasks.base import Example
-from maskwell.tasks.classification import Classification, ClassificationParameters
+from maskwell.tasks.classification import (
+    ClassificationParameters,
+    ClassificationSettings,
+)
 from maskwell.tasks.errors import InputError
-from maskwell.tasks.settings import ClassificationSettings
+from maskwell.tasks.registry import build_task
 from tests.helpers import tiny
 
 
 def make(task="classification", labels=("no", "yes"), kind="wordpiece"):
     settings = ClassificationSettings(task=task, labels=labels, max_length=32)
-    return Classification(settings, tiny.encoder(kind))
+    return build_task(settings, tiny.encoder(kind))
 
 
 def answer(task, text, *logits, **given):

@@ -6,8 +6,7 @@ from seqeval import metrics
 from seqeval.metrics.sequence_labeling import get_entities
 
 from maskwell.tasks.base import Example
-from maskwell.tasks.ner import Ner, NerParameters, TaggedWords
-from maskwell.tasks.settings import NerSettings
+from maskwell.tasks.ner import Ner, NerParameters, NerSettings, TaggedWords
 from maskwell.tasks.text.tags import chunk_tags, detect_scheme
 from maskwell.tasks.text.words import split_words
 from tests.helpers import tiny

@@ -13,10 +13,8 @@ from hypothesis import strategies as st
 from maskwell.runtime import load
 from maskwell.tasks.base import Example
 from maskwell.tasks.errors import LimitError
-from maskwell.tasks.ner import Ner, NerParameters, TaggedWords
+from maskwell.tasks.ner import Ner, NerParameters, NerSettings, TaggedWords
 from maskwell.tasks.readers.options import ReadOptions
-from maskwell.tasks.settings import NerSettings
-from maskwell.tasks.supervision import supervise
 from maskwell.tasks.text.tags import Chunk
 from maskwell.training.finetuning.finetune import finetune
 from maskwell.training.recipe import Recipe
@@ -121,7 +119,7 @@ def test_part_of_a_name_scores_nothing():
 def test_an_edge_inside_a_token_is_counted():
     notes = []
     gold = TaggedWords([0, 3, 6], [Chunk("LOC", 0, 1), Chunk("LOC", 2, 3)])
-    supervise(by_pieces(), [Example("Paris Paris", gold)], notes.append)
+    by_pieces().supervise([Example("Paris Paris", gold)], NerParameters(), notes.append)
     assert [note.partition(" start")[0] for note in notes] == ["1 of the entities"]
 
 

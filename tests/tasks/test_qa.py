@@ -7,8 +7,7 @@ from hypothesis import strategies as st
 
 from maskwell.tasks.errors import InputError
 from maskwell.tasks.metrics import squad as squad_metrics
-from maskwell.tasks.qa import QaParameters, QuestionAnswering
-from maskwell.tasks.settings import QaSettings
+from maskwell.tasks.qa import QaParameters, QaSettings, QuestionAnswering
 from tests.helpers import tiny
 
 KINDS = ["wordpiece", "byte-level", "metaspace"]

@@ -9,10 +9,10 @@ from maskwell.tasks.base import Example
 from maskwell.tasks.errors import DataError, InputError
 from maskwell.tasks.holding_out import hold_out
 from maskwell.tasks.ner import TaggedWords
-from maskwell.tasks.qa import Gold
+from maskwell.tasks.qa import Gold, locate_answer
 from maskwell.tasks.readers.options import ReadOptions
 from maskwell.tasks.registry import build_task, new_settings
-from maskwell.tasks.supervision import IGNORED, locate_answer, supervise
+from maskwell.tasks.supervision import IGNORED
 from maskwell.tasks.text.tags import Chunk
 from maskwell.training.finetuning.data import load_data
 from maskwell.training.model.pretrained import open_base
@@ -45,7 +45,9 @@ def test_span_targets_point_at_the_answer_in_every_window_that_holds_it(kind, be
     context = "😀 " + "the " * before + "in Paris" + " of" * after
     gold = Gold("in Paris", context.index("in Paris"))
     answer = tiny.encoder(kind).encode(" in Paris").ids
-    items = supervise(task, [Example({"question": "Who", "context": context}, [gold])], print)
+    items = task.supervise(
+        [Example({"question": "Who", "context": context}, [gold])], task.parameters_type(), print
+    )
     assert any(item.target.any() for item in items)
     for [window], (start, end) in items:
         ids = window.ids.tolist()
@@ -58,7 +60,7 @@ def test_span_targets_point_at_the_answer_in_every_window_that_holds_it(kind, be
 def test_tags_sit_on_first_tokens_and_a_split_word_continues_its_entity():
     task = build_task(new_settings("ner", 512, tuple(tiny.TAGS)), tiny.encoder())
     gold = TaggedWords([0, 4, 14], [Chunk("PER", 0, 1), Chunk("LOC", 1, 2), Chunk("LOC", 2, 3)])
-    [item] = supervise(task, [Example("xqz Paris/the Paris", gold)], print)
+    [item] = task.supervise([Example("xqz Paris/the Paris", gold)], task.parameters_type(), print)
     assert item.target.tolist() == [IGNORED, 1, IGNORED, IGNORED, 3, 4, 4, 3, IGNORED]
 
 
@@ -68,7 +70,9 @@ def test_a_document_model_sees_where_lines_end():
     )
     task = build_task(settings, tiny.encoder())
     gold = TaggedWords([0, 8], [Chunk("LOC", 0, 1), Chunk("LOC", 1, 2)])
-    [([window], target)] = supervise(task, [Example("Paris \n\nParis\n", gold)], print)
+    [([window], target)] = task.supervise(
+        [Example("Paris \n\nParis\n", gold)], task.parameters_type(), print
+    )
     assert window.ids.tolist() == tiny.tokenizer().encode("Paris", "Paris").ids
     assert target.tolist() == [IGNORED, 3, IGNORED, 3, IGNORED]
 

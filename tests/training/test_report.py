@@ -9,7 +9,6 @@ from maskwell.tasks.ner import TaggedWords
 from maskwell.tasks.qa import Gold
 from maskwell.tasks.registry import build_task, new_settings
 from maskwell.tasks.text.tags import Chunk
-from maskwell.training.finetuning.analysis import analyse
 from maskwell.training.finetuning.report import write_report
 from maskwell.training.loop.run_state import RunState
 from tests.helpers import tiny
@@ -28,7 +27,7 @@ def ranked(**scores):
 def test_label_scores_equal_scikit_learns():
     right, chosen = np.random.default_rng(0).choice(["a", "b", "c"], (2, 60)).tolist()
     results = [ranked(**{label: 1} | {k: 0 for k in "abc" if k != label}) for label in chosen]
-    analysis = analyse(task_of("classification", "abc"), [Example("x", r) for r in right], results)
+    analysis = task_of("classification", "abc").analyse([Example("x", r) for r in right], results)
     expected = np.array(precision_recall_fscore_support(right, chosen)).T * [100, 100, 100, 1]
     np.testing.assert_allclose([row[1:] for row in analysis.label_scores()], expected)
 
@@ -36,14 +35,14 @@ def test_label_scores_equal_scikit_learns():
 def test_the_surest_error_comes_first():
     examples = [Example("close", "a"), Example("right", "b"), Example("sure", "a")]
     results = [ranked(b=0.6, a=0.4), ranked(b=0.9, a=0.1), ranked(b=0.99, a=0.01)]
-    analysis = analyse(task_of("classification", "ab"), examples, results)
+    analysis = task_of("classification", "ab").analyse(examples, results)
     assert [mistake.text for mistake in analysis.worst] == ["sure", "close"]
 
 
 def test_entities_are_confused_missed_or_invented():
     gold = TaggedWords([0, 6, 9], [Chunk("PER", 0, 1), Chunk("LOC", 2, 3)])
     found = [{"entity_group": "LOC", "start": s, "end": e} for s, e in [(0, 5), (6, 8)]]
-    analysis = analyse(task_of("ner", tiny.TAGS), [Example("Curie in Paris", gold)], [found])
+    analysis = task_of("ner", tiny.TAGS).analyse([Example("Curie in Paris", gold)], [found])
     assert analysis.confusion == {("PER", "LOC"): 1, (None, "LOC"): 1, ("LOC", None): 1}
     assert analysis.worst[0][3:] == ("Curie (PER), Paris (LOC)", "Curie (LOC), in (LOC)")
 
@@ -51,7 +50,7 @@ def test_entities_are_confused_missed_or_invented():
 def test_f1_against_the_threshold():
     examples = [Example("q", [Gold("tin")]), Example("q", [])]
     results = [{"answer": "tin", "null_margin": margin} for margin in (1.0, 3.0)]
-    analysis = analyse(task_of("qa"), examples, results)
+    analysis = task_of("qa").analyse(examples, results)
     assert analysis.f1_by_threshold == [(0, 50), (2, 100), (4, 50)]
     assert not analysis.mistakes
 
@@ -61,7 +60,7 @@ def test_users_text_stays_text(tmp_path, label_count):
     labels = [f"{MARKUP}{number}" for number in range(label_count)]
     result = ranked(**dict.fromkeys(labels, 0.5))
     examples = [Example(MARKUP, label, MARKUP) for label in labels]
-    analysis = analyse(task_of("classification", labels), examples, [result] * label_count)
+    analysis = task_of("classification", labels).analyse(examples, [result] * label_count)
     state = RunState(
         {"task": "x", "model": MARKUP}, losses=[1.0, 1.0], dev_scores=[{"accuracy": 50.0}]
     )

@@ -4,18 +4,18 @@ import hashlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from accelerate import Accelerator
 from torch import nn
 
-from ...checkpoints.config import DOCUMENTS_KEY, INSIDE_WORDS_KEY, THRESHOLD_KEY
+from ...checkpoints.saved_task import config_keys
 from ...tasks.base import Example, Scores
 from ...tasks.generation import Generation
 from ...tasks.progress import Progress
 from ...tasks.readers.options import ReadOptions
-from ...tasks.settings import TaskName
+from ...tasks.registry import task_type
 from ..generation.data import load_pairs
 from ..generation.initial_model import Seq2SeqBase, as_seq2seq, load_seq2seq, save_seq2seq
 from ..generation.model import Seq2Seq
@@ -33,7 +33,6 @@ from ..loop.workspace import (
 from ..model.pretrained import BaseCheckpoint, check_is_encoder, load_encoder, open_base, save_model
 from ..model.tagger import FeatureStore
 from ..recipe import Recipe
-from .analysis import analyse
 from .data import TrainingData, load_data
 from .epochs import Epochs
 from .initial_model import load_model, load_tagger, save_tagger
@@ -50,7 +49,7 @@ class Outcome:
 
 
 def finetune(
-    task: TaskName,
+    task: str,
     source: str,
     train_path: Path,
     dev_path: Path | None,
@@ -68,15 +67,14 @@ def finetune(
         is_old = began_in_format_1(output)
         with accelerator.local_main_process_first():  # one download per machine
             base = open_base(source, progress.note, tokenizer_as_saved=is_old)
-        if task == "generation":
+        if task_type(task).head == "decoder":
             languages = recipe.languages if recipe.languages and recipe.is_two_way else ()
             base = as_seq2seq(base, languages, dropout=recipe.dropout)
             data = load_pairs(base, train_path, dev_path, reading, progress, recipe)
         else:
             check_is_encoder(base.source, base.config)
-            whole = is_old and task == "ner"
             data = load_data(
-                task, base, train_path, dev_path, reading, progress, recipe, reads_whole_texts=whole
+                task, base, train_path, dev_path, reading, progress, recipe, is_format_1=is_old
             )
         trials = _plan(base, data, recipe)
         first = trials[0].schedule
@@ -130,9 +128,9 @@ class _FineTuning:
         self._base, self._data, self._recipe = base, data, recipe
         self._accelerator, self._output, self._progress = accelerator, output, progress
         self._objective: TaskObjective | GenerationObjective
-        if isinstance(data.task, Generation):
+        if data.task.head == "decoder":
             self._objective = GenerationObjective(
-                data.task, data.items, data.dev, recipe, accelerator.device
+                cast(Generation, data.task), data.items, data.dev, recipe, accelerator.device
             )
             return
         self._objective = TaskObjective(data.task, data.items, data.dev, accelerator.device)
@@ -184,13 +182,9 @@ class _FineTuning:
             runs=runs,
         )
         results = self._objective.dev_results(model.to(self._accelerator.device))
-        write_report(output, state, task.main_score, analyse(task, self._data.dev, results), runs)
+        write_report(output, state, task.main_score, task.analyse(self._data.dev, results), runs)
 
-        extra: dict[str, Any] = {DOCUMENTS_KEY: True} if self._recipe.document_context else {}
-        if getattr(task.settings, "inside_words", False):
-            extra[INSIDE_WORDS_KEY] = True
-        if task.settings.task == "qa":
-            extra[THRESHOLD_KEY] = scores["null_threshold"]
+        extra = config_keys(task.settings, scores)
         if isinstance(model, Seq2Seq) and isinstance(self._base, Seq2SeqBase):
             save_seq2seq(model, self._base, task.settings, output)
         elif self._recipe.frozen:

@@ -6,33 +6,23 @@ from typing import Any
 
 import torch
 
-from ...architectures.heads import Head
 from ...checkpoints.config import TAGGER_KEY, TaggerConfig
+from ...checkpoints.saved_task import HEADS, PROBLEM_TYPES
+from ...tasks.registry import task_type
 from ...tasks.settings import Layers, TaskSettings
 from ..model.pretrained import BaseCheckpoint, load_pretrained, save_model
 from ..model.tagger import Tagger
 from ..model.task_model import TaskModel
 
-_TASK_HEADS: dict[str, Head] = {"qa": "span", "ner": "token", "multiple-choice": "choice"}
-_CLASS_ENDINGS = {
-    "choice": "ForMultipleChoice",
-    "text": "ForSequenceClassification",
-    "token": "ForTokenClassification",
-    "span": "ForQuestionAnswering",
-}
-_PROBLEM_TYPES = {
-    "classification": "single_label_classification",
-    "multi-label": "multi_label_classification",
-    "regression": "regression",
-}
+_CLASS_ENDINGS = {head: ending for ending, head in HEADS.items()}
 
 
 def load_model(base: BaseCheckpoint, settings: TaskSettings, *, keep_head: bool) -> TaskModel:
-    head = _TASK_HEADS.get(settings.task, "text")
+    head, loss = task_type(settings.task).head, task_type(settings.task).loss
     pretrained = load_pretrained(
         base,
         _CLASS_ENDINGS[head],
-        problem_type=_PROBLEM_TYPES.get(settings.task),
+        problem_type=PROBLEM_TYPES[loss] if head == "text" else None,
         **_label_maps(getattr(settings, "labels", ("LABEL_0", "LABEL_1"))),
     )
     if not keep_head:  # an old head of the same shape would have been loaded

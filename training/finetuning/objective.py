@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
+from ...architectures.heads import POOLED_HEADS
 from ...tasks.base import AnyTask, Example, Scores
 from ...tasks.supervision import IGNORED, Supervised
 from ...tasks.text.tokens import Floats, Window
@@ -27,7 +28,6 @@ class TaskObjective:
     ) -> None:
         self.pack: Callable[[Sequence[Window], torch.device], Packed] = Packed.of
         self._task = task
-        self._kind: str = task.settings.task
         self.main_score = task.main_score
         self._items = items
         self._dev = dev
@@ -47,22 +47,22 @@ class TaskObjective:
 
     def target_counts(self, items: Sequence[Supervised]) -> list[int]:
         targets = np.concatenate([item.target for item in items])
-        return [int((targets != IGNORED).sum()) if self._kind == "ner" else len(targets)]
+        return [int((targets != IGNORED).sum()) if self._task.head == "token" else len(targets)]
 
     def loss_sums(self, model: nn.Module, items: Sequence[Supervised]) -> Tensor:
         batch = self.pack([window for item in items for window in item.windows], self._device)
         targets = torch.from_numpy(np.concatenate([item.target for item in items]))
         targets = targets.to(self._device)
         logits = model(batch)
-        if self._kind == "regression":
+        if self._task.loss == "squared-error":
             return functional.mse_loss(logits.flatten(), targets, reduction="sum")
-        if self._kind == "multi-label":
+        if self._task.loss == "binary-cross-entropy":
             return functional.binary_cross_entropy_with_logits(
                 logits.flatten(), targets, reduction="sum"
             )
-        if self._kind == "qa":  # a start and an end per text, each chosen among its own tokens
+        if self._task.head == "span":  # a start and an end per text, each among its own tokens
             logits = batch.grid.spread(logits, -torch.inf).transpose(1, 2).flatten(0, 1)
-        elif self._kind == "multiple-choice":
+        elif self._task.head == "choice":
             by_item = logits.flatten().split([len(item.windows) for item in items])
             logits = pad_sequence(list(by_item), batch_first=True, padding_value=-torch.inf)
         return functional.cross_entropy(logits, targets, ignore_index=IGNORED, reduction="sum")
@@ -80,7 +80,7 @@ class TaskObjective:
         for start in range(0, len(windows), _DEV_BATCH_WINDOWS):
             group = windows[start : start + _DEV_BATCH_WINDOWS]
             rows = model(self.pack(group, self._device)).cpu()
-            sizes = list(map(len, group)) if self._kind in ("ner", "qa") else 1
+            sizes = 1 if self._task.head in POOLED_HEADS else list(map(len, group))
             logits |= zip(group, (part.numpy() for part in rows.split(sizes)), strict=True)
         return [
             self._task.decode(each, [logits[window] for window in each.windows], self._parameters)

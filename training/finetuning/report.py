@@ -9,8 +9,8 @@ from typing import Any
 import jinja2
 import numpy as np
 
+from ...tasks.analysis import Analysis
 from ..loop.run_state import RunState
-from .analysis import Analysis
 
 REPORT_FILE = "report.html"
 _MAX_POINTS = 200

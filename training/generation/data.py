@@ -3,19 +3,22 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-
 from ...tasks.base import Example
 from ...tasks.errors import DataError, InputError, quote_all
-from ...tasks.generation import Generation, GenerationParameters
+from ...tasks.generation import (
+    DecodingDefaults,
+    Generation,
+    GenerationParameters,
+    GenerationSettings,
+)
 from ...tasks.holding_out import hold_out
 from ...tasks.progress import Progress, check_examples
 from ...tasks.readers.aligned import numbered_lines, split_aligned
 from ...tasks.readers.files import read_examples
 from ...tasks.readers.options import ReadOptions
-from ...tasks.settings import DecodingDefaults, GenerationSettings, Use
+from ...tasks.settings import Use
 from ...tasks.supervision import Supervised
-from ...tasks.text.tokens import TextEncoder, Window
+from ...tasks.text.tokens import TextEncoder
 from ..finetuning.data import TrainingData
 from ..recipe import Recipe
 from .initial_model import Seq2SeqBase, check_languages
@@ -45,7 +48,7 @@ def load_pairs(
         sides = _unpaired(train_path, options, progress)
     else:
         train = read_examples(train_path, settings, options, progress.note)
-        train, dev = (train, dev) if dev else hold_out("generation", train, [None] * len(train))
+        train, dev = (train, dev) if dev else hold_out(reader.name, train, [None] * len(train))
         sides = [train]
         if recipe.both_directions:
             sides.append([Example(text, [x.input], x.place) for x in train for text in x.target])
@@ -59,8 +62,8 @@ def load_pairs(
     items = [
         item
         for side, (source, target) in zip(sides, directions, strict=True)
-        for item in _supervise(
-            reader, side, GenerationParameters(src_lang=source, tgt_lang=target), progress
+        for item in reader.supervise(
+            side, GenerationParameters(src_lang=source, tgt_lang=target), progress.note
         )
     ]
     return TrainingData(Generation(_fitted(settings, items, recipe), encoder), True, items, dev)
@@ -101,27 +104,6 @@ def _unpaired(path: Path, options: ReadOptions, progress: Progress) -> list[list
         if not sides[-1]:
             raise DataError(f"{file} holds no text; check the path")
     return sides
-
-
-def _supervise(
-    task: Generation, examples: Sequence[Example], asked: GenerationParameters, progress: Progress
-) -> list[Supervised]:
-    """Each of an example's references makes an item."""
-    start, longest = task.settings.special.start, task.settings.max_length
-    items, cut = [], 0
-    for example in examples:
-        encoded = task.encode(example.input, asked)
-        for text in example.target:
-            ids = task.encoder.single.fill(task.encoder.encode(text, longest).ids).ids
-            if ids[0] != start:  # BART starts from its end token, and then writes its first one
-                ids = np.append(start, ids)
-            cut += len(ids) > longest + 1
-            ids = ids[: longest + 1]
-            fed = Window(ids[:-1], np.full(len(ids) - 1, encoded.language))
-            items.append(Supervised([encoded.windows[0], fed], ids[1:]))
-    if cut:
-        progress.note(f"{cut:,} targets are cut to the {longest} tokens that the model can write")
-    return items
 
 
 def _fitted(

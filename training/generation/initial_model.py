@@ -15,7 +15,8 @@ from ...checkpoints.families import SEQ2SEQ
 from ...checkpoints.seq2seq import Seq2SeqWeights
 from ...checkpoints.weights import Weights
 from ...tasks.errors import InputError, quote_all
-from ...tasks.settings import GenerationSettings, SpecialTokens
+from ...tasks.generation import GenerationSettings
+from ...tasks.settings import SpecialTokens
 from ...tasks.text.tokens import TextEncoder
 from ..model.pretrained import (
     BaseCheckpoint,

@@ -7,7 +7,11 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
+from maskwell.tasks.classification import ClassificationSettings
 from maskwell.tasks.errors import DataError
+from maskwell.tasks.generation import DecodingDefaults, GenerationSettings
+from maskwell.tasks.ner import NerSettings
+from maskwell.tasks.qa import QaSettings
 from maskwell.tasks.readers.files import (
     convert_rows,
     read_examples,
@@ -15,17 +19,9 @@ from maskwell.tasks.readers.files import (
     read_rows,
     sample_inputs,
 )
-from maskwell.tasks.readers.labels import find_labels
 from maskwell.tasks.readers.options import ReadOptions
-from maskwell.tasks.registry import new_settings
-from maskwell.tasks.settings import (
-    ClassificationSettings,
-    DecodingDefaults,
-    GenerationSettings,
-    NerSettings,
-    QaSettings,
-    SpecialTokens,
-)
+from maskwell.tasks.registry import new_settings, reader_for
+from maskwell.tasks.settings import SpecialTokens
 from tests.helpers.tiny import TAGS
 
 SINGLE = ClassificationSettings(task="classification", labels=("NEG", "POS"), max_length=512)
@@ -59,7 +55,7 @@ class Files:
         """The labels and the targets, as training finds them."""
         path, note = self.write(name, content), self.notes.append
         rows = read_labelled_rows(path, new_settings(task, 512), ReadOptions(**options), note)
-        labels = find_labels(task, [row.label for row in rows], path)
+        labels = reader_for(new_settings(task, 512)).find_labels([row.label for row in rows], path)
         found, _ = convert_rows(path, rows, new_settings(task, 512, labels), note)
         return labels, [example.target for example in found]
 

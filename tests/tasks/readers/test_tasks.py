@@ -8,9 +8,8 @@ from hypothesis import strategies as st
 
 from maskwell.tasks.errors import DataError
 from maskwell.tasks.readers.files import read_labelled_rows
-from maskwell.tasks.readers.labels import find_labels
 from maskwell.tasks.readers.options import ReadOptions
-from maskwell.tasks.registry import new_settings
+from maskwell.tasks.registry import new_settings, reader_for
 from tests.tasks.readers.test_tables import NER, Files, entities_of
 
 CHOICE = new_settings("multiple-choice", 512)
@@ -119,7 +118,9 @@ def test_columns_of_flags_name_the_labels(files):
     path = files.write("a.csv", content)
     options = ReadOptions(label_column="toxic,rude")
     rows = read_labelled_rows(path, new_settings("multi-label", 512), options, print)
-    labels = find_labels("multi-label", [row.label for row in rows], path)
+    labels = reader_for(new_settings("multi-label", 512)).find_labels(
+        [row.label for row in rows], path
+    )
     assert labels == ("toxic", "rude")
     settings = new_settings("multi-label", 512, labels)
     assert files.examples("a.csv", content, settings) == [("a", {"rude"}), ("b", {"toxic"})]

@@ -1,0 +1,140 @@
+"""What the readers ask a task. Each task's module overrides what differs for it."""
+
+import re
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+from ..errors import DataError, quote_all
+from ..settings import TaskSettings
+from ..validation import check_text
+from .cells import as_index, fold_label
+from .columns import PAIRS, TEXTS, Columns, Header
+from .gold import vote
+from .labels import Convert, label_converter
+from .options import Example, Notify, ReadOptions, Record, Row
+from .printed import unpack
+
+
+class Reader:
+    """From records to a task's examples, with no model. As it stands: a text or a pair, a label."""
+
+    inputs = f"{PAIRS} {TEXTS}"  # the usual columns
+    targets = (
+        "label labels goldlabel category class intent sentiment target quality isduplicate tags"
+    )
+    choices: ClassVar[re.Pattern[str] | None] = None
+    min_texts, max_texts = 1, 2
+    no_inputs = "none of {} is known to be the text; use --text-column"
+    label_field = "label"  # where a tool's annotation goes
+    controls = "choices taxonomy rating pairwise"  # Label Studio's that give a label, best first
+    has_one_label = True  # so a list of one stands for it
+    may_be_empty = False  # whether an empty label is an answer, or marks a row still to be done
+    may_be_called_answer = False  # elsewhere, a field of that name is Prodigy's decision
+    joins_labels = False  # whether several of Prodigy's rows give one text's labels
+    joins_targets = False  # whether --label-column takes a list
+    reads_tags = False  # CoNLL, word|tag and spans
+    reads_aligned = False  # SOURCE,TARGET
+    keeps_documents = False  # whole, when dev is held out
+    agreed = "the one that most gave"  # what `agree` takes
+
+    def __init__(self, settings: TaskSettings) -> None:
+        self.settings = settings
+        self.labels: tuple[str, ...] = getattr(settings, "labels", ())
+
+    def find_columns(self, header: Header, options: ReadOptions) -> Columns:
+        targets = self.find_targets(header, options.label_column)
+        inputs = header.usual(self.inputs)[: self.max_texts]
+        if options.text_column:
+            inputs = (header.given(options.text_column), *inputs[1 : self.min_texts])
+        if not inputs and (targets or not options.header):
+            inputs = header.lone_text(targets)
+        if inputs and options.pair_column:
+            inputs = (inputs[0], header.given(options.pair_column))
+        if len(inputs) < self.min_texts:
+            raise DataError(self.no_inputs.format(quote_all(header.names)))
+        return Columns(inputs, targets)
+
+    def find_targets(self, header: Header, given: str | None) -> tuple[str, ...]:
+        if given:
+            return header.given_list(given) if self.joins_targets else (header.given(given),)
+        inputs = header.usual(self.inputs)
+        return header.usual(self.targets) or header.annotated(inputs, self.choices)
+
+    def has_spans(self, fields: dict[str, Any]) -> bool:
+        """Whether a record of Prodigy's is labelled by its spans."""
+        return self.reads_tags
+
+    def split(self, records: Iterator[Record]) -> Iterator[Record]:
+        """A record for each input."""
+        return records
+
+    def tidy(self, value: Any, is_from_tool: bool) -> Any:
+        """Tools write one label as a list of one, and spaCy as a 0 or 1 under every label."""
+        if not self.has_one_label:
+            return value
+        label = value if value in self.labels else unpack(value)
+        if isinstance(label, dict) and all(as_index(flag) in (0, 1) for flag in label.values()):
+            label = [name for name, flag in label.items() if as_index(flag)]
+        return label[0] if isinstance(label, list) and len(label) == 1 else label
+
+    def read_row(self, texts: list[Any], label: Any, columns: Columns) -> tuple[Any, Any]:
+        """The input in its wire shape, and the label. `texts` ends with any choices."""
+        if len(texts) == 2:
+            return {"text": texts[0], "text_pair": texts[1]}, label
+        return check_text(texts[0], "the text"), label
+
+    def clean(self, rows: list[Row], notify: Notify) -> list[Row]:
+        """Whatever only the whole of a labelled file shows."""
+        return rows
+
+    def agree(self, rows: list[Row]) -> Row | None:
+        """One for several annotations of a text, or None for a tie."""
+        return vote(rows)
+
+    def find_labels(self, values: Sequence[Any], path: Path) -> tuple[str, ...]:
+        """Those of a training file, in a fixed order, before any model has named them."""
+        return ()
+
+    def fits(self, labels: Sequence[str]) -> bool:
+        """Whether the head that these settings describe can go on to learn `labels`."""
+        return set(map(fold_label, labels)) <= set(map(fold_label, self.labels))
+
+    def fitted(
+        self, rows: Sequence[Row], path: Path, recipe: Mapping[str, Any], notify: Notify
+    ) -> dict[str, Any]:
+        """The settings that follow from a training file, and from the task's `recipe_keys`."""
+        return {}
+
+    def converter(self, values: Sequence[Any], notify: Notify) -> Convert:
+        """From a label to a target. It sees all of a file's first, so that one spelling holds."""
+        return label_converter(self.labels, values, notify)
+
+    def join(
+        self, examples: list[Example], documents: list[str | None], notify: Notify
+    ) -> tuple[list[Example], list[str | None]]:
+        """Rows that the model reads as one."""
+        return examples, documents
+
+    @staticmethod
+    def split_key(example: Example) -> Hashable:
+        """Examples that share it are held out together."""
+        return repr(example.input)
+
+    @staticmethod
+    def stratum(group: Sequence[Example]) -> Hashable:
+        """Dev gets its share of each."""
+        return None
+
+    def counted(self, target: Any) -> Sequence[str]:
+        """What an example adds to its file's counts of labels."""
+        return ()
+
+    def show(self, example: Example) -> Sequence[str]:
+        """Its target, for people."""
+        target = example.target
+        return sorted(target) if isinstance(target, set | list) else [str(target)]
+
+
+class TextReader(Reader):
+    inputs = TEXTS

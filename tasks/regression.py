@@ -1,0 +1,76 @@
+"""A text or a pair to a number."""
+
+import math
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from .analysis import Analysis
+from .base import Agreement, Example, Scores
+from .classification import Classification, LabelScores
+from .errors import DataError
+from .metrics.labels import correlations
+from .readers.answers import read_number
+from .readers.cells import fold_name
+from .readers.labels import Convert
+from .readers.options import Notify, Row
+from .readers.reader import Reader
+from .text.tokens import Floats
+
+_TOLERANCE = 0.05  # two outputs agree if they are within this share of the reference's range
+
+
+class RegressionReader(Reader):
+    targets = "label score target similarity rating"
+    controls, agreed = "rating number choices", "their mean"
+
+    def clean(self, rows: list[Row], notify: Notify) -> list[Row]:
+        if len(rows) > 2 and _is_total(rows):
+            raise DataError(f"{rows[-1].place} is the total of the rows above it; remove it")
+        return rows
+
+    def agree(self, rows: list[Row]) -> Row:
+        return rows[0]._replace(label=fmean(read_number(row.label) for row in rows))
+
+    def fits(self, labels: Sequence[str]) -> bool:
+        return len(self.labels) == 1
+
+    def converter(self, values: Sequence[Any], notify: Notify) -> Convert:
+        return read_number
+
+
+class Regression(Classification):
+    name, loss, reader_type = "regression", "squared-error", RegressionReader
+    main_score, function = "pearson", "none"
+
+    def target(self, answer: float) -> Floats:
+        return np.array([answer], np.float32)
+
+    def choice(self, result: LabelScores) -> Any:
+        return next(x["score"] for x in result if x["label"] == self.settings.labels[0])
+
+    def measure(self, targets: Sequence[Any], chosen: Sequence[Any]) -> Scores:
+        return correlations(targets, chosen)
+
+    def compare(self, example: Example, result: LabelScores, analysis: Analysis) -> None:
+        if (right := example.target) != (chosen := self.choice(result)):
+            analysis.add(example, abs(right - chosen), f"{right:g}", f"{chosen:.3g}")
+
+    def agreement(self, reference: Sequence[Any], candidate: Sequence[Any]) -> Agreement:
+        expected, actual = (np.array(list(map(self.choice, x))) for x in (reference, candidate))
+        same = np.abs(expected - actual) <= _TOLERANCE * np.ptp(expected)
+        return Agreement(int(same.sum()), len(same))
+
+
+def _is_total(rows: Sequence[Row]) -> bool:
+    given = rows[-1].input
+    texts = given.values() if isinstance(given, dict) else [given]
+    if not all(fold_name(str(text)) in ("", "total", "grandtotal", "sum") for text in texts):
+        return False
+    try:
+        *numbers, last = (read_number(row.label) for row in rows)
+    except DataError:  # it is reported later, with its row
+        return False
+    return last != 0 and math.isclose(sum(numbers), last, rel_tol=1e-3)

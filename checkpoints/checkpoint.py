@@ -15,7 +15,7 @@ from .decoding import generation_settings
 from .errors import Note
 from .leftovers import check_setfit, check_unread_weights
 from .parts import Parts, open_parts
-from .saved_task import TASK_KEY, find_head, task_settings
+from .saved_task import PROBLEM_TYPES, TASK_KEY, find_head, task_settings
 from .source import Source
 from .tokenizer import find_mask
 from .tokenizer_options import lower_case
@@ -104,7 +104,7 @@ def _with_defaults(
         raise InputError(f"--use is for generation, and this is {settings.task}; leave it out")
     if sigmoid:
         return settings.model_copy(update={"sigmoid": True})
-    if is_one_number and config.problem_type != "regression":
+    if is_one_number and config.problem_type != PROBLEM_TYPES[task.loss]:
         note(
             "The model's one output is served raw, where transformers' pipeline applies a sigmoid; "
             "for scores from 0 to 1, export with --sigmoid"

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, Literal, NamedTuple, Self, TypeVar
 
 import numpy as np
@@ -31,6 +31,10 @@ class Encoded:
     """One input as the model reads it. Tasks add what they need to decode its logits."""
 
     windows: list[Window]
+    truncated: bool = field(default=False, kw_only=True)
+
+    def flagged(self, result: dict[str, Any]) -> dict[str, Any]:
+        return result | {"truncated": True} if self.truncated else result
 
     @property
     def token_count(self) -> int:
@@ -76,9 +80,8 @@ class Task(ABC, Generic[SettingsT, ParametersT, EncodedT]):
     @classmethod
     def new_settings(cls, max_length: int, labels: tuple[str, ...]) -> TaskSettings:
         """The usual ones. A file is read with no labels at first, to find them."""
-        given = (
-            {"labels": labels or ("score",)} if "labels" in cls.settings_type.model_fields else {}
-        )
+        has_labels = "labels" in cls.settings_type.model_fields
+        given = {"labels": labels or ("score",)} if has_labels else {}
         return cls.settings_type(task=cls.name, max_length=max_length, **given)
 
     @classmethod
@@ -87,12 +90,8 @@ class Task(ABC, Generic[SettingsT, ParametersT, EncodedT]):
         return [*texts.remarks, *texts.sentences, *texts.contexts[::4]]
 
     @staticmethod
-    def to_probe(item: Any) -> list[str]:
-        """One of `sample_inputs`, as the text or pair that a manifest stores."""
-        return [item] if isinstance(item, str) else list(item.values())
-
-    @staticmethod
     def from_probe(texts: list[str]) -> Any:
+        """An input to warm up with, from the text or pair that a manifest stores."""
         return texts[0]
 
     @abstractmethod

@@ -1,7 +1,6 @@
 """A text or a pair to one of several labels. Multi-label and regression build on it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -13,7 +12,8 @@ from .analysis import Analysis
 from .base import TEXT, Encoded, Example, Scores, Task, object_schema, sigmoid, softmax
 from .errors import DataError, InputError
 from .metrics.labels import single_label_scores
-from .readers.gold import drop_minus_one
+from .readers.cells import as_index, fold_label
+from .readers.gold import LeftOut
 from .readers.labels import distinct_labels
 from .readers.options import Notify, Row
 from .readers.reader import Reader
@@ -44,14 +44,22 @@ class ClassificationParameters(Parameters):
     )
 
 
-@dataclass(frozen=True, slots=True)
-class EncodedText(Encoded):
-    truncated: bool
-
-
 class ClassificationReader(Reader):
     def clean(self, rows: list[Row], notify: Notify) -> list[Row]:
-        return drop_minus_one(rows, self.labels, notify)
+        """The datasets library writes -1 for no label. Beside only 0 and 1, it may be a class."""
+        used = {fold_label(row.label) for row in rows}
+        others = {as_index(label) for label in used - {"-1"}}
+        if "-1" not in used or "-1" in map(fold_label, self.labels) or None in others:
+            return rows
+        if not {0, 2} <= others:
+            notify("-1 is read as a label; if it marks rows that have none, remove them")
+            return rows
+        left_out = LeftOut()
+        for row in rows:
+            if fold_label(row.label) == "-1":
+                left_out.add("marked -1", row.place)
+        left_out.report(True, notify)
+        return [row for row in rows if fold_label(row.label) != "-1"]
 
     def find_labels(self, values: Sequence[Any], path: Path) -> tuple[str, ...]:
         if any(isinstance(value, list | dict) for value in values):
@@ -71,7 +79,7 @@ class ClassificationReader(Reader):
         return [target]
 
 
-class Classification(Task[ClassificationSettings, ClassificationParameters, EncodedText]):
+class Classification(Task[ClassificationSettings, ClassificationParameters, Encoded]):
     name, head, route = "classification", "text", "classify"
     settings_type, parameters_type = ClassificationSettings, ClassificationParameters
     reader_type: ClassVar[type[Reader]] = ClassificationReader
@@ -90,7 +98,7 @@ class Classification(Task[ClassificationSettings, ClassificationParameters, Enco
 
     def encode(
         self, item: object, parameters: ClassificationParameters, max_tokens: int | None = None
-    ) -> EncodedText:
+    ) -> Encoded:
         if isinstance(item, str):
             texts = [check_text(item, "the text")]
         else:
@@ -102,7 +110,7 @@ class Classification(Task[ClassificationSettings, ClassificationParameters, Enco
         length = sum(map(len, parts))
 
         if length > room and parameters.long_text == "windows":
-            return EncodedText(self._slide(parts, template, max_tokens), truncated=False)
+            return Encoded(self._slide(parts, template, max_tokens))
         if length > room and parameters.long_text == "error":
             raise InputError(
                 f"the text has at least {length + template.special_count} tokens and the model "
@@ -111,7 +119,7 @@ class Classification(Task[ClassificationSettings, ClassificationParameters, Enco
             )
         window = template.fill(*truncate(parts, room))
         check_budget(len(window), max_tokens)
-        return EncodedText([window], truncated=length > room)
+        return Encoded([window], truncated=length > room)
 
     def _slide(
         self, parts: list[list[int]], template: Template, max_tokens: int | None
@@ -125,31 +133,25 @@ class Classification(Task[ClassificationSettings, ClassificationParameters, Enco
                 f"both texts of the pair are long: the shorter one takes {reserved} of a window's "
                 f"{window} tokens; shorten it, or set long_text to 'truncate'"
             )
-        plan = plan_windows(
-            len(parts[longer]),
-            window=window,
-            reserved=reserved,
-            overlap=default_overlap(self.settings.overlap, window - reserved),
-            max_tokens=max_tokens,
-        )
+        overlap = default_overlap(self.settings.overlap, window - reserved)
+        plan = plan_windows(len(parts[longer]), window, reserved, overlap, max_tokens)
         return [
             template.fill(*parts[:longer], parts[longer][span], *parts[longer + 1 :])
             for span in plan
         ]
 
     def decode(
-        self, encoded: EncodedText, logits: Sequence[Floats], parameters: ClassificationParameters
+        self, encoded: Encoded, logits: Sequence[Floats], parameters: ClassificationParameters
     ) -> LabelScores:
         pooled = logits[0][0] if len(logits) == 1 else self.pool(np.concatenate(logits), encoded)
         usual = "sigmoid" if self.settings.sigmoid else self.function
         scores = _FUNCTIONS[parameters.function_to_apply or usual](pooled)
-        flag = {"truncated": True} if encoded.truncated else {}
         return [
-            {"label": self.settings.labels[index], "score": float(scores[index]), **flag}
+            encoded.flagged({"label": self.settings.labels[index], "score": float(scores[index])})
             for index in np.argsort(-pooled, kind="stable")[: parameters.top_k]
         ]
 
-    def pool(self, logits: Floats, encoded: EncodedText) -> Any:
+    def pool(self, logits: Floats, encoded: Encoded) -> Any:
         """[windows, labels] to [labels]."""
         return np.average(logits, axis=0, weights=list(map(len, encoded.windows)))
 

@@ -95,13 +95,9 @@ class Features(Task[FeatureSettings, FeatureParameters, EncodedTokens]):
         if parameters.truncate and len(ids) > room:
             is_right = parameters.truncation_direction.lower() == "right"
             ids = ids[:room] if is_right else self.encoder.encode_end(text, room)
-        plan = plan_windows(
-            len(ids),
-            window=self.settings.max_length,
-            reserved=template.special_count + len(opening),
-            overlap=default_overlap(self.settings.overlap, room),
-            max_tokens=max_tokens,
-        )
+        reserved = template.special_count + len(opening)
+        overlap = default_overlap(self.settings.overlap, room)
+        plan = plan_windows(len(ids), self.settings.max_length, reserved, overlap, max_tokens)
         windows = [template.fill(opening + ids[span]) for span in plan]
         before = template.specials_before_last_text
         skipped = before + len(alone) if prompt and not self.settings.pools_prompt else 0

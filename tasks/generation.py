@@ -8,18 +8,15 @@ import numpy as np
 from pydantic import Field
 
 from .analysis import Analysis
-from .base import Agreement, Example, Scores, Task
-from .classification import EncodedText
+from .base import Agreement, Encoded, Example, Scores, Task
 from .decoding import Beams, Greedy, Prompt, Rules, Sampling, Search
-from .errors import InputError, quote, quote_all
+from .errors import DataError, InputError, quote, quote_all
 from .metrics.squad import squad_scores
 from .metrics.text import text_scores
-from .readers.answers import read_references
 from .readers.cells import is_strings
 from .readers.columns import TEXTS, Columns, Header
-from .readers.gold import pool
-from .readers.labels import Convert
-from .readers.options import Notify, Row
+from .readers.gold import POOL
+from .readers.options import Convert, Notify
 from .readers.printed import unpack
 from .readers.reader import Reader
 from .settings import MAX_BEAMS, Frozen, SpecialTokens, TaskSettings, Use
@@ -97,7 +94,7 @@ class GenerationParameters(Parameters):
 
 
 @dataclass(frozen=True, slots=True)
-class EncodedSource(EncodedText):
+class EncodedSource(Encoded):
     language: int  # of the output
     output_tokens: int  # the most that its beams can take
 
@@ -109,7 +106,7 @@ class EncodedSource(EncodedText):
 class GenerationReader(Reader):
     inputs = f"source src dialogue article document context prompt {TEXTS}"
     targets = "target tgt summary summary1+summary2+summary3 highlights response translation output"
-    label_field, controls, agreed, has_one_label = "target", "textarea", "them all", False
+    label_field, controls, consensus, has_one_label = "target", "textarea", POOL, False
     may_be_called_answer = joins_targets = reads_aligned = True
 
     def find_targets(self, header: Header, given: str | None) -> tuple[str, ...]:
@@ -120,11 +117,8 @@ class GenerationReader(Reader):
         source = " ".join(check_text(part, "the source") for x in texts for part in _parts(x))
         return source, list(label.values()) if len(columns.targets) > 1 else label
 
-    def agree(self, rows: list[Row]) -> Row:
-        return pool(rows)
-
     def converter(self, values: Sequence[Any], notify: Notify) -> Convert:
-        return read_references
+        return _read_references
 
 
 class Generation(Task[GenerationSettings, GenerationParameters, EncodedSource]):
@@ -167,10 +161,10 @@ class Generation(Task[GenerationSettings, GenerationParameters, EncodedSource]):
         return encoded
 
     def encoded(
-        self, source: Window, parameters: GenerationParameters, truncated: bool = False
+        self, source: Window, parameters: GenerationParameters, cut: bool = False
     ) -> EncodedSource:
         source.type_ids[:], language = self._languages(parameters)
-        return EncodedSource([source], truncated, language, self.output_tokens(parameters))
+        return EncodedSource([source], language, self.output_tokens(parameters), truncated=cut)
 
     def output_tokens(self, parameters: GenerationParameters) -> int:
         return self._width(parameters) * self._rules(parameters).max_new_tokens
@@ -202,7 +196,7 @@ class Generation(Task[GenerationSettings, GenerationParameters, EncodedSource]):
             result[key] = text
         if len(logits[0]) >= self._rules(parameters).max_new_tokens:
             result["finish_reason"] = "length"
-        return result | ({"truncated": True} if encoded.truncated else {})
+        return encoded.flagged(result)
 
     def text_of(self, ids: Sequence[int]) -> str:
         special = {self.settings.special.end, *self.encoder.single.fill([]).ids.tolist()}
@@ -291,3 +285,17 @@ def _parts(source: Any) -> list[Any]:
     """A source may be a list of sentences or turns."""
     parts = unpack(source)
     return parts if isinstance(source, list) or (parts and is_strings(parts)) else [source]
+
+
+def _read_references(value: Any) -> list[str]:
+    if isinstance(listed := unpack(value), list) and all(
+        x is None or type(x) is str for x in listed
+    ):
+        value = listed  # any other list or object in a cell is a text to be written
+    texts = [each for each in (value if isinstance(value, list) else [value]) if each is not None]
+    if not is_strings(texts) or not any(text.strip() for text in texts):
+        raise DataError(f"the target is {quote(value)}; give a text, or a list of texts")
+    try:
+        return [check_text(text, "the target").strip() for text in texts if text.strip()]
+    except InputError as error:
+        raise DataError(str(error)) from None

@@ -1,22 +1,21 @@
 """Multiple choice: each choice is read beside the context, and their logits compete."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from string import ascii_lowercase
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from pydantic import Field
 
 from .analysis import Analysis
-from .base import TEXT, Example, Scores, Task, object_schema, softmax
-from .classification import EncodedText
-from .errors import DataError, InputError, quote_all
-from .readers.cells import fold_name
-from .readers.choices import Answered, choice_converter, read_choices, split_questions
+from .base import TEXT, Encoded, Example, Scores, Task, object_schema, softmax
+from .errors import DataError, InputError, quote, quote_all
+from .readers.cells import as_index, fold_label, fold_name
 from .readers.columns import TEXTS, Columns, Header
-from .readers.labels import Convert
-from .readers.options import Notify, ReadOptions, Record
+from .readers.options import Convert, Notify, ReadOptions, Record
+from .readers.printed import unpack
 from .readers.reader import Reader
 from .settings import TaskSettings
 from .text.samples import Samples
@@ -30,10 +29,12 @@ _SHAPE = '{"context": ..., "choices": [...]}, with an optional "question"'
 _BLANK = re.compile(r"(?<!\w)_+(?!\w)")  # as in RACE's "The author thinks _ ."
 _CHOICE_LIST = re.compile("choices|options|endings")
 _ONE_CHOICE = re.compile(r"(choice|option|ending|answer)(\d+|[a-j])|[a-j]")
+_RACE_LISTS = {"questions": "question", "options": "options", "answers": "answer"}
 
 
-class ChoiceSettings(TaskSettings):
-    task: Literal["multiple-choice"] = "multiple-choice"
+class Answered(NamedTuple):
+    choices: list[Any]
+    answer: Any  # as the file spells it
 
 
 class ChoiceParameters(Parameters):
@@ -44,7 +45,7 @@ class ChoiceParameters(Parameters):
 
 
 @dataclass(frozen=True, slots=True)
-class EncodedChoices(EncodedText):
+class EncodedChoices(Encoded):
     choices: list[str]
 
 
@@ -86,16 +87,59 @@ class ChoiceReader(Reader):
         return Columns(inputs, targets, choices)
 
     def split(self, records: Iterator[Record]) -> Iterator[Record]:
-        return split_questions(records)
+        """RACE keeps all the questions on a passage in one record."""
+        for record in records:
+            number, place, fields = record[:3]
+            if isinstance(fields, DataError) or not isinstance(
+                unpack(fields.get("questions")), list
+            ):
+                yield record
+                continue
+            lists = {
+                one: unpack(fields[many]) for many, one in _RACE_LISTS.items() if many in fields
+            }
+            count = len(lists["question"])
+            if any(not isinstance(each, list) or len(each) != count for each in lists.values()):
+                remedy = "give each question one list of options and one answer"
+                yield Record(number, place, DataError(f"its lists differ in length; {remedy}"))
+                continue
+            shared = {name: value for name, value in fields.items() if name not in _RACE_LISTS}
+            for index in range(count):
+                own = {name: each[index] for name, each in lists.items()}
+                yield Record(number, f"{place}, question {index + 1}", shared | own)
 
     def read_row(self, texts: list[Any], label: Any, columns: Columns) -> tuple[Any, Any]:
         count = len(columns.inputs)
-        choices = read_choices(texts[count:])
+        choices = _read_choices(texts[count:])
         item = {"context": "", **dict(zip(("context", "question"), texts[:count], strict=False))}
         return item | {"choices": choices}, Answered(choices, label)
 
-    def converter(self, values: Sequence[Any], notify: Notify) -> Convert:
-        return choice_converter(values, notify)
+    def converter(self, values: Sequence[Answered], notify: Notify) -> Convert:
+        """One spelling holds for the whole file: the one that fits the most rows."""
+
+        def index_in(row: Answered, spelling: str) -> int | None:
+            index = _SPELLINGS[spelling](row)
+            return index if index is not None and index < len(row.choices) else None
+
+        readings = {each: [index_in(row, each) for row in values] for each in _SPELLINGS}
+        spelling = min(readings, key=lambda each: readings[each].count(None))
+        rivals = [each for each in readings if None not in readings[each]]
+        if spelling == _TEXT and any(readings[each] != readings[_TEXT] for each in rivals):
+            raise DataError(
+                f"its answers could be {' or '.join(rivals)}; write them another way, such as "
+                "letters in place of numbers"
+            )
+        notify(f"answers are read as {spelling}")
+
+        def convert(row: Answered) -> int:
+            if (index := index_in(row, spelling)) is None:
+                raise DataError(
+                    f"{quote(row.answer)} names none of its {len(row.choices)} choices; write "
+                    "every answer the same way: as a position, a letter or the choice's text"
+                )
+            return index
+
+        return convert
 
     def counted(self, target: int) -> list[str]:
         return [f"choice {target}"]
@@ -104,25 +148,21 @@ class ChoiceReader(Reader):
         return [example.input["choices"][example.target]]
 
 
-class MultipleChoice(Task[ChoiceSettings, ChoiceParameters, EncodedChoices]):
+class MultipleChoice(Task[TaskSettings, ChoiceParameters, EncodedChoices]):
     name, head, route = "multiple-choice", "choice", "choose"
-    settings_type, parameters_type, reader_type = ChoiceSettings, ChoiceParameters, ChoiceReader
+    settings_type, parameters_type, reader_type = TaskSettings, ChoiceParameters, ChoiceReader
     main_score = "accuracy"
     input_schema = object_schema(
         context=TEXT, question=TEXT, choices={"type": "array", "items": TEXT}
     )
 
     @classmethod
-    def sample_inputs(cls, settings: ChoiceSettings, texts: Samples) -> list[Any]:
+    def sample_inputs(cls, settings: TaskSettings, texts: Samples) -> list[Any]:
         """A sentence's true ending, among two of others."""
         return [
             {"context": start, "choices": [texts.halves[index - step][1] for step in (7, 0, 19)]}
             for index, (start, _) in enumerate(texts.halves)
         ]
-
-    @staticmethod
-    def to_probe(item: Any) -> list[str]:
-        return [item["context"], item["choices"][0]]
 
     @staticmethod
     def from_probe(texts: list[str]) -> Any:
@@ -151,16 +191,15 @@ class MultipleChoice(Task[ChoiceSettings, ChoiceParameters, EncodedChoices]):
                 f"the context and a choice have more than the {longest} tokens that the model "
                 "reads; shorten them, or set long_text to 'truncate'"
             )
-        return EncodedChoices(windows, truncated, choices)
+        return EncodedChoices(windows, choices, truncated=truncated)
 
     def decode(
         self, encoded: EncodedChoices, logits: Sequence[Floats], parameters: ChoiceParameters
     ) -> ChoiceScores:
-        scores = softmax(np.concatenate(logits)[:, 0])
-        flag = {"truncated": True} if encoded.truncated else {}
+        chances = softmax(np.concatenate(logits)[:, 0]).tolist()
         return [
-            {"index": index, "choice": encoded.choices[index], "score": float(scores[index])} | flag
-            for index in np.argsort(-scores, kind="stable")[: parameters.top_k].tolist()
+            encoded.flagged({"index": at, "choice": encoded.choices[at], "score": chances[at]})
+            for at in sorted(range(len(chances)), key=lambda at: -chances[at])[: parameters.top_k]
         ]
 
     def score(self, examples: Sequence[Example], results: Sequence[ChoiceScores]) -> Scores:
@@ -175,9 +214,8 @@ class MultipleChoice(Task[ChoiceSettings, ChoiceParameters, EncodedChoices]):
         chosen, right = result[0], next(each for each in result if each["index"] == example.target)
         analysis.confusion[f"choice {right['index']}", f"choice {chosen['index']}"] += 1
         if chosen is not right:
-            analysis.add(
-                example, chosen["score"] - right["score"], right["choice"], chosen["choice"]
-            )
+            severity = chosen["score"] - right["score"]
+            analysis.add(example, severity, right["choice"], chosen["choice"])
 
 
 def _check(item: object) -> tuple[str, str, list[str]]:
@@ -199,3 +237,45 @@ def _complete(question: str, choice: str) -> str:
     if blank := _BLANK.search(question):
         return question[: blank.start()] + choice + question[blank.end() :]
     return f"{question} {choice}" if question else choice
+
+
+def _read_choices(cells: list[Any]) -> list[Any]:
+    """From a column for each choice, or from one that lists them."""
+    choices = unpack(cells[0], may_be_prose=False) if len(cells) == 1 else cells
+    if isinstance(choices, dict):  # {"label": [...], "text": [...]}, as in ARC
+        choices = choices.get("text")
+    if not isinstance(choices, list):
+        raise DataError(f'{quote(cells[0])} is not a list of choices; write ["one", "another"]')
+    # Prodigy's options and Label Studio's are objects.
+    choices = [x.get("text", x.get("value")) if isinstance(x, dict) else x for x in choices]
+    choices = [str(each) if type(each) in (int, float) else each for each in choices]
+    while choices and choices[-1] in (None, ""):  # a row may have fewer than the table
+        choices.pop()
+    return choices
+
+
+def _from_zero(row: Answered) -> int | None:
+    return as_index(row.answer)
+
+
+def _from_one(row: Answered) -> int | None:
+    return position - 1 if (position := as_index(row.answer)) else None
+
+
+def _by_letter(row: Answered) -> int | None:
+    letter = fold_label(row.answer)
+    return ascii_lowercase.index(letter) if letter in list(ascii_lowercase) else None
+
+
+def _by_text(row: Answered) -> int | None:
+    texts = [fold_label(choice) for choice in row.choices]
+    return texts.index(answer) if (answer := fold_label(row.answer)) in texts else None
+
+
+_TEXT = "the right choice's text"
+_SPELLINGS: dict[str, Callable[[Answered], int | None]] = {
+    _TEXT: _by_text,
+    "positions from 0": _from_zero,
+    "positions from 1": _from_one,
+    "letters from A": _by_letter,
+}

@@ -13,18 +13,10 @@ from pydantic import Field
 from .analysis import Analysis
 from .base import Agreement, Encoded, Example, Scores, Task, softmax
 from .errors import DataError
+from .readers import entities as tagging
 from .readers.columns import TEXTS, Columns
-from .readers.entities import (
-    Tagged,
-    TaggedWords,
-    entity_types,
-    join_sentences,
-    read_entities,
-    read_tags,
-    tag_converter,
-)
-from .readers.labels import Convert
-from .readers.options import Notify, Row
+from .readers.entities import Tagged, TaggedWords
+from .readers.options import Convert, Notify, Row
 from .readers.printed import unpack
 from .readers.reader import Reader
 from .settings import TaskSettings
@@ -86,13 +78,15 @@ class NerReader(Reader):
     def read_row(self, texts: list[Any], label: Any, columns: Columns) -> tuple[Any, Any]:
         if not isinstance(words := unpack(texts[0]), list):
             text = check_text(texts[0], "the text")
-            return text, read_entities(text, label, self.labels) if columns.targets else None
+            return text, tagging.read_entities(
+                text, label, self.labels
+            ) if columns.targets else None
         # Words become a text, so that scoring takes the same path as a request.
         text = " ".join(check_text(word, "a word") for word in words)
-        return text, read_tags(words, label, self.labels) if columns.targets else None
+        return text, tagging.read_tags(words, label, self.labels) if columns.targets else None
 
     def find_labels(self, values: Sequence[Tagged], path: Path) -> tuple[str, ...]:
-        if not (kinds := entity_types(tag for value in values for tag in value.tags)):
+        if not (kinds := tagging.entity_types(tag for value in values for tag in value.tags)):
             raise DataError(f"{path} has no entities; tag them with names like 'B-PER' and 'I-PER'")
         return (OUTSIDE, *(f"{prefix}-{kind}" for kind in sorted(kinds) for prefix in "BI"))
 
@@ -121,7 +115,7 @@ class NerReader(Reader):
         return {"document_context": recipe["document_context"], "inside_words": is_inside}
 
     def converter(self, values: Sequence[Tagged], notify: Notify) -> Convert:
-        return tag_converter(values, self.labels, self.settings.inside_words, notify)
+        return tagging.tag_converter(values, self.labels, self.settings.inside_words, notify)
 
     def join(
         self, examples: list[Example], documents: list[str | None], notify: Notify
@@ -130,7 +124,7 @@ class NerReader(Reader):
             return examples, documents
         groups = [list(run) for _, run in groupby(range(len(examples)), documents.__getitem__)]
         notify(f"{len(examples):,} sentences are read as {len(groups):,} documents")
-        joined = [join_sentences([examples[at] for at in group]) for group in groups]
+        joined = [tagging.join_sentences([examples[at] for at in group]) for group in groups]
         return joined, [documents[group[0]] for group in groups]
 
     def counted(self, target: TaggedWords) -> list[str]:
@@ -197,9 +191,7 @@ class Ner(Task[NerSettings, NerParameters, EncodedWords]):
         def plan(length: int) -> WindowPlan:
             if is_short and length > min(_LONGEST_SENTENCE, whole - reserved):
                 return WindowPlan(length, _RUN_WINDOW, _RUN_OVERLAP)
-            return plan_windows(
-                length, window=whole, reserved=reserved, overlap=overlap, max_tokens=None
-            )
+            return plan_windows(length, whole, reserved, overlap)
 
         return PartsPlan([plan(end - start) for start, end in pairwise(edges)])
 

@@ -24,7 +24,7 @@ def check_examples(task: AnyTask, examples: Sequence[Example], progress: Progres
     cut = 0
     for example in examples:
         try:
-            cut += getattr(task.encode(example.input, parameters), "truncated", False)
+            cut += task.encode(example.input, parameters).truncated
         except InputError as error:
             raise DataError(f"{example.place}: {error}") from None
     if cut:

@@ -4,20 +4,21 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, Self
+from itertools import zip_longest
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 from pydantic import Field
 
 from .analysis import Analysis
 from .base import TEXT, Encoded, Example, Scores, Task, object_schema, softmax
-from .errors import DataError, InputError
+from .errors import DataError, InputError, quote
 from .metrics import squad as squad_metrics
-from .readers.answers import Gold, fill_answers, read_answers
+from .readers.cells import as_index, is_blank
 from .readers.columns import Columns
-from .readers.gold import pool
-from .readers.labels import Convert
-from .readers.options import Notify, Row
+from .readers.gold import POOL
+from .readers.options import Convert, Notify
+from .readers.printed import unpack
 from .readers.reader import Reader
 from .settings import TaskSettings
 from .supervision import Supervised
@@ -37,6 +38,13 @@ _MIN_CONTEXT_TOKENS = 8
 _REPAIRED = "were moved to the one place where their text is"
 _MID_WORD = "start or end inside a word; check their offsets"
 _DROPPED = "could not be placed in their context, and their questions are left out"
+
+
+class Gold(NamedTuple):
+    """One accepted answer. An example's target is a list of these, empty if there is no answer."""
+
+    text: str
+    start: int | None = None  # as the file gives it, unchecked
 
 
 class QaSettings(TaskSettings):
@@ -64,7 +72,6 @@ class EncodedQuestion(Encoded):
     passage: Passage
     plan: WindowPlan
     context_start: int  # index in each window of its first context token
-    truncated: bool
 
 
 class QaReader(Reader):
@@ -74,7 +81,7 @@ class QaReader(Reader):
         "QA needs a 'question' and a 'context', and the fields are {}; "
         "name them with --text-column and --pair-column"
     )
-    label_field, controls, agreed = "answers", "labels textarea", "them all"
+    label_field, controls, consensus = "answers", "labels textarea", POOL
     min_texts, has_one_label = 2, False
     may_be_empty = may_be_called_answer = keeps_documents = True
 
@@ -82,13 +89,10 @@ class QaReader(Reader):
         return "spans" in fields or "tokens" in fields
 
     def read_row(self, texts: list[Any], label: Any, columns: Columns) -> tuple[Any, Any]:
-        return {"question": texts[0], "context": texts[1]}, fill_answers(label, texts[1])
-
-    def agree(self, rows: list[Row]) -> Row:
-        return pool(rows)
+        return {"question": texts[0], "context": texts[1]}, _fill_answers(label, texts[1])
 
     def converter(self, values: Sequence[Any], notify: Notify) -> Convert:
-        return read_answers
+        return _read_answers
 
     @staticmethod
     def split_key(example: Example) -> Any:
@@ -162,13 +166,7 @@ class QuestionAnswering(Task[QaSettings, QaParameters, EncodedQuestion]):
                 f"with an overlap of {overlap}; shorten the question, lower doc_stride or raise "
                 f"max_seq_len (at most {self.settings.max_length})"
             )
-        plan = plan_windows(
-            len(context_ids),
-            window=window,
-            reserved=reserved,
-            overlap=overlap,
-            max_tokens=max_tokens,
-        )
+        plan = plan_windows(len(context_ids), window, reserved, overlap, max_tokens)
         return EncodedQuestion(
             windows=[template.fill(question, context_ids[span]) for span in plan],
             passage=passage,
@@ -203,7 +201,6 @@ class QuestionAnswering(Task[QaSettings, QaParameters, EncodedQuestion]):
         if parameters.handle_impossible_answer and margin > threshold:
             ranked.insert(0, (0, 0, chances[-1]))
 
-        flag = {"truncated": True} if encoded.truncated else {}
         answers = [
             {
                 "answer": encoded.passage.text[start:end],
@@ -212,10 +209,10 @@ class QuestionAnswering(Task[QaSettings, QaParameters, EncodedQuestion]):
                 "end": end,
                 "no_answer": start == end,
                 "null_margin": margin,
-                **flag,
             }
             for start, end, chance in ranked[: parameters.top_k]
         ]
+        answers = list(map(encoded.flagged, answers))
         return answers if parameters.top_k > 1 else answers[0]
 
     def supervise(
@@ -304,3 +301,38 @@ def _span_targets(encoded: EncodedQuestion, span: tuple[int, int] | None) -> Ite
             yield Supervised([window], inside[[0, -1]] - part.start + encoded.context_start)
         else:
             yield Supervised([window], np.zeros(2, np.int64))
+
+
+def _read_answers(value: Any) -> list[Gold]:
+    """From SQuAD's list of objects, the datasets library's object of lists, or plain strings."""
+    value = unpack(value)
+    if isinstance(value, str) and re.match(r"""\[?\{["'](text|answer_start)["']:""", value):
+        raise DataError(f"{quote(value)} is not a whole list or object; save it as JSON lines")
+    if isinstance(value, dict) and isinstance(texts := value.get("text"), list):
+        starts = value.get("answer_start")
+        pairs = zip_longest(texts, starts[: len(texts)] if isinstance(starts, list) else [])
+        value = [{"text": text, "answer_start": start} for text, start in pairs]
+    golds = []
+    for item in value if isinstance(value, list) else [] if is_blank(value) else [value]:
+        fields = item if isinstance(item, dict) else {"text": item}
+        text, start = fields.get("text"), fields.get("answer_start")
+        if not isinstance(text, str | int | float):
+            raise DataError(f"{quote(item)} is not an answer; give a string or a list of strings")
+        if str(text).strip():
+            golds.append(Gold(str(text), as_index(start)))
+    return golds
+
+
+def _fill_answers(value: Any, context: Any) -> Any:
+    """Labelling tools give an answer as a span, with or without its text."""
+    value = unpack(value)
+    if not isinstance(value, list) or not isinstance(context, str):
+        return value
+    return [_from_span(item, context) if isinstance(item, dict) else item for item in value]
+
+
+def _from_span(item: dict[str, Any], context: str) -> dict[str, Any]:
+    start, end = as_index(item.get("start")), as_index(item.get("end"))
+    if start is None or end is None or "answer_start" in item:
+        return item
+    return {"text": item.get("text", context[start:end]), "answer_start": start}

@@ -1,6 +1,7 @@
 """A text or a pair to a number."""
 
 import math
+import re
 from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
@@ -10,35 +11,51 @@ import numpy as np
 from .analysis import Analysis
 from .base import Agreement, Example, Scores
 from .classification import Classification, LabelScores
-from .errors import DataError
+from .errors import DataError, quote
 from .metrics.labels import correlations
-from .readers.answers import read_number
-from .readers.cells import fold_name
-from .readers.labels import Convert
-from .readers.options import Notify, Row
+from .readers.cells import as_float, fold_label, fold_name
+from .readers.options import Convert, Notify, Row
 from .readers.reader import Reader
 from .text.tokens import Floats
 
 _TOLERANCE = 0.05  # two outputs agree if they are within this share of the reference's range
+# Thousands that cannot be decimals: 1,234.5 or 1.234,5 or 1 234.
+_GROUPED = re.compile(
+    r"-?[1-9]\d{0,2}(?P<mark>[,. ])\d{3}(?:(?P=mark)\d{3})*"
+    r"(?:(?!(?P=mark))[.,]\d+|(?<= \d{3})|(?<=(?P=mark)\d{3}(?P=mark)\d{3}))"
+)
+
+
+def _read_number(value: Any) -> float:
+    text = fold_label(value).replace("\u2212", "-")
+    if grouped := _GROUPED.fullmatch(text):
+        text = text.replace(grouped["mark"], "")
+    if not re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", text):  # 1,234 could be either
+        text = text.replace(",", ".")
+    if (number := as_float(text)) is not None and math.isfinite(number):
+        return number
+    raise DataError(f"{quote(value)} is not a plain number; write it like 3.25 or 1200")
+
+
+def _mean(rows: list[Row]) -> Row:
+    return rows[0]._replace(label=fmean(_read_number(row.label) for row in rows))
 
 
 class RegressionReader(Reader):
     targets = "label score target similarity rating"
-    controls, agreed = "rating number choices", "their mean"
+    controls = "rating number choices"
+    consensus = ("their mean", _mean)
 
     def clean(self, rows: list[Row], notify: Notify) -> list[Row]:
         if len(rows) > 2 and _is_total(rows):
             raise DataError(f"{rows[-1].place} is the total of the rows above it; remove it")
         return rows
 
-    def agree(self, rows: list[Row]) -> Row:
-        return rows[0]._replace(label=fmean(read_number(row.label) for row in rows))
-
     def fits(self, labels: Sequence[str]) -> bool:
         return len(self.labels) == 1
 
     def converter(self, values: Sequence[Any], notify: Notify) -> Convert:
-        return read_number
+        return _read_number
 
 
 class Regression(Classification):
@@ -70,7 +87,7 @@ def _is_total(rows: Sequence[Row]) -> bool:
     if not all(fold_name(str(text)) in ("", "total", "grandtotal", "sum") for text in texts):
         return False
     try:
-        *numbers, last = (read_number(row.label) for row in rows)
+        *numbers, last = (_read_number(row.label) for row in rows)
     except DataError:  # it is reported later, with its row
         return False
     return last != 0 and math.isclose(sum(numbers), last, rel_tol=1e-3)

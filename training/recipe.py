@@ -6,8 +6,6 @@ from typing import Annotated, Any, Literal, Self
 
 import yaml
 from pydantic import (
-    BaseModel,
-    ConfigDict,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -19,7 +17,7 @@ from pydantic import (
 from ..checkpoints.config import ModelConfig, Seq2SeqConfig
 from ..tasks.errors import InputError, explain, quote_all
 from ..tasks.registry import TYPES, task_type
-from ..tasks.settings import MAX_BEAMS, Layers, Use
+from ..tasks.settings import MAX_BEAMS, Frozen, Layers, Use
 
 _USUAL_EPOCHS = 3
 _MAX_EPOCHS = 20
@@ -37,10 +35,8 @@ _Share = Annotated[float, Field(ge=0, lt=1)]
 _Language = Annotated[str, Field(pattern=r"^[\w-]+$")]
 
 
-class LoopSettings(BaseModel):
+class LoopSettings(Frozen):
     """The keys that every kind of run has."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     batch_size: PositiveInt = 32  # items per update, over all processes
     seed: NonNegativeInt = Field(default=0, lt=2**32)

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from ...tasks.registry import task_type
 from ..batching.batcher import Batcher
 from ..batching.pace import Pace
 from ..batching.watching import Watcher
@@ -39,9 +38,7 @@ def load_on_triton(name: str, repository: Path, *, version: int, url: str) -> Pr
     verify = partial(
         check_probes, manifest, task.encoder, title=f"Triton's {name} version {version}"
     )
-    kind = (
-        _RemoteGeneration if task_type(manifest.settings.task).head == "decoder" else _RemoteEncoder
-    )
+    kind = _RemoteGeneration if task.head == "decoder" else _RemoteEncoder
     runner = TritonRunner(url, folder, verify, task.encoder.single.fill([0]), settings)
     return Predictor(name, version, manifest, kind(task, runner, settings))
 

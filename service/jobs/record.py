@@ -3,10 +3,11 @@
 from datetime import UTC, datetime
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat
+from pydantic import BaseModel, Field, PositiveFloat
 
 from ...tasks.names import TrainedTask
 from ...tasks.readers.options import Format, ReadOptions
+from ...tasks.settings import Frozen
 
 # Format 2 only adds `separator`, `sheet` and `dev_sheet`, so a record of format 1 is read as it is.
 FORMAT_VERSION = 2
@@ -19,10 +20,8 @@ def now() -> str:
     return datetime.now(UTC).isoformat(timespec="milliseconds")
 
 
-class JobSettings(BaseModel):
+class JobSettings(Frozen):
     """The optional fields of the form. They mean what `maskwell finetune`'s options do."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     epochs: int | None = Field(default=None, ge=1, le=1000)
     learning_rate: PositiveFloat | None = None

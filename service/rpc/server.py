@@ -1,6 +1,7 @@
 """gRPC beside HTTP, on the same event loop and the same handlers."""
 
 import asyncio
+import re
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 from functools import partial
@@ -23,15 +24,6 @@ from ..replies import protobuf_reply
 from ..streaming import pieces
 from .messages import POOL, SERVICE, count_repeated, message_class, plain, shaped
 
-_ROUTES = {
-    "Classify": "classify",
-    "Qa": "qa",
-    "Ner": "ner",
-    "Choose": "choose",
-    "FillMask": "fill-mask",
-    "Features": "features",
-    "Generate": "generate",
-}
 _CODES = {
     400: grpc.StatusCode.INVALID_ARGUMENT,
     401: grpc.StatusCode.UNAUTHENTICATED,
@@ -110,7 +102,8 @@ class GrpcServer:
 
     async def _predict(self, method: str, reply: Any, request: Any, context: Any) -> Any:
         async with self._call(method, context):
-            model, inputs, parameters = await self._read(_ROUTES[method], request)
+            route = re.sub(r"\B(?=[A-Z])", "-", method).lower()  # FillMask serves fill-mask
+            model, inputs, parameters = await self._read(route, request)
             results = await self._handlers.predict(model, inputs, parameters)
             return await protobuf_reply(reply, results)
 

@@ -79,7 +79,7 @@ def read_labelled_rows(
         notify(f"{len(empty):,} of the texts are empty (first: {empty[0].place})")
     reader = reader_for(settings)
     try:
-        return settle(reader.clean(rows, notify), reader.agree, reader.agreed, notify)
+        return settle(reader.clean(rows, notify), reader.consensus, notify)
     except DataError as error:
         raise DataError(f"{path}: {error}") from None
 

@@ -1,11 +1,11 @@
 """Which of a file's labels count: not the missing ones, and one for each text that several gave."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from ..errors import DataError
-from .cells import as_index, fold_label
+from .cells import fold_label
 from .options import Notify, Row
 
 
@@ -31,29 +31,15 @@ class LeftOut:
             notify(f"rows with no label are left out: {reasons}")
 
 
-def drop_minus_one(rows: list[Row], known: Sequence[str], notify: Notify) -> list[Row]:
-    """The datasets library writes -1 for no label. Beside only 0 and 1, it may be a class."""
-    used = {fold_label(row.label) for row in rows}
-    others = {as_index(label) for label in used - {"-1"}}
-    if "-1" not in used or "-1" in map(fold_label, known) or None in others:
-        return rows
-    if not {0, 2} <= others:
-        notify("-1 is read as a label; if it marks rows that have none, remove them")
-        return rows
-    left_out = LeftOut()
-    for row in rows:
-        if fold_label(row.label) == "-1":
-            left_out.add("marked -1", row.place)
-    left_out.report(True, notify)
-    return [row for row in rows if fold_label(row.label) != "-1"]
+#: What one text takes of its several annotations: in words, and as a row or None for a tie.
+Consensus = tuple[str, Callable[[list[Row]], Row | None]]
 
 
-def settle(
-    rows: list[Row], agree: Callable[[list[Row]], Row | None], taken: str, notify: Notify
-) -> list[Row]:
+def settle(rows: list[Row], consensus: Consensus, notify: Notify) -> list[Row]:
     """One row for each item, so that no text is counted twice, or with two labels."""
     if all(row.item is None for row in rows):
         return rows
+    taken, agree = consensus
     groups: dict[Hashable, list[Row]] = {}
     for index, row in enumerate(rows):
         key = index if row.item is None else repr([row.item, row.input])
@@ -69,13 +55,12 @@ def settle(
     return [row for row in settled if row]
 
 
-def pool(rows: list[Row]) -> Row:
-    """Every annotator's answer counts as right."""
+def _pool(rows: list[Row]) -> Row:
     lists = (row.label if isinstance(row.label, list) else [row.label] for row in rows)
     return rows[0]._replace(label=[x for each in lists for x in each if x is not None])
 
 
-def vote(rows: list[Row]) -> Row | None:
+def _vote(rows: list[Row]) -> Row | None:
     votes = [_ballot(row.label) for row in rows]
     (winner, most), *rest = Counter(votes).most_common(2)
     return None if rest and rest[0][1] == most else rows[votes.index(winner)]
@@ -83,3 +68,7 @@ def vote(rows: list[Row]) -> Row | None:
 
 def _ballot(label: Any) -> Hashable:
     return frozenset(map(fold_label, label)) if isinstance(label, list) else fold_label(label)
+
+
+VOTE: Consensus = ("the one that most gave", _vote)
+POOL: Consensus = ("them all", _pool)

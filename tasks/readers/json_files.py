@@ -8,6 +8,7 @@ from ..errors import DataError
 from ..validation import kind_of
 from .decoding import check_decoded
 from .limits import MAX_NESTING, check_nesting, too_deep
+from .line_formats import read_lines
 from .lines import Lines
 from .options import Record
 
@@ -27,13 +28,7 @@ def is_json_lines(head: list[str]) -> bool:
 
 
 def read_json_lines(lines: Lines) -> Iterator[Record]:
-    for number, line in enumerate(lines, 1):
-        if line.strip():
-            try:
-                fields = _fields(_parse(line.lstrip("\ufeff")))
-            except DataError as error:
-                fields = error
-            yield Record(number, f"line {number}", fields)
+    return read_lines(lines, lambda line: _fields(_parse(line.lstrip("\ufeff"))))
 
 
 def read_json(lines: Lines) -> Iterator[Record]:

@@ -1,14 +1,12 @@
 """Labels that are names, however a file spells them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from ..errors import DataError, quote, quote_all
 from .cells import as_index, fold_label
-from .options import Notify
-
-Convert = Callable[[Any], Any]
+from .options import Convert, Notify
 
 
 def distinct_labels(values: Sequence[Any], path: Path) -> tuple[str, ...]:

@@ -13,7 +13,7 @@ from .options import Record
 _FASTTEXT_LABEL = "__label__"
 _LEADING_LABELS = re.compile(rf"(?:{_FASTTEXT_LABEL}\S+\s*)*")
 
-_Parse = Callable[[str], dict[str, Any]]
+_Parse = Callable[[str], dict[str, Any] | DataError]
 
 
 def read_lines(lines: Lines, parse: _Parse) -> Iterator[Record]:

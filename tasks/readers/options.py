@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 from ..errors import DataError
 
 Format = Literal["csv", "tsv", "jsonl", "json", "conll", "text"]
+Convert = Callable[[Any], Any]  # from a label, as a file spells it, to a target
 Notify = Callable[[str], None]
 
 

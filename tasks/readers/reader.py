@@ -10,9 +10,9 @@ from ..settings import TaskSettings
 from ..validation import check_text
 from .cells import as_index, fold_label
 from .columns import PAIRS, TEXTS, Columns, Header
-from .gold import vote
-from .labels import Convert, label_converter
-from .options import Example, Notify, ReadOptions, Record, Row
+from .gold import VOTE
+from .labels import label_converter
+from .options import Convert, Example, Notify, ReadOptions, Record, Row
 from .printed import unpack
 
 
@@ -36,7 +36,7 @@ class Reader:
     reads_tags = False  # CoNLL, word|tag and spans
     reads_aligned = False  # SOURCE,TARGET
     keeps_documents = False  # whole, when dev is held out
-    agreed = "the one that most gave"  # what `agree` takes
+    consensus = VOTE
 
     def __init__(self, settings: TaskSettings) -> None:
         self.settings = settings
@@ -87,10 +87,6 @@ class Reader:
     def clean(self, rows: list[Row], notify: Notify) -> list[Row]:
         """Whatever only the whole of a labelled file shows."""
         return rows
-
-    def agree(self, rows: list[Row]) -> Row | None:
-        """One for several annotations of a text, or None for a tie."""
-        return vote(rows)
 
     def find_labels(self, values: Sequence[Any], path: Path) -> tuple[str, ...]:
         """Those of a training file, in a fixed order, before any model has named them."""

@@ -81,7 +81,7 @@ class PartsPlan:
 
 
 def plan_windows(
-    length: int, *, window: int, reserved: int, overlap: int, max_tokens: int | None
+    length: int, window: int, reserved: int, overlap: int, max_tokens: int | None = None
 ) -> WindowPlan:
     """Plan windows of `window` tokens, of which `reserved` go to special tokens or a question.
 

@@ -62,12 +62,18 @@ def load_data(
         train, dev = examples, read_examples(dev_path, settings, options, progress.note)
     else:
         train, dev = hold_out(name, examples, documents)
-    check_examples(task, [*train, *dev], progress)
-    origin = f"from {dev_path}" if dev_path else "held out"
-    progress.note(f"{len(train):,} examples to train on, and {len(dev):,} {origin} for dev")
+    check_parts(task, train, dev, dev_path, progress)
     if counts := Counter(label for each in train for label in reader.counted(each.target)):
         shown = [f"{quote(label)} {count:,}" for label, count in counts.most_common(_SHOWN_LABELS)]
         more = f" and {len(counts) - len(shown)} more" if len(counts) > len(shown) else ""
         progress.note(f"Labels: {', '.join(shown)}{more}")
     parameters = task.parameters_type.parse(task.format_1_parameters if is_format_1 else {})
     return TrainingData(task, keeps_head, task.supervise(train, parameters, progress.note), dev)
+
+
+def check_parts(
+    task: AnyTask, train: list[Example], dev: list[Example], path: Path | None, progress: Progress
+) -> None:
+    check_examples(task, [*train, *dev], progress)
+    origin = f"from {path}" if path else "held out"
+    progress.note(f"{len(train):,} examples to train on, and {len(dev):,} {origin} for dev")

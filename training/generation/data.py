@@ -12,14 +12,14 @@ from ...tasks.generation import (
     GenerationSettings,
 )
 from ...tasks.holding_out import hold_out
-from ...tasks.progress import Progress, check_examples
+from ...tasks.progress import Progress
 from ...tasks.readers.aligned import numbered_lines, split_aligned
 from ...tasks.readers.files import read_examples
 from ...tasks.readers.options import ReadOptions
 from ...tasks.settings import Use
 from ...tasks.supervision import Supervised
 from ...tasks.text.tokens import TextEncoder
-from ..finetuning.data import TrainingData
+from ..finetuning.data import TrainingData, check_parts
 from ..recipe import Recipe
 from .initial_model import Seq2SeqBase, check_languages
 
@@ -52,10 +52,7 @@ def load_pairs(
         sides = [train]
         if recipe.both_directions:
             sides.append([Example(text, [x.input], x.place) for x in train for text in x.target])
-    check_examples(reader, [*(example for side in sides for example in side), *dev], progress)
-    origin = f"from {dev_path}" if dev_path else "held out"
-    count = sum(map(len, sides))
-    progress.note(f"{count:,} examples to train on, and {len(dev):,} {origin} for dev")
+    check_parts(reader, [example for side in sides for example in side], dev, dev_path, progress)
 
     # An unpaired text is in its direction's target language.
     directions = settings.directions[:: -1 if recipe.back_translation else 1] or [(None, None)]

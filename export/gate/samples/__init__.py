@@ -22,7 +22,9 @@ def builtin_inputs(settings: TaskSettings, use: Use) -> list[Any]:
 def stored_probes(settings: TaskSettings) -> list[list[str]]:
     """A few texts and pairs for the manifest, which must hold none of the user's own."""
     task, inputs = task_type(settings.task), builtin_inputs(settings, "probes")
-    return list(map(task.to_probe, inputs[:: len(inputs) // task.probe_count][: task.probe_count]))
+    chosen = inputs[:: len(inputs) // task.probe_count][: task.probe_count]
+    fields = ([item] if isinstance(item, str) else item.values() for item in chosen)
+    return [[text if isinstance(text, str) else text[0] for text in each] for each in fields]
 
 
 def _read(name: str) -> str:

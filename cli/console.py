@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.table import Table
 
 if TYPE_CHECKING:
+    from ..api import Exported
     from ..runtime.repository.manifest import Fidelity
 
 T = TypeVar("T")
@@ -29,6 +30,8 @@ def say(message: str) -> None:
 
 
 class ConsoleProgress:
+    is_command = True  # `maskwell.api` then leaves the options in its messages
+
     def __init__(self, *, silent: bool = False) -> None:
         self._console = _console(stderr=True)
         self._console.quiet = silent
@@ -104,3 +107,8 @@ def show_fidelity(fidelity: "Fidelity") -> None:
         if trial.scores:
             scores = ", ".join(f"{name} {value:.2f}" for name, value in trial.scores.items())
             say(f"{trial.precision} scores: {scores}")
+
+
+def show_export(exported: "Exported") -> None:
+    show_fidelity(exported.fidelity)
+    say(f"Wrote {exported.path} ({exported.task}): {exported.verdict}")

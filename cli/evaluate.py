@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
-from ..tasks.readers.options import ReadOptions
 from . import options
-from .console import ConsoleProgress, say, show_scores
+from .calling import call_api
+from .console import say, show_scores
 
 
 def evaluate(
@@ -24,17 +24,8 @@ def evaluate(
     label_column: options.LabelColumn = None,
 ) -> None:
     """Score a model on a labelled file, from 0 to 100, exactly as it is served."""
-    from ..runtime.evaluation import score_examples
-    from ..runtime.health import load_live
-    from ..tasks.readers.files import read_examples
-
-    reading = ReadOptions(
-        file_format, encoding, not no_header, text_column, pair_column, label_column
-    )
-    progress = ConsoleProgress()
-    with load_live(name, repository, progress.note) as predictor:
-        examples = read_examples(data, predictor.manifest.settings, reading, progress.note)
-        scores = score_examples(predictor.pipeline, examples, progress)
+    result = call_api("evaluate", locals(), but="as_json")
+    scores = {**result.scores, "examples": result.examples}
     if as_json:
         say(json.dumps(scores))
     else:

@@ -1,17 +1,13 @@
 """maskwell export"""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import typer
 
-from ..tasks.readers.options import ReadOptions
 from . import options
-from .console import ConsoleProgress, say, show_fidelity
-
-if TYPE_CHECKING:
-    from ..checkpoints.checkpoint import Checkpoint
-    from ..runtime.repository.root import Repository
+from .calling import call_api
+from .console import show_export
 
 PrecisionChoice = Literal["auto", "fp32", "int8", "fp16"]
 TargetChoice = Literal["cpu", "cuda", "tensorrt"]
@@ -72,53 +68,4 @@ def export(
     label_column: options.LabelColumn = None,
 ) -> None:
     """Write the next version of NAME from a checkpoint, if it passes the fidelity gate."""
-    from ..checkpoints.checkpoint import open_checkpoint
-    from ..export.gate.settings import GateSettings
-    from ..export.publishing import check_destination
-    from ..runtime.repository.root import Repository
-    from ..tasks.readers.files import read_examples, sample_inputs
-
-    gate = GateSettings.read(min_agreement=min_agreement, max_score_loss=max_score_loss)
-    reading = ReadOptions(
-        file_format, encoding, not no_header, text_column, pair_column, label_column
-    )
-    models = Repository(repository)
-    check_destination(models, name)
-    progress = ConsoleProgress()
-    progress.note(f"Exporting {source} as {name}")
-    checkpoint = open_checkpoint(source, features, sigmoid=sigmoid, use=use)
-    for note in checkpoint.notes:
-        progress.note(note)
-    settings = checkpoint.settings
-    examples = read_examples(eval_data, settings, reading, progress.note) if eval_data else []
-    unlabelled = []
-    if calibration_data:
-        unlabelled = sample_inputs(calibration_data, settings, reading, progress.note)
-    export_and_report(
-        checkpoint,
-        models,
-        name,
-        precision=precision,
-        target=target,
-        triton_backend=triton_backend,
-        examples=examples,
-        unlabelled=unlabelled,
-        gate=gate,
-    )
-
-
-def export_and_report(
-    checkpoint: "Checkpoint", models: "Repository", name: str, **choices: Any
-) -> None:
-    from ..export.exporter import GateError, export_model
-
-    try:
-        version, manifest = export_model(
-            checkpoint, models, name, progress=ConsoleProgress(), **choices
-        )
-    except GateError as error:
-        show_fidelity(error.fidelity)
-        raise
-    show_fidelity(manifest.fidelity)
-    folder = models.find(name, version)
-    say(f"Wrote {folder} ({manifest.settings.task}): {manifest.fidelity.verdict}")
+    show_export(call_api("export", locals()))

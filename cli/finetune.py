@@ -1,23 +1,18 @@
 """maskwell finetune"""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
-from ..tasks.readers.options import ReadOptions
+from ..tasks.names import TrainedTask
 from . import options
-from .console import say, show_scores
-from .export import export_and_report
-from .training import require_train_extra, training_progress
-
-TaskChoice = Literal[
-    "classification", "multi-label", "regression", "multiple-choice", "ner", "qa", "generation"
-]
+from .calling import call_api
+from .console import say, show_export, show_scores
 
 
 def finetune(
-    task: Annotated[TaskChoice, typer.Option()],
+    task: Annotated[TrainedTask, typer.Option()],
     model: Annotated[str, typer.Option(metavar="SOURCE", help="A Hub id or a folder.")],
     train: Annotated[
         Path, typer.Option(metavar="FILE", help="A labelled file, or aligned ones: A,B.")
@@ -64,51 +59,9 @@ def finetune(
     label_column: options.LabelColumn = None,
 ) -> None:
     """Train a checkpoint on a labelled file, and keep the epoch that is best on dev."""
-    require_train_extra()
-    from ..checkpoints.checkpoint import open_checkpoint
-    from ..export.publishing import check_destination
-    from ..runtime.repository.root import Repository
-    from ..runtime.settings import RuntimeSettings
-    from ..training.recipe import Recipe
-
-    settings = Recipe.read(
-        recipe,
-        epochs=epochs,
-        learning_rate=learning_rate,
-        batch_size=batch_size,
-        seed=seed,
-        search=search or None,
-        restarts=restarts,
-        frozen=frozen,
-        document_context=document_context or None,
-        languages=None if languages is None else [each.strip() for each in languages.split(",")],
-        both_directions=both_directions or None,
-        back_translation=back_translation or None,
-        tensorboard=tensorboard or None,
-    )
-    if deploy is not None:
-        check_destination(Repository(repository), deploy)
-    from ..training.finetuning.finetune import (
-        finetune as run,  # last, as torch takes seconds to import
-    )
-
-    outcome = run(
-        task,
-        model,
-        train,
-        dev,
-        output,
-        recipe=settings,
-        reading=ReadOptions(
-            file_format, encoding, not no_header, text_column, pair_column, label_column
-        ),
-        progress=training_progress(),
-        threads=RuntimeSettings.read().thread_count,
-    )
-    if outcome is None:
-        return
-    say(f"Wrote {output}, from epoch {outcome.epoch}, with report.html. On dev:")
-    show_scores({**outcome.scores, "examples": len(outcome.dev)})
-    if deploy is not None:
-        checkpoint = open_checkpoint(str(output))
-        export_and_report(checkpoint, Repository(repository), deploy, examples=outcome.dev)
+    result = call_api("finetune", locals())
+    if result.scores:
+        say(f"Wrote {output}, from epoch {result.epoch}, with report.html. On dev:")
+        show_scores({**result.scores, "examples": result.examples})
+    if result.deployed:
+        show_export(result.deployed)

@@ -5,10 +5,9 @@ from typing import Annotated, Literal
 
 import typer
 
-from ..tasks.readers.options import ReadOptions
 from . import options
+from .calling import call_api
 from .console import say, show_scores
-from .training import require_train_extra, training_progress
 
 MethodChoice = Literal["bert", "roberta", "drbert", "mass"]
 SizeChoice = Literal["tiny", "mini", "small", "base", "large"]
@@ -53,37 +52,8 @@ def pretrain(
     text_column: options.TextColumn = None,
 ) -> None:
     """Pretrain a new model on your text, or continue a checkpoint on it."""
-    require_train_extra()
-    from ..runtime.settings import RuntimeSettings
-    from ..tasks.readers.corpus import CorpusOptions
-    from ..training.pretraining.recipe import PretrainingRecipe
-
-    settings = PretrainingRecipe.for_method(
-        method,
-        recipe,
-        is_new=model is None,
-        size=size,
-        tokenizer=tokenizer,
-        steps=steps,
-        learning_rate=learning_rate,
-        batch_size=batch_size,
-        seed=seed,
-        tensorboard=tensorboard or None,
-    )
-    from ..training.pretraining.pretrain import pretrain as run  # last, as torch is slow to import
-
-    reading = ReadOptions(encoding=encoding, header=not no_header, text_column=text_column)
-    scores = run(
-        model,
-        corpus + (more or []),
-        output,
-        recipe=settings,
-        reading=CorpusOptions(reading, documents, language),
-        cache=cache,
-        progress=training_progress(),
-        threads=RuntimeSettings.read().thread_count,
-    )
-    if scores:
-        before, after = scores
+    corpus += more or []
+    result = call_api("pretrain", locals(), but="more")
+    if result.scores:
         say(f"Wrote {output}. On the held-out part:")
-        show_scores(after | {"perplexity_before": before["perplexity"]})
+        show_scores(result.scores | {"perplexity_before": result.scores_before["perplexity"]})

@@ -1,10 +1,6 @@
-"""What the commands that train share."""
+"""How torch's threads wait, in the commands that train."""
 
 import os
-from importlib.util import find_spec
-
-from ..tasks.errors import MaskwellError
-from .console import ConsoleProgress
 
 # By default, a thread of torch's spins for milliseconds while it waits for another, on the very
 # core that the other needs once a third process has taken its own. 1,000 turns cost about as much
@@ -16,13 +12,3 @@ def limit_spinning() -> None:
     """Before torch is imported, and unless the user has chosen."""
     if not WAITING.keys() & os.environ.keys():
         os.environ.update(WAITING)
-
-
-def require_train_extra() -> None:
-    if not all(map(find_spec, ("torch", "accelerate", "transformers"))):
-        raise MaskwellError("training needs the train extra; in a clone: pip install '.[train]'")
-
-
-def training_progress() -> ConsoleProgress:
-    """Under torchrun, only the first process speaks."""
-    return ConsoleProgress(silent=os.environ.get("RANK", "0") != "0")

@@ -7,7 +7,6 @@ import typer
 
 from ..tasks.errors import InputError
 from . import options
-from .training import require_train_extra
 
 if TYPE_CHECKING:
     from ..service.jobs.queue import Queue
@@ -29,6 +28,7 @@ def worker(
     repository: options.RepositoryPath = options.DEFAULT_REPOSITORY,
 ) -> None:
     """Run the jobs of a server that has --fine-tuning, one at a time."""
+    from ..api.call import require_train_extra
     from ..service.jobs.store import JobStore
     from .jobs.supervisor import Worker
 

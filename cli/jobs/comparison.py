@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
-from typing import cast
 
 from ...runtime import Predictor, load
 from ...runtime.evaluation import score_examples
@@ -13,16 +12,14 @@ from ...service.jobs.promotion import promote
 from ...service.jobs.record import JobRecord, Promotion
 from ...service.jobs.store import Job
 from ...tasks.base import Example, Scores
-from ...tasks.classification import Classification
 from ...tasks.errors import DataError, MaskwellError, quote_all
 from ...tasks.metrics.labels import multi_label_scores
 from ...tasks.readers.labels import label_converter
 from ...tasks.readers.options import Notify
+from ...tasks.registry import task_type
 from ...tasks.settings import TaskSettings
 from ...tasks.text.tags import OUTSIDE, split_tag
 from .progress import JobReporter
-
-_WITH_CLASSES = ("classification", "multi-label")
 
 
 class _OvertakenError(Exception):
@@ -86,13 +83,18 @@ def _judge(
     return scores, Promotion(promoted=is_no_worse and scores[name] > 0 and not lost, reason=reason)
 
 
+def _has_classes(name: str) -> bool:
+    task = task_type(name)
+    return task.head == "text" and task.loss != "squared-error"
+
+
 def _lost_labels(live: TaskSettings, new: TaskSettings) -> list[str]:
     """What callers get from the live version, and could never get from the new one."""
     had, has = getattr(live, "labels", ()), getattr(new, "labels", ())
-    if live.task == "ner":
+    if task_type(live.task).reader_type.reads_tags:
         kinds = [{split_tag(tag)[1] for tag in tags} for tags in (had, has)]
         return sorted(kinds[0] - kinds[1] - {OUTSIDE})
-    if live.task not in _WITH_CLASSES:
+    if not _has_classes(live.task):
         return []
     kept = _respell(has, live, lambda _: None).values()
     return [label for label in had if label not in kept]
@@ -109,9 +111,10 @@ def _respell(labels: Sequence[str], model: TaskSettings, notify: Notify) -> dict
 
 def _score_live(model: Predictor, dev: Sequence[Example], reporter: JobReporter) -> Scores:
     """It may spell the labels differently, and a label that it lacks counts as a miss."""
-    if model.task not in _WITH_CLASSES:
+    if not _has_classes(model.task):
         return score_examples(model.pipeline, dev, reporter)
-    task, is_single = cast(Classification, model.pipeline.task), model.task == "classification"
+    task = model.pipeline.task
+    is_single = task.loss == "cross-entropy"
     used = sorted({x for each in dev for x in ([each.target] if is_single else each.target)})
     if not (renamed := _respell(used, task.settings, reporter.note)):
         raise DataError(f"it has none of the job's labels, but {quote_all(task.settings.labels)}")

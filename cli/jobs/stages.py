@@ -7,21 +7,21 @@ import sys
 import threading
 import traceback
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 
+from ...api import finetune
+from ...api.call import Call
+from ...api.exporting import add_version
 from ...checkpoints.checkpoint import Checkpoint, open_checkpoint
-from ...export.exporter import export_model
 from ...runtime.repository.root import Repository
 from ...runtime.repository.storage import flush
-from ...runtime.settings import RuntimeSettings
 from ...service.jobs.record import JobRecord
 from ...service.jobs.store import JOB_ID, Job, JobStore
 from ...tasks.base import Example
 from ...tasks.errors import MaskwellError
 from ...tasks.holding_out import hold_out
 from ...tasks.readers.files import convert_rows, read_labelled_rows
-from ...training.finetuning.finetune import finetune
-from ...training.recipe import Recipe
 from .comparison import conclude
 from .progress import JobReporter
 
@@ -33,16 +33,18 @@ def run(store: JobStore, job: Job, save_every_s: float) -> None:
         if JOB_ID.fullmatch(source):
             source = str(store.find(source).checkpoint)
         reporter.begin("Preparing")
+        train, dev_file = job.sources(record)
+        reading = asdict(record.settings.reading())
         finetune(
-            record.task,
-            source,
-            *job.sources(record),
-            job.checkpoint,
-            recipe=Recipe.checked(record.settings.recipe_keys() | {"save_every_s": save_every_s}),
-            reading=record.settings.reading(),
+            task=record.task,
+            model=source,
+            train=train,
+            dev=dev_file,
+            output=job.checkpoint,
+            recipe=record.settings.recipe_keys() | {"save_every_s": save_every_s},
             progress=reporter,
-            threads=RuntimeSettings.read().thread_count,
-            on_step=reporter.on_step,
+            no_header=not reading.pop("header"),
+            **reading,
         )
     checkpoint = open_checkpoint(str(job.checkpoint))
     dev = _read_dev(job, record, checkpoint)
@@ -66,12 +68,10 @@ def _export(
     reporter.begin("Exporting")
     draft = job.export.with_suffix(".draft")
     shutil.rmtree(draft, ignore_errors=True)
-    _, manifest = export_model(
-        model, Repository(draft), record.deploy, progress=reporter, examples=dev
-    )
+    exported = add_version(model, Repository(draft), record.deploy, Call(reporter), examples=dev)
     draft.rename(job.export)
     flush(job.folder)
-    reporter.note(manifest.fidelity.verdict)
+    reporter.note(exported.verdict)
 
 
 def _ignore(_: str) -> None:

@@ -1,0 +1,56 @@
+"""`load` and `evaluate`: exported models, run as the server runs them."""
+
+from dataclasses import dataclass, field
+from typing import Unpack
+
+from .. import runtime
+from ..runtime.evaluation import score_examples
+from ..runtime.health import load_live
+from ..tasks.progress import Progress
+from ..tasks.readers.files import read_examples
+from .arguments import Data, PathLike, Reading, checked
+from .call import Call
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    name: str
+    version: int
+    scores: dict[str, float]  # from 0 to 100
+    examples: int
+    notes: tuple[str, ...] = field(repr=False)
+
+
+@checked
+def load(
+    name: str,
+    repository: PathLike | None = None,
+    *,
+    version: int | None = None,
+    threads: int | None = None,
+) -> runtime.Predictor:
+    """Load a model's live version, or the given one, and check it against its stored probes."""
+    with Call(None) as call:
+        root = call.repository(repository).root
+        return runtime.load(name, root, version=version, threads=threads)
+
+
+@checked
+def evaluate(
+    name: str,
+    data: Data,
+    *,
+    repository: PathLike | None = None,
+    progress: Progress | None = None,
+    **reading: Unpack[Reading],
+) -> Evaluation:
+    """Score a model's live version on labelled data, exactly as it is served."""
+    with (
+        Call(progress, reading) as call,
+        load_live(name, call.repository(repository).root, call.note) as model,
+    ):
+        path = call.data("data", data)
+        examples = read_examples(path, model.manifest.settings, call.reading, call.note)
+        scores = score_examples(model.pipeline, examples, call)
+    count = int(scores.pop("examples"))
+    return Evaluation(name, model.version, scores, count, tuple(call.notes))

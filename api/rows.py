@@ -1,0 +1,100 @@
+"""Rows in memory as JSON lines, so that they pass the same readers and checks as a file.
+
+pandas and `datasets` are known by their attributes, and are never imported.
+"""
+
+import json
+import math
+from collections.abc import Iterable, Mapping, Set
+from datetime import date, time
+from decimal import Decimal
+from enum import Enum
+from pathlib import Path
+from typing import Any, cast
+
+from ..tasks.errors import DataError, InputError, quote_all
+from ..tasks.readers.limits import too_deep
+
+_MISSING = ("NAType", "NaTType")  # pandas' own, beside NaN
+
+
+def indexer(name: str, data: object) -> str:
+    """What a caller writes before `[7]` to see that row."""
+    return f"{name}.iloc" if hasattr(data, "iloc") else name
+
+
+def write_rows(name: str, data: Iterable[Any], path: Path) -> None:
+    """Row `i` goes on line `i + 1`."""
+    features = getattr(data, "features", None) if hasattr(data, "with_format") else None
+    index = -1
+    with path.open("w", encoding="ascii") as file:
+        for index, row in enumerate(_rows(name, data)):
+            place = f"{indexer(name, data)}[{index}]"
+            if not isinstance(row, Mapping | str):
+                raise DataError(
+                    f"{place} is of type {type(row).__name__}; a row is a dict, as in "
+                    "{'text': 'Late again.', 'label': 'delivery'}"
+                )
+            try:
+                fields = plain({"text": row} if isinstance(row, str) else row)
+                file.write(json.dumps(_named(fields, features) if features else fields) + "\n")
+            except RecursionError:
+                raise DataError(f"{place}: {too_deep()}") from None
+    if index < 0:
+        raise DataError(f"{name} has no rows")
+
+
+def plain(value: Any) -> Any:
+    """As JSON holds it. Every kind of missing value becomes None."""
+    if isinstance(value, Enum):
+        return plain(value.value)
+    if hasattr(value, "tolist"):  # of NumPy, pandas or torch
+        value = value.tolist()
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, float | Decimal):
+        return None if math.isnan(value) else float(value)
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, Set):  # its order differs by process, and a run must resume in another
+        return sorted(map(plain, value), key=repr)
+    if type(value).__name__ in _MISSING:
+        return None
+    if isinstance(value, date | time):
+        return value.isoformat()
+    # Harmless in a column that is not read. As a text or a label, it is refused.
+    return {"type": type(value).__name__}
+
+
+def _rows(name: str, data: Any) -> Iterable[Any]:
+    if isinstance(data, Mapping):
+        if hasattr(data, "with_format"):
+            raise InputError(
+                f"{name} has the splits {quote_all(data)}; choose one, as in "
+                f"{name}=data[{next(iter(data), 'train')!r}]"
+            )
+        raise InputError(f"{name} is one dict; give a list with a dict for each row")
+    if not hasattr(data, "itertuples"):
+        return cast(Iterable[Any], data)
+    names = list(map(str, data.columns))
+    if repeated := sorted({each for each in names if names.count(each) > 1}):
+        raise DataError(f"{name} has several columns named {quote_all(repeated)}; rename them")
+    return (dict(zip(names, row, strict=True)) for row in data.itertuples(False, None))
+
+
+def _named(value: Any, feature: Any) -> Any:
+    """With each ClassLabel's name for its number, however deep it lies."""
+    if isinstance(value, list):
+        inner = feature[0] if isinstance(feature, list) else getattr(feature, "feature", feature)
+        return [_named(item, inner) for item in value]
+    if isinstance(value, dict):
+        fields = getattr(feature, "feature", feature)  # a sequence of dicts is a dict of lists
+        known = fields if isinstance(fields, Mapping) else {}
+        return {key: _named(item, known.get(key)) for key, item in value.items()}
+    if type(value) is not int or not (names := getattr(feature, "names", None)):
+        return value
+    if value == -1:  # the library's mark for no label, which the readers know as an empty list
+        return []
+    return names[value] if 0 <= value < len(names) else value

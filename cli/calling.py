@@ -1,0 +1,21 @@
+"""From a command's options to the function of the same name in `maskwell.api`."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from .console import ConsoleProgress, show_fidelity
+
+
+def call_api(name: str, options: Mapping[str, Any], but: str = "") -> Any:
+    """`but` is an option that only the command has."""
+    from .. import api  # here, as `--help` loads neither NumPy nor pydantic
+
+    keywords = {key.removeprefix("file_"): value for key, value in options.items() if key != but}
+    # Under torchrun, only the first process speaks.
+    progress = ConsoleProgress(silent=os.environ.get("RANK", "0") != "0")
+    try:
+        return getattr(api, name)(**keywords, progress=progress)
+    except api.GateError as error:
+        show_fidelity(error.fidelity)
+        raise

@@ -1,0 +1,203 @@
+"""Each public function, from its arguments to its result."""
+
+import json
+import logging
+import sys
+from typing import Literal, get_args, get_origin, get_type_hints
+
+import numpy as np
+import pandas as pd
+import pytest
+import typer
+from datasets import Dataset
+from sklearn.metrics import accuracy_score
+
+from maskwell import api
+from maskwell.api.arguments import keyword_types
+from maskwell.api.wording import for_python
+from maskwell.cli import main
+from tests.helpers import tiny
+from tests.helpers.fixtures import write_labelled
+from tests.helpers.support import Interrupting, run
+
+SMALL = {"steps": 4, "batch_size": 4, "max_length": 32, "precision": "fp32", "vocabulary_size": 400}
+
+
+@pytest.fixture
+def rows(tmp_path):
+    lines = write_labelled(tmp_path / "rows.jsonl", "classification", 106).read_text()
+    return list(map(json.loads, lines.splitlines()))
+
+
+def losses(result):
+    return json.loads((result.output / "training.json").read_text())["losses"]
+
+
+def test_a_frame_becomes_a_served_model_in_silence(
+    base, rows, tmp_path, monkeypatch, capfd, caplog
+):
+    monkeypatch.setenv("MASKWELL_REPOSITORY", str(tmp_path / "models"))
+    caplog.set_level(logging.INFO, "maskwell.api")
+    capfd.readouterr()
+    result = api.finetune(
+        task="classification",
+        model=base,
+        train=pd.DataFrame(rows),
+        output=tmp_path / "run",
+        deploy="tickets",
+        epochs=np.int64(12),
+        learning_rate=5e-3,
+    )
+    evaluation = api.evaluate("tickets", Dataset.from_list(rows))
+    with api.load("tickets") as model:
+        labels = [found[0]["label"] for found in model.predict([row["text"] for row in rows])]
+    assert capfd.readouterr() == ("", "")
+
+    assert result.scores["accuracy"] > 80
+    assert (result.deployed.path, result.deployed.version) == (tmp_path / "models/tickets/1", 1)
+    assert (evaluation.version, evaluation.examples) == (1, len(rows))
+    expected = 100 * accuracy_score([row["label"] for row in rows], labels)
+    assert evaluation.scores["accuracy"] == pytest.approx(expected)
+    assert any("held out for dev" in note for note in result.notes)
+    assert set(result.notes) <= set(caplog.messages)
+
+
+def test_a_stopped_fine_tuning_resumes_on_the_same_rows_and_on_no_others(base, rows, tmp_path):
+    def train(data, folder, **more):
+        options = {"task": "classification", "model": base, "recipe": {"epochs": 2}} | more
+        return api.finetune(train=data, output=tmp_path / folder, **options)
+
+    whole = train(tmp_path / "rows.jsonl", "whole")
+    with pytest.raises(KeyboardInterrupt):
+        train(rows, "stopped", progress=Interrupting(2))
+    with pytest.raises(api.MaskwellError, match=r"differs in data; repeat its call .* `output`"):
+        train(rows[1:], "stopped")
+    resumed = train(Dataset.from_list(rows), "stopped")
+    assert "Resuming after step 2 of 6" in resumed.notes
+    assert losses(resumed) == losses(whole)
+
+
+@pytest.mark.parametrize("method", ["roberta", "mass"])
+def test_a_stopped_pretraining_resumes_on_the_same_rows(tmp_path, method):
+    texts = pd.Series(filter(None, tiny.CORPUS))
+    corpus = {"en": texts[::2], "de": texts[1::2].to_frame("text")} if method == "mass" else texts
+    options = {"method": method, "corpus": corpus, "size": "tiny", "recipe": SMALL}
+    with pytest.raises(KeyboardInterrupt):
+        api.pretrain(**options, output=tmp_path / "run", progress=Interrupting(2))
+    cached = sorted(tmp_path.glob("run/*.cache/*"))
+    with pytest.raises(KeyboardInterrupt):
+        api.pretrain(**options, output=tmp_path / "run", progress=Interrupting(1))
+    assert sorted(tmp_path.glob("run/*.cache/*")) == cached != []
+    result = api.pretrain(**options, output=tmp_path / "run")
+    assert "Resuming after step 3 of 4" in result.notes
+    assert result.scores.keys() == result.scores_before.keys() >= {"perplexity"}
+    assert not list(result.output.rglob("*.jsonl"))
+
+
+def test_an_export_takes_rows_and_a_refused_one_has_its_report(checkpoints, tmp_path):
+    texts = [f"Text {number}." for number in range(40)]
+    labelled = [{"text": text, "labels": {"late"}} for text in texts]
+    result = api.export(
+        checkpoints / "multi-label",
+        "mine",
+        precision="fp32",
+        eval_data=labelled,
+        repository=tmp_path,
+    )
+    assert (result.task, result.precision, result.path) == (
+        "multi-label",
+        "fp32",
+        tmp_path / "mine/1",
+    )
+    assert result.scores == api.evaluate("mine", labelled, repository=tmp_path).scores
+
+    options = {"precision": "int8", "min_agreement": 100, "repository": tmp_path}
+    with pytest.raises(api.GateError, match="Export with precision='fp32'") as raised:
+        api.export(checkpoints / "ner", "other", calibration_data=texts, **options)
+    assert raised.value.fidelity.calibrated_on == "40 of your inputs"
+    assert not (tmp_path / "other").exists()
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"epoch": 2}, r"finetune\(\) has no argument 'epoch'; did you mean 'epochs'"),
+        ({"epochs": "2"}, "epochs must be a whole number, not '2'"),
+        ({"epochs": True}, "epochs must be a whole number, not True"),
+        ({"epochs": 0}, "bad setting epochs"),
+        ({"train": None}, "train must be a string or a path or rows"),
+        ({"text_column": 1}, "text_column must be a string"),
+        ({"frozen": "first"}, "frozen must be 'last' or "),
+        ({"progress": True}, "progress must be an object with"),
+        ({"task": "sentiment"}, "task must be one of 'classification', "),
+        ({"recipe": {"epoch": 1}}, "^recipe has the unknown key 'epoch'"),
+        ({"recipe": "absent.yaml"}, "absent.yaml'; check the path"),
+        ({"frozen": "last"}, "is for task='ner'"),
+        ({"deploy": "a b"}, "cannot name a model"),
+        ({"dev": [{"text": "a", "label": "other"}]}, r"^dev\[0\]: 'other' is not one of"),
+    ],
+)
+def test_a_mistake_raises_our_error_and_leaves_nothing(base, rows, tmp_path, changes, message):
+    given = {"task": "classification", "model": base, "train": rows, "output": tmp_path / "run"}
+    with pytest.raises(api.MaskwellError, match=message):
+        api.finetune(**given | changes)
+    assert not (tmp_path / "run").exists()
+
+
+def test_other_mistakes(repository, tmp_path):
+    with pytest.raises(api.InputError, match="missing a required argument: 'name'"):
+        api.export("somewhere")
+    with pytest.raises(api.UnknownModelError, match=r"call export\(SOURCE, name='absent'\)"):
+        api.load("absent", repository)
+    with pytest.raises(api.InputError, match="give texts as dicts"):
+        api.pretrain(method="bert", corpus=["A long text. " * 99], output=tmp_path / "run")
+
+
+def test_only_training_needs_torch(repository, tmp_path):
+    script = """
+import sys
+from maskwell import api
+print(api.evaluate("classification", [{"text": "a", "label": "good"}], repository=sys.argv[1]))
+assert not {"torch", "transformers", "datasets"} & sys.modules.keys()
+sys.modules["torch"] = None
+api.finetune(task="ner", model="x", train=[], output="run")
+"""
+    done = run(repository, command=[sys.executable, "-c", script], cwd=tmp_path)
+    assert "examples=1" in done.stdout, done.stderr
+    assert "MaskwellError: training needs the train extra" in done.stderr
+
+
+def choices(hint):
+    if get_origin(hint) is Literal:
+        return set(get_args(hint))
+    return set().union(*map(choices, get_args(hint)))
+
+
+@pytest.mark.parametrize("name", ["finetune", "pretrain", "export", "evaluate"])
+def test_arguments_are_the_commands_options(name):
+    arguments = keyword_types(getattr(api, name))
+    hints = get_type_hints(getattr(main, name))
+    options = {
+        max(each.opts, key=len).removeprefix("--").replace("-", "_"): hints[each.name]
+        for each in typer.main.get_command(main.app).commands[name].params
+    }
+    assert options.keys() - {"more", "json"} == arguments.keys() - {"progress", "separator"}
+    for key in options.keys() & arguments.keys() - {"task"}:
+        assert choices(arguments[key]) == choices(options[key])
+
+
+@pytest.mark.parametrize(
+    ("written", "worded"),
+    [
+        ("or leave out --document-context", "or leave out document_context=True"),
+        ("use --task multi-label", "use task='multi-label'"),
+        ("change --precision or --target", "change `precision` or `target`"),
+        ("as in --languages en,de", "as in languages='en,de'"),
+        ("the model's label '--dev' isn't in --dev", "the model's label '--dev' isn't in `dev`"),
+        ("with `maskwell models rollback a --to N`", "with `maskwell models rollback a --to N`"),
+        ("/x/rows: line 3 and line 9 differ", "train[2] and row 8 differ"),
+        ("dev.csv, line 3: it is empty", "dev.csv, line 3: it is empty"),
+    ],
+)
+def test_wording(written, worded):
+    assert for_python(written, {"/x/rows": ("train", "train")}, has_files=True) == worded

@@ -1,0 +1,141 @@
+"""Rows in memory give what the same rows give in a file."""
+
+import json
+import tempfile
+
+import numpy as np
+import pandas as pd
+import pytest
+from datasets import ClassLabel, Dataset, DatasetDict, Features, List, Value
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from maskwell import api
+from maskwell.api.call import Call
+from maskwell.api.rows import plain
+from maskwell.runtime.repository.manifest import read_manifest
+from maskwell.tasks.readers.files import read_examples
+from tests.helpers import tiny
+from tests.helpers.fixtures import write_labelled
+
+CONTAINERS = {
+    "list": list,
+    "generator": iter,
+    "frame": lambda rows: pd.DataFrame(rows, index=[f"id{at}" for at in range(len(rows))]),
+    "frame of arrays": lambda rows: Dataset.from_list(rows).to_pandas(),
+    "nullable frame": lambda rows: pd.DataFrame(rows).convert_dtypes(),
+    "dataset": Dataset.from_list,
+    "numpy dataset": lambda rows: Dataset.from_list(rows).with_format("numpy"),
+    "streamed dataset": lambda rows: Dataset.from_list(rows).to_iterable_dataset(),
+}
+
+
+@pytest.fixture
+def read(repository):
+    def read(task, data, **reading):
+        model = read_manifest(repository / task / "1").settings
+        with Call(None, reading) as call:
+            examples = read_examples(call.data("data", data), model, call.reading, call.note)
+        return [example[:2] for example in examples]
+
+    return read
+
+
+@pytest.mark.parametrize("container", CONTAINERS)
+@pytest.mark.parametrize("task", tiny.HEADS)
+def test_every_container_gives_the_files_examples(read, tmp_path, task, container):
+    text = write_labelled(tmp_path / "rows.jsonl", task, 12).read_text()
+    labels = ["late", "damaged"] if task == "multi-label" else ["good", "bad"]
+    text = text.replace('"person"', f'"{labels[0]}"').replace('"place"', f'"{labels[1]}"')
+    (tmp_path / "rows.jsonl").write_text(text)
+    rows = list(map(json.loads, text.splitlines()))
+    expected = read(task, tmp_path / "rows.jsonl")
+    assert len(expected) == 12
+    assert read(task, CONTAINERS[container](rows)) == expected
+
+
+def test_class_labels_get_their_names_at_any_depth(read):
+    names = ["good", "bad", "fine"]  # not in the model's order, so a number would be misread
+    rows = Dataset.from_dict({"text": ["a", "b", "c"], "label": [0, -1, 1]})
+    rows = rows.cast_column("label", ClassLabel(names=names))
+    assert read("classification", rows) == [("a", "good"), ("c", "bad")]
+
+    tags = ClassLabel(names=["B-LOC", "O", "B-PER"])
+    words = {"tokens": [["Ann", "left", "Rome"]], "ner_tags": [[2, 1, 0]]}
+    rows = Dataset.from_dict(words, Features(tokens=List(Value("string")), ner_tags=List(tags)))
+    expected = read("ner", [{"tokens": words["tokens"][0], "tags": ["B-PER", "O", "B-LOC"]}])
+    assert read("ner", rows) == read("ner", rows.with_format("numpy")) == expected
+
+    span = {
+        "start": Value("int64"),
+        "end": Value("int64"),
+        "label": ClassLabel(names=["LOC", "PER"]),
+    }
+    spans = {"text": ["Ann left"], "spans": [[{"start": 0, "end": 3, "label": 1}]]}
+    rows = Dataset.from_dict(spans, Features(text=Value("string"), spans=List(span)))
+    assert read("ner", rows) == read("ner", [{"tokens": ["Ann", "left"], "tags": ["B-PER", "O"]}])
+
+
+def test_a_frames_own_types_are_read_and_its_other_columns_do_no_harm(read):
+    frame = pd.DataFrame(
+        {
+            0: ["007", "Zoë\n東京"],
+            "y": pd.Categorical(["bad", "good"]),
+            "when": [pd.Timestamp("2020-01-02"), pd.NaT],
+            "photo": [b"\xff", object()],
+        }
+    )
+    found = read("classification", frame, text_column="0", label_column="y")
+    assert found == [("007", "bad"), ("Zoë\n東京", "good")]
+    scores = [{"text": np.str_("a"), "score": np.float32(0.5)}, {"text": "b", "score": np.int8(2)}]
+    assert read("regression", scores) == read("regression", plain(scores))
+    assert [np.ravel(target)[0] for _, target in read("regression", scores)] == [0.5, 2]
+
+
+@pytest.mark.parametrize("missing", [None, np.nan, np.float32("nan"), pd.NA, pd.NaT, b"bytes"])
+@pytest.mark.parametrize("column", ["text", "label"])
+def test_a_missing_value_is_never_read_as_a_word(read, column, missing):
+    rows = [{"text": "a", "label": "good"}, {"text": "b", "label": "bad"} | {column: missing}]
+    with pytest.raises(api.DataError, match=r"^data\[1\]: "):
+        read("classification", rows)
+    with pytest.raises(api.DataError, match=r"^data\.iloc\[1\]: "):
+        read("classification", pd.DataFrame(rows, index=[7, 3]))
+
+
+@pytest.mark.parametrize(
+    ("data", "reading", "message"),
+    [
+        ([], {}, "^data has no rows"),
+        ([{"text": "a", "label": "good"}, 7], {}, r"^data\[1\] is of type int"),
+        ({"text": ["a"], "label": ["good"]}, {}, "^data is one dict"),
+        (DatasetDict(test=Dataset.from_dict({"a": [1]})), {}, r"as in data=data\['test'\]"),
+        (pd.DataFrame([["a", "b"]], columns=["text", "text"]), {}, "several columns named 'text'"),
+        ([{"text": "a", "y": "good"}], {}, r"^data\[0\]: .* use `label_column`$"),
+        ([{"text": "a", "label": "--dev line 3"}], {}, "'--dev line 3' is not one of"),
+        ([{"text": "a\ud83d", "label": "good"}], {}, r"^data\[0\]: .* lone surrogate"),
+        ([{"text": "a", "label": "good"}], {"format": "csv"}, "format is for files"),
+    ],
+)
+def test_a_mistake_is_named_in_the_callers_terms(
+    read, tmp_path, monkeypatch, data, reading, message
+):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    with pytest.raises(api.MaskwellError, match=message) as raised:
+        read("classification", data, **reading)
+    assert str(tmp_path) not in str(raised.value)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_row_that_holds_itself_is_refused(read):
+    row = {"text": "a"}
+    row["more"] = row
+    with pytest.raises(api.DataError, match=r"^data\[0\]: .*nested"):
+        read("classification", [row])
+
+
+@settings(max_examples=20)
+@given(st.lists(st.text(min_size=1), min_size=1, max_size=4))
+def test_any_text_arrives_as_it_was(texts):
+    with Call(None) as call:
+        lines = call.data("data", Dataset.from_dict({"text": texts})).read_text()
+    assert [json.loads(line)["text"] for line in lines.splitlines()] == texts

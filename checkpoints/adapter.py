@@ -9,7 +9,6 @@ from pydantic import BaseModel, ConfigDict
 from ..tasks.errors import quote, quote_all
 from .config import parse_config, read_config
 from .errors import CheckpointError, Note
-from .families import CLASS_PREFIXES
 from .saved_task import saved_head
 from .source import Source, find_source
 from .tensors import INDEX_FILE, WEIGHTS_FILE, Stored, full_name, list_tensors
@@ -147,8 +146,7 @@ def _config_changes(
     """PEFT saves no config.json, so the one at hand may be of the model before it got its head."""
     config, changes = read_config(described), dict[str, Any]()
     if options.task_type:
-        prefix = CLASS_PREFIXES[config.model_type]
-        changes["architectures"] = [prefix + _CLASS_ENDINGS[options.task_type]]
+        changes["architectures"] = [config.family.classes + _CLASS_ENDINGS[options.task_type]]
     elif saved_class := (options.auto_mapping or {}).get("base_model_class"):
         changes["architectures"] = [saved_class]
     rows = {
@@ -156,11 +154,11 @@ def _config_changes(
         for name, each in tensors.items()
         if each.shape
     }
-    if words := rows.get(config.family.words):
+    if words := rows.get(config.family.part("embeddings.words").weight):
         changes["vocab_size"] = words
 
     head = saved_head(parse_config(described.read_json("config.json") | changes, ""))
-    count = head in ("text", "token") and rows.get(f"{config.family.classifier_of(head)}.weight")
+    count = head in ("text", "token") and rows.get(config.family.part(f"{head}.classifier").weight)
     if count and (count != len(config.id2label) or saved_head(config) not in (None, head)):
         labels = {index: f"LABEL_{index}" for index in range(count)}
         changes |= {"id2label": labels, "label2id": None, "problem_type": None}

@@ -90,7 +90,7 @@ def _head_settings(
         token, token_id = find_mask(parts.source, tokenizer)
         return FillMaskSettings(max_length=config.max_length, mask_token=token, mask_id=token_id)
     name = parts.source.read_json("config.json").get(TASK_KEY)
-    return task_settings(config, head, len(weights.classifier(head).bias), name and str(name))
+    return task_settings(config, head, weights.output_count(head), name and str(name))
 
 
 def _with_defaults(

@@ -97,9 +97,9 @@ def _check_untied(
     if isinstance(config, Seq2SeqConfig):
         tied = [name for name in changed | replaced if name.endswith(_TIED_IN_BART)]
     elif config.has_vocabulary_head:
-        words, projection = config.family.words, config.family.vocabulary_head.projection
-        if f"{projection}.weight" not in replaced:
-            tied = [name for name in changed | replaced if name in (words, f"{projection}.weight")]
+        both = [config.family.part(name).weight for name in ("embeddings.words", "mask.classifier")]
+        if both[1] not in replaced:
+            tied = [name for name in changed | replaced if name in both]
     if tied:
         raise CheckpointError(
             f"the adapter of {adapter.name} changes {min(tied)}, which is tied to other weights; "

@@ -5,12 +5,11 @@ from dataclasses import dataclass
 from tokenizers import Tokenizer
 
 from .adapter import Adapted, with_adapter
-from .config import ModelConfig, Seq2SeqConfig, read_config
+from .config import ModelConfig, read_config
 from .errors import Note
 from .leftovers import note_other_files
 from .lora import merge_adapter
 from .sentence import Modules, read_modules
-from .seq2seq import Seq2SeqWeights
 from .source import Source, find_source
 from .tensors import open_tensors
 from .tokenizer import fit_tokenizer, load_tokenizer
@@ -33,11 +32,9 @@ class Parts:
         tensors = open_tensors(source, config.family)
         if isinstance(source, Adapted):
             tensors = merge_adapter(tensors, source, config)
-        weights = (Seq2SeqWeights if isinstance(config, Seq2SeqConfig) else Weights)(
-            tensors, config
-        )
-        rows = len(weights.embeddings().words)
+        weights = Weights(tensors, config, config.family)
         weights.check_layers()
+        rows = len(weights.table("words"))
         note_other_files(self.root, note)
         return weights, fit_tokenizer(source, self.tokenizer, rows, note)
 
@@ -49,5 +46,5 @@ def open_parts(name: str, note: Note, *, tokenizer_as_saved: bool = False) -> Pa
     modules, encoder = read_modules(root)
     source = with_adapter(encoder, note)
     config = read_config(source)
-    tokenizer = load_tokenizer(source, config.family, note, as_saved=tokenizer_as_saved)
+    tokenizer = load_tokenizer(source, type(config.family), note, as_saved=tokenizer_as_saved)
     return Parts(root, source, modules, config, tokenizer)

@@ -10,17 +10,16 @@ import numpy as np
 from pydantic import BaseModel
 from safetensors import SafetensorError, safe_open
 
+from ..architectures.family import Family
 from ..tasks.errors import quote
 from ..tasks.text.tokens import Floats
 from .errors import CheckpointError
-from .families import Family
 from .source import Source
 
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 _FLOATS = ("F64", "F32", "F16", "BF16")
 _OLD_NORM_NAMES = {"gamma": "weight", "beta": "bias"}
-_ENCODER_PARTS = ("embeddings.", "encoder.", "transformer.", "pooler.", "decoder.", "shared")
 
 
 class _Index(BaseModel):
@@ -123,7 +122,5 @@ def open_tensors(source: Source, family: Family) -> Tensors:
 
 def full_name(saved: str, family: Family) -> str:
     """As a model with a head names it today."""
-    module, _, leaf = saved.rpartition(".")
-    if module.startswith(_ENCODER_PARTS):  # a bare encoder is saved with no prefix
-        module = f"{family.prefix}.{module}"
-    return f"{module}.{_OLD_NORM_NAMES.get(leaf, leaf)}".lstrip(".")
+    module, dot, leaf = family.full_name(saved).rpartition(".")
+    return f"{module}{dot}{_OLD_NORM_NAMES.get(leaf, leaf)}"

@@ -13,9 +13,9 @@ from tokenizers import (
     processors,
 )
 
+from ..architectures.family import Family
 from ..tasks.errors import quote_all
 from .errors import CheckpointError, Note
-from .families import Family
 from .source import Source
 from .tokenizer_options import apply_options, note_unapplied
 
@@ -32,7 +32,7 @@ _PLAIN_CLASSES = ("BertTokenizer", "DistilBertTokenizer", "RobertaTokenizer", "B
 
 
 def load_tokenizer(
-    source: Source, family: Family, note: Note, *, as_saved: bool = False
+    source: Source, family: type[Family], note: Note, *, as_saved: bool = False
 ) -> Tokenizer:
     saved = source.find("tokenizer.json")
     options = _options(source)
@@ -111,7 +111,7 @@ def _options(source: Source) -> dict[str, Any]:
 
 
 def _from_vocabulary(
-    source: Source, family: Family, options: dict[str, Any], added: dict[str, Any]
+    source: Source, family: type[Family], options: dict[str, Any], added: dict[str, Any]
 ) -> Tokenizer:
     specials = {
         role: _added_token(options.get(role) or usual, special=True)

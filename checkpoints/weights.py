@@ -1,43 +1,28 @@
-"""A model's weights, under names that are the same in every family."""
+"""A checkpoint's weights, under the names that the families' passes use."""
 
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from ..architectures.heads import POOLED_HEADS, Head
+from ..architectures.bart import Bart
+from ..architectures.family import Family
+from ..architectures.heads import Head
+from ..architectures.shapes import Shapes, Width
 from ..tasks.base import softmax
 from ..tasks.text.tokens import Floats
 from .config import TAGGER_DEPTH, ModelConfig
 from .errors import CheckpointError
 from .tensors import Tensors
 
-
-class Linear(NamedTuple):
-    weight: Floats  # [inputs, outputs]
-    bias: Floats  # [outputs]
+_OPTIONAL_BIAS = "final_logits_bias"  # a bare BART has none, which transformers takes for zeros
 
 
-class Norm(NamedTuple):
-    gain: Floats
-    bias: Floats
+class Weight(NamedTuple):
+    """Of a linear layer, as [outputs, inputs]; of a norm; or of a table."""
 
-
-class Embeddings(NamedTuple):
-    words: Floats
-    positions: Floats  # row 0 is the first token's, in every family
-    token_types: Floats | None
-    norm: Norm
-
-
-class Layer(NamedTuple):
-    query: Linear
-    key: Linear
-    value: Linear
-    attention_out: Linear
-    attention_norm: Norm
-    expand: Linear
-    contract: Linear
-    output_norm: Norm
+    weight: Floats
+    bias: Floats | None
 
 
 class Lstm(NamedTuple):
@@ -49,27 +34,59 @@ class Lstm(NamedTuple):
     recurrent_bias: Floats
 
 
+@dataclass(frozen=True)
 class Weights:
-    def __init__(self, tensors: Tensors, config: ModelConfig) -> None:
-        self.tensors = tensors
-        self._config = config
-        self._family = config.family
-        self._read: set[str] = set()
+    tensors: Tensors
+    config: ModelConfig
+    family: Family
+    _read: set[str] = field(default_factory=set)
+
+    def of(self, decoder: Family) -> Self:
+        return replace(self, family=decoder)
+
+    def get(self, name: str, *shape: Width) -> Weight:
+        """With no `shape`, it may have any."""
+        part = self.family.part(name)
+        weight = self._tensor(part.weight, *shape)
+        if part.bias == _OPTIONAL_BIAS:
+            is_saved = part.bias in self.tensors
+            return Weight(weight, self._tensor(part.bias, 1, len(weight))[0] if is_saved else None)
+        return Weight(weight, self._tensor(part.bias, len(weight)) if part.bias else None)
+
+    def table(self, name: str) -> Floats:
+        """Ready to be indexed by a token's id, type or position."""
+        rows, scale = self.get(f"embeddings.{name}").weight, self.family.word_scale
+        if name == "words" and scale != 1:
+            return rows * np.float32(scale)
+        return rows[self.family.first_position :] if name == "positions" else rows
+
+    def output_count(self, head: Head) -> int:
+        name = f"{head}.classifier"
+        self._check_is_saved(name)
+        outputs = {"span": 2, "choice": 1}.get(head, len(self.config.id2label) or None)
+        return len(self.get(name, outputs, self.family.hidden_size).weight)
 
     def check_layers(self) -> None:
         """Read each, so that a fault shows before anything is written or trained."""
-        for index in range(self._config.num_hidden_layers):
-            self.layer(index)
+        family, shapes = self.family, Shapes(self.family)
+        last = family.states(shapes)[-1]
+        if isinstance(family, Bart):
+            family.source_entries(shapes, last)
+            family.decoder.decode(decoder_shapes := Shapes(family.decoder))
+            del decoder_shapes.found["vocabulary"]  # which is its head
+            self.of(family.decoder)._check(decoder_shapes)
+        self._check(shapes)
+
+    def has_head(self, head: Head) -> bool:
+        return all(map(self._is_saved, self._head_shapes(head).found))
 
     def check_head(self, head: Head) -> None:
-        if head == "mask":
-            self.vocabulary_head()
-        elif head != "features":
-            self.classifier(head)
-        if head in POOLED_HEADS:
-            if f"{self._family.pooler_of(head)}.weight" not in self.tensors:
-                raise self._no_head(self._family.pooler_of(head))
-            self.pooler(head)
+        if head not in ("features", "decoder", "mask"):
+            self.output_count(head)
+        shapes = self._head_shapes(head)
+        for name in shapes.found:
+            self._check_is_saved(name)
+        self._check(shapes)
         if head == "tagger":
             self.tagger_lstms()
             if "tagger.mix" in self.tensors:
@@ -78,75 +95,19 @@ class Weights:
     def unread(self) -> list[str]:
         return [name for name in self.tensors.stored if name not in self._read]
 
-    def embeddings(self) -> Embeddings:
-        config = self._config
-        prefix = f"{self._family.prefix}.embeddings"
-
-        def table(name: str, rows: int | None = None) -> Floats:
-            return self._tensor(f"{prefix}.{name}_embeddings.weight", rows, config.hidden_size)
-
-        return Embeddings(
-            words=table("word"),
-            positions=table("position", config.max_position_embeddings)[config.first_position :],
-            token_types=table("token_type") if self._family.has_token_types else None,
-            norm=self._norm(f"{prefix}.LayerNorm"),
-        )
-
-    def layer(self, index: int) -> Layer:
-        prefix = f"{self._family.prefix}.{self._family.layer.format(index)}"
-        return self._layer(prefix, self._config.intermediate_size)
-
-    def _layer(self, prefix: str, wide: int) -> Layer:
-        names = {ours: f"{prefix}.{theirs}" for ours, theirs in self._family.layer_parts.items()}
-        hidden = self._config.hidden_size
-        return Layer(
-            query=self._linear(names["query"], hidden, hidden),
-            key=self._linear(names["key"], hidden, hidden),
-            value=self._linear(names["value"], hidden, hidden),
-            attention_out=self._linear(names["attention_out"], hidden, hidden),
-            attention_norm=self._norm(names["attention_norm"]),
-            expand=self._linear(names["expand"], hidden, wide),
-            contract=self._linear(names["contract"], wide, hidden),
-            output_norm=self._norm(names["output_norm"]),
-        )
-
-    def pooler(self, head: Head) -> Linear:
-        hidden = self._config.hidden_size
-        return self._linear(self._family.pooler_of(head), hidden, hidden)
-
-    def classifier(self, head: Head) -> Linear:
-        name = self._family.classifier_of(head)
-        if f"{name}.weight" not in self.tensors:
-            raise self._no_head(name)
-        outputs = {"span": 2, "choice": 1}.get(head, len(self._config.id2label) or None)
-        return self._linear(name, self._config.hidden_size, outputs)
-
-    def vocabulary_head(self) -> tuple[Linear, Norm, Linear]:
-        """Tied weights are saved once, under either of their names."""
-        names, hidden = self._family.vocabulary_head, self._config.hidden_size
-        if f"{names.dense}.weight" not in self.tensors:
-            raise self._no_head(names.dense)
-        own_weight, own_bias = f"{names.projection}.weight", f"{names.projection}.bias"
-        shared_bias = f"{names.projection.rpartition('.')[0]}.bias"
-        is_tied = self._config.tie_word_embeddings and own_weight not in self.tensors
-        weight = self._tensor(self._family.words if is_tied else own_weight, None, hidden)
-        bias = self._tensor(own_bias if own_bias in self.tensors else shared_bias, len(weight))
-        dense = self._linear(names.dense, hidden, hidden)
-        return dense, self._norm(names.norm), Linear(weight.T, bias)
-
     def tagger_shares(self) -> Floats:
         """Each layer's part in a weighted sum."""
-        return softmax(self._tensor("tagger.mix", len(self._config.states_of("weighted-sum"))))
+        return softmax(self._tensor("tagger.mix", len(self.config.states_of("weighted-sum"))))
 
     def tagger_lstms(self) -> list[Lstm]:
-        assert self._config.tagger
-        hidden = self._config.hidden_size
+        assert self.config.tagger
+        hidden = self.family.hidden_size
 
         def both_ways(name: str, *columns: int) -> Floats:
             names = (f"tagger.lstm.{name}{direction}" for direction in ("", "_reverse"))
             return np.stack([self._tensor(each, 2 * hidden, *columns) for each in names])
 
-        first_width = self._config.feature_width(self._config.tagger.layers)
+        first_width = self.config.feature_width(self.config.tagger.layers)
         return [
             Lstm(
                 both_ways(f"weight_ih_l{index}", hidden if index else first_width),
@@ -157,20 +118,31 @@ class Weights:
             for index in range(TAGGER_DEPTH)
         ]
 
-    def _no_head(self, name: str) -> CheckpointError:
-        return CheckpointError(
-            f"{self.tensors.source.name} has no trained head: {name}.weight is not among its "
-            "weights; train one with maskwell finetune and export the result"
-        )
+    def _head_shapes(self, head: Head) -> Shapes:
+        shapes, width = Shapes(self.family), self.family.hidden_size
+        if head == "decoder":
+            shapes.linear(width, "vocabulary", self.family.tables["words"])
+        elif head not in ("features", "tagger"):
+            self.family.head(shapes, width, head)
+        return shapes
 
-    def _linear(self, name: str, inputs: int, outputs: int | None) -> Linear:
-        weight = self._tensor(f"{name}.weight", outputs, inputs)
-        return Linear(weight.T, self._tensor(f"{name}.bias", len(weight)))
+    def _check(self, shapes: Shapes) -> None:
+        for name, shape in shapes.found.items():
+            self.get(name, *shape)
 
-    def _norm(self, name: str) -> Norm:
-        hidden = self._config.hidden_size
-        return Norm(self._tensor(f"{name}.weight", hidden), self._tensor(f"{name}.bias", hidden))
+    def _is_saved(self, name: str) -> bool:
+        return self._saved_name(self.family.part(name).weight) in self.tensors
 
-    def _tensor(self, name: str, *shape: int | None) -> Floats:
-        self._read.add(name)
-        return self.tensors.read(name, *shape)
+    def _check_is_saved(self, name: str) -> None:
+        if not self._is_saved(name):
+            raise CheckpointError(
+                f"{self.tensors.source.name} has no trained head: {self.family.part(name).weight} "
+                "is not among its weights; train one with maskwell finetune and export the result"
+            )
+
+    def _saved_name(self, tensor: str) -> str:
+        return next((x for x in self.family.saved_names(tensor) if x in self.tensors), tensor)
+
+    def _tensor(self, name: str, *shape: Width) -> Floats:
+        self._read.add(name := self._saved_name(name))
+        return self.tensors.read(name, *shape or self.tensors.stored[name].shape)

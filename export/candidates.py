@@ -25,7 +25,8 @@ from .gate.generation import measure_channels, run_generation
 from .gate.samples import stored_probes
 from .gate.trials import Run, run_graph
 from .graphs.decoder import write_decoder
-from .graphs.packed import Products, float_products, write_graph
+from .graphs.ops import Products, float_products
+from .graphs.packed import write_graph
 from .graphs.padded import write_padded_graph
 from .graphs.tensorrt_builder import build_engine
 from .quantisation.int8 import Int8Products
@@ -63,7 +64,7 @@ def build_for_cpu(
         return Int8Products(peaks[graph_file]) if fp32 else float_products
 
     write_graph(checkpoint, folder / GRAPH_FILE, products(GRAPH_FILE))
-    if isinstance(task, Generation):
+    if task.head == "decoder":
         write_decoder(checkpoint, folder / DECODER_FILE, products(DECODER_FILE))
     return _try(folder, task, data, "cpu", precision, fp32, progress)
 

@@ -132,7 +132,7 @@ def _manifest(
         origin=Origin(
             source=checkpoint.source.name,
             revision=checkpoint.source.revision,
-            model_type=checkpoint.config.model_type,
+            model_type=checkpoint.config.family.model_type,
             exported_at=datetime.now(UTC).isoformat(timespec="seconds"),
             maskwell_version=metadata.version("maskwell"),
         ),

@@ -6,7 +6,7 @@ import transformers
 from maskwell.checkpoints.checkpoint import open_checkpoint
 from maskwell.checkpoints.source import CheckpointError
 from maskwell.runtime import load
-from tests.architectures.test_parity import assert_matches
+from tests.helpers.back_ends import assert_matches
 from tests.helpers.support import export, skip_outside_ci
 from tests.helpers.tiny import CORPUS
 

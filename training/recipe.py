@@ -151,5 +151,5 @@ def usual_rate(config: ModelConfig) -> float:
     """
     if isinstance(config, Seq2SeqConfig):
         return float(f"{min(1e-3 * (256 / config.hidden_size) ** 2.5, 2e-3):.2g}")
-    scale = (768 / config.hidden_size) ** 1.25 * (12 / config.num_hidden_layers) ** 0.25
+    scale = (768 / config.hidden_size) ** 1.25 * (12 / config.family.num_hidden_layers) ** 0.25
     return float(f"{3e-5 * scale:.2g}")

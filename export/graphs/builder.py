@@ -22,11 +22,13 @@ class GraphBuilder:
         self._weights_path = path.with_name(path.name + ".data")
         self._weights_path.write_bytes(b"")
         self._nodes: list[onnx.NodeProto] = []
-        self._initializers: list[TensorProto] = []
+        self._initializers: dict[str, TensorProto] = {}
         self._serial = count()
 
     def weight(self, name: str, array: NDArray[Any]) -> str:
         """Weights go straight to disk: memory stays low, and protobuf's 2 GB limit is no bar."""
+        if name in self._initializers:
+            return name
         with self._weights_path.open("ab") as file:
             file.write(bytes(-file.tell() % _ALIGNMENT_BYTES))
             offset = file.tell()
@@ -40,12 +42,12 @@ class GraphBuilder:
         place = {"location": self._weights_path.name, "offset": offset, "length": array.nbytes}
         for key, value in place.items():
             tensor.external_data.add(key=key, value=str(value))
-        self._initializers.append(tensor)
+        self._initializers[name] = tensor
         return name
 
     def constant(self, value: Any, dtype: type[np.generic] = np.int64) -> str:
         name = f"constant_{next(self._serial)}"
-        self._initializers.append(numpy_helper.from_array(np.array(value, dtype), name))
+        self._initializers[name] = numpy_helper.from_array(np.array(value, dtype), name)
         return name
 
     def op(self, operator: str, *inputs: str, output: str | None = None, **attributes: Any) -> str:
@@ -75,14 +77,19 @@ class GraphBuilder:
         return self.op("SequenceMap", *floats, *integers, body=inner)
 
     def save(
-        self, inputs: Sequence[onnx.ValueInfoProto], outputs: Sequence[onnx.ValueInfoProto]
+        self,
+        inputs: Sequence[onnx.ValueInfoProto],
+        outputs: Sequence[onnx.ValueInfoProto],
+        description: str = "",
     ) -> None:
-        graph = helper.make_graph(self._nodes, "encoder", inputs, outputs, self._initializers)
+        tensors = list(self._initializers.values())
+        graph = helper.make_graph(self._nodes, "encoder", inputs, outputs, tensors)
         is_fused = any(node.domain for node in self._nodes)
         model = helper.make_model(
             graph,
             opset_imports=_OPSETS[: 1 + is_fused],
             ir_version=_IR_VERSION,
             producer_name="maskwell",
+            doc_string=description,
         )
         self._path.write_bytes(model.SerializeToString())

@@ -12,32 +12,27 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto, helper
 
-from ...architectures.heads import POOLED_HEADS
+from ...architectures.heads import PICKING_HEADS
+from ...architectures.ops import Layer
 from ...checkpoints.checkpoint import Checkpoint
-from ...checkpoints.weights import Layer, Linear
 from ...runtime.repository.layout import OUTPUT_NAME, PADDED_INPUTS
+from ...tasks.text.tokens import Floats
 from .builder import GraphBuilder
 from .heads import add_head
-from .packed import Stack, float_products
+from .ops import OnnxOps, Rows, float_products
 
 _MASKED_SCORE = -1e4  # finite in fp16, should a compiler halve it after all
 
 
 def write_padded_graph(checkpoint: Checkpoint, path: Path, *, half: bool) -> None:
     graph = _StandardBuilder(path)
-    stack = _PaddedStack(graph, checkpoint, half)
-    states = stack.build(max(checkpoint.read_states), one_row=False)
-    if checkpoint.head in POOLED_HEADS:
-        states = [graph.op("Gather", states[-1], graph.constant(0), axis=1)]
-    elif checkpoint.head == "mask":  # the type ids mark one token of each text
-        marks = graph.op("Unsqueeze", graph.cast("token_type_ids"), graph.constant([2]))
-        marked = graph.op("Mul", states[-1], marks)
-        states = [graph.op("ReduceSum", marked, graph.constant([1]), keepdims=0)]
-    else:
-        rows = graph.constant([-1, checkpoint.config.hidden_size])
-        read = checkpoint.read_states
-        states = [graph.op("Reshape", x, rows) if at in read else x for at, x in enumerate(states)]
-    add_head(graph, checkpoint, states, _padded_lstm)
+    ops, family = _PaddedOps(graph, checkpoint, half), checkpoint.config.family
+    states = family.states(ops, max(checkpoint.read_states))
+    if checkpoint.head in PICKING_HEADS:
+        states[-1] = ops.pick(states[-1])
+    rows = graph.constant([-1, family.hidden_size])
+    read = (ops.whole(states[index]) for index in checkpoint.read_states)
+    add_head(ops, checkpoint, [graph.op("Reshape", each, rows) for each in read])
     graph.save(
         inputs=[
             helper.make_tensor_value_info(name, TensorProto.INT64, ["texts", "longest"])
@@ -70,15 +65,20 @@ class _StandardBuilder(GraphBuilder):
         return by("Mul", self.op("Mul", rows, by("Add", curve, 1)), 0.5)
 
 
-def _half_products(graph: GraphBuilder, rows: str, linears: Mapping[str, Linear]) -> list[str]:
+def _half_products(
+    graph: GraphBuilder, rows: str, weights: Mapping[str, Floats], _: bool
+) -> list[str]:
     rows = graph.cast(rows, TensorProto.FLOAT16)
-    weights = (graph.weight(f"{k}.weight", v.weight.astype(np.float16)) for k, v in linears.items())
-    return [graph.cast(graph.op("MatMul", rows, weight)) for weight in weights]
+    halved = (graph.weight(f"{name}.weight", x.astype(np.float16)) for name, x in weights.items())
+    return [graph.cast(graph.op("MatMul", rows, weight)) for weight in halved]
 
 
-class _PaddedStack(Stack):
+class _PaddedOps(OnnxOps):
+    """Rows are [texts, longest, hidden] until they reach the head."""
+
     def __init__(self, graph: GraphBuilder, checkpoint: Checkpoint, half: bool) -> None:
-        super().__init__(graph, checkpoint, _half_products if half else float_products)
+        products = _half_products if half else float_products
+        super().__init__(graph, checkpoint.weights, products, marked=checkpoint.head == "mask")
         self._half = half
         longest = graph.op("Gather", graph.op("Shape", "input_ids"), graph.constant(1))
         graph.op("Range", graph.constant(0), longest, graph.constant(1), output="position_ids")
@@ -86,41 +86,41 @@ class _PaddedStack(Stack):
         penalty = graph.op("Mul", hidden, graph.constant(_MASKED_SCORE, np.float32))
         self._penalty = graph.op("Unsqueeze", penalty, graph.constant([1, 2]))
 
-    def _attention_block(self, hidden: str, name: str, layer: Layer, one_row: bool) -> str:
-        graph, heads = self._graph, self._config.num_attention_heads
-        size = self._config.hidden_size // heads
-        parts = {f"{name}.{part}": getattr(layer, part) for part in ("query", "key", "value")}
-        query, key, value = self._products(graph, hidden, parts)
-        query = self._with_bias(query, f"{name}.query", layer.query)
-        query = graph.op("Mul", query, graph.constant(size**-0.5, np.float32))
+    def pick(self, x: Rows) -> Rows:
+        graph = self.graph
+        if not self._marked:
+            return Rows(graph.op("Gather", self.whole(x), graph.constant(0), axis=1))
+        marks = graph.op("Unsqueeze", graph.cast("token_type_ids"), graph.constant([2]))
+        marked = graph.op("Mul", self.whole(x), marks)
+        return Rows(graph.op("ReduceSum", marked, graph.constant([1]), keepdims=0))
+
+    def lstm(self, rows: str, weights: Sequence[str], width: int) -> str:
+        graph = self.graph
+        shape = graph.op("Concat", graph.op("Shape", "input_ids"), graph.constant([-1]), axis=0)
+        by_step = graph.op("Transpose", graph.op("Reshape", rows, shape), perm=[1, 0, 2])
+        real = graph.cast("attention_mask")
+        counts = graph.op("ReduceSum", real, graph.constant([1]), keepdims=0)
+        inputs = (by_step, *weights, graph.cast(counts, TensorProto.INT32))
+        states = graph.op("LSTM", *inputs, direction="bidirectional", hidden_size=width)
+        return graph.op("Transpose", states, perm=[2, 0, 1, 3])
+
+    def _mix(self, query: Rows, keys: str, values: str, layer: Layer) -> str:
+        graph = self.graph
 
         def by_head(rows: str, order: list[int]) -> str:
-            split = graph.op("Reshape", rows, graph.constant([0, 0, heads, size]))
+            split = graph.op("Reshape", rows, graph.constant([0, 0, layer.heads, layer.head_size]))
             return graph.op("Transpose", split, perm=order)
 
-        scores = self._multiply(by_head(query, [0, 2, 1, 3]), by_head(key, [0, 2, 3, 1]))
+        queries = graph.op("Mul", query.tensor, graph.constant(layer.head_size**-0.5, np.float32))
+        scores = self._multiply(by_head(queries, [0, 2, 1, 3]), by_head(keys, [0, 2, 3, 1]))
         shares = graph.op("Softmax", graph.op("Add", scores, self._penalty), axis=-1)
-        mixed = self._multiply(shares, by_head(value, [0, 2, 1, 3]))
+        mixed = self._multiply(shares, by_head(values, [0, 2, 1, 3]))
         mixed = graph.op("Transpose", mixed, perm=[0, 2, 1, 3])
-        mixed = graph.op("Reshape", mixed, graph.constant([0, 0, heads * size]))
-        update = self._project(mixed, f"{name}.attention_out", layer.attention_out, layer.value)
-        return self._add_and_norm(*update, hidden, f"{name}.attention_norm", layer.attention_norm)
+        return graph.op("Reshape", mixed, graph.constant([0, 0, layer.attention_width]))
 
     def _multiply(self, *factors: str) -> str:
-        graph = self._graph
+        graph = self.graph
         if not self._half:
             return graph.op("MatMul", *factors)
-        return graph.cast(
-            graph.op("MatMul", *(graph.cast(x, TensorProto.FLOAT16) for x in factors))
-        )
-
-
-def _padded_lstm(graph: GraphBuilder, rows: str, weights: Sequence[str], width: int) -> str:
-    shape = graph.op("Concat", graph.op("Shape", "input_ids"), graph.constant([-1]), axis=0)
-    by_step = graph.op("Transpose", graph.op("Reshape", rows, shape), perm=[1, 0, 2])
-    counts = graph.op("ReduceSum", graph.cast("attention_mask"), graph.constant([1]), keepdims=0)
-    lengths = graph.cast(counts, TensorProto.INT32)
-    states = graph.op(
-        "LSTM", by_step, *weights, lengths, direction="bidirectional", hidden_size=width
-    )
-    return graph.op("Transpose", states, perm=[2, 0, 1, 3])
+        halved = (graph.cast(each, TensorProto.FLOAT16) for each in factors)
+        return graph.cast(graph.op("MatMul", *halved))

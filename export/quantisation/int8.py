@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from ...checkpoints.weights import Linear
 from ...tasks.text.tokens import Floats
 from ..graphs.builder import GraphBuilder
 
@@ -24,17 +23,19 @@ class Int8Products:
     #: For each linear layer, the largest magnitude seen in each of its input channels.
     input_peaks: Mapping[str, Floats]
 
-    def __call__(self, graph: GraphBuilder, rows: str, linears: Mapping[str, Linear]) -> list[str]:
-        first = next(iter(linears))
-        weight_peaks = np.max([np.abs(each.weight).max(axis=1) for each in linears.values()], 0)
+    def __call__(
+        self, graph: GraphBuilder, rows: str, weights: Mapping[str, Floats], is_activated: bool
+    ) -> list[str]:
+        first = next(iter(weights))
+        weight_peaks = np.max([np.abs(each).max(axis=1) for each in weights.values()], 0)
         divisors = smoothing_divisors(self.input_peaks[first], weight_peaks)
         rows = graph.op("Mul", rows, graph.weight(f"{first}.smoothing", 1 / divisors))
-        zero_point = _ZERO_POINT_AFTER_ACTIVATION if first.endswith("contract") else _ZERO_POINT
+        zero_point = _ZERO_POINT_AFTER_ACTIVATION if is_activated else _ZERO_POINT
         quantised, row_scales = _quantise_rows(graph, rows, zero_point)
 
         products = []
-        for name, linear in linears.items():
-            weight, scales = quantise_weight(linear.weight * divisors[:, None])
+        for name, floats in weights.items():
+            weight, scales = quantise_weight(floats * divisors[:, None])
             product = graph.fused(
                 "MatMulIntegerToFloat",
                 quantised,

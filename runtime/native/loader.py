@@ -2,9 +2,11 @@
 
 from pathlib import Path
 
+from ...tasks.generation import GenerationSettings
 from ...tasks.settings import TaskSettings
 from ..errors import ModelError
-from ..repository.layout import GRAPH_FILE
+from ..repository.blueprint import read_blueprint
+from ..repository.layout import DECODER_FILE, GRAPH_FILE
 from ..repository.manifest import Precision
 from ..runners.base import Runner
 from ..settings import RuntimeSettings
@@ -31,12 +33,18 @@ def open_native(
         raise ModelError(f"this processor has no {'AVX2' if is_forced else 'VNNI'}")
 
     from .encoder import NativeEncoder
+    from .format1 import infer_blueprint
     from .generation import NativeSeq2Seq
     from .stored import StoredGraph
 
+    generation = settings if isinstance(settings, GenerationSettings) else None
     try:
-        if settings.task == "generation":
-            return NativeSeq2Seq(folder, settings, target, cores)
-        return NativeEncoder(StoredGraph(folder / GRAPH_FILE, target), settings, cores)
+        graph = StoredGraph(folder / GRAPH_FILE, target)
+        said = graph.model.doc_string
+        blueprint = read_blueprint(said) if said else infer_blueprint(graph.model.graph, generation)
+        encoder = NativeEncoder(graph, blueprint, settings, cores)
+        if generation:
+            return NativeSeq2Seq(encoder, StoredGraph(folder / DECODER_FILE, target), generation)
+        return encoder
     except Exception as error:  # ONNX Runtime may still run it, or will say what is damaged
         raise ModelError(f"they do not cover this graph: {error!r}") from None

@@ -14,11 +14,11 @@ from .memory import Arena
 DEPTH = 4
 _STRIP, _TILE_ROWS, _LANES = 64, 6, 16  # of the widest target
 _PIECES, _PIECES_PER_UNIT = 32, 6
-#: By ONNX operator: the share of a positive x that the activation takes away.
+#: The share of a positive x that the activation takes away.
 _LOST_SHARES: dict[str, Callable[[float], float]] = {
-    "Relu": lambda _: 0,
-    "BiasGelu": lambda x: math.erfc(x / math.sqrt(2)) / 2,
-    "FastGelu": lambda x: (1 - math.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
+    "relu": lambda _: 0,
+    "gelu": lambda x: math.erfc(x / math.sqrt(2)) / 2,
+    "gelu_tanh": lambda x: (1 - math.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
 }
 
 
@@ -53,13 +53,13 @@ def attention_scratch(longest: int, head_size: int) -> int:
 
 
 @cache
-def activation_table(operator: str) -> Floats:
+def activation_table(activation: str) -> Floats:
     """[3, pieces]: each piece's quadratic for max(x, 0) - activation(x), in |x|, constant first."""
     table = np.zeros((3, _PIECES), np.float32)
     chebyshev_nodes = (1 + np.cos(np.pi * (np.arange(3) + 0.5) / 3)) / 2
     for piece in range(_PIECES - 1):
         start, stop = max(piece - 0.5, 0), piece + 0.5
         sizes = (start + (stop - start) * chebyshev_nodes) / _PIECES_PER_UNIT
-        lost = [size * _LOST_SHARES[operator](size) for size in sizes]
+        lost = [size * _LOST_SHARES[activation](size) for size in sizes]
         table[:, piece] = np.polynomial.polynomial.polyfit(sizes, lost, 2)
     return table

@@ -1,109 +1,104 @@
-"""A transformer's parts as a list of kernel calls on buffers of its own, built once and run often.
+"""A plan's calls on buffers of their own, built once and run often.
 
 One call into C then runs a whole pass. Calling each kernel from Python would have to win the GIL
 back a hundred times a batch.
 """
 
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ...tasks.text.tokens import Floats
 from ._kernels import Step
 from .memory import Arena
-from .packing import DEPTH
-from .stored import Linear, Norm, StoredGraph
+from .plan import IN_ORDER, Call, Input, Plan, Rows, Scratch
 from .threads import MAX_PARTS
 
 _BLOCK_BYTES = 64 << 20
+#: By kernel, the argument that its outputs may overwrite. That one is in the cache, and spent.
+_IN_PLACE = {"gather": "residual", "product": "residual"}
+_IN_PLACE |= dict.fromkeys(["normalise", "attend", "attend_to_cache"], "inputs")
+
+
+@dataclass
+class _Buffer:
+    matrix: NDArray[Any]
+    busy_until: int = -1  # the index of a call
 
 
 class Program:
     """For one batch at a time, of up to `capacity` rows."""
 
-    def __init__(self, graph: StoredGraph, capacity: int) -> None:
-        self.graph, self.capacity = graph, capacity
-        self.steps: tuple[Step, ...] = ()
-        self.width = graph.table("embeddings.words").shape[1]
+    def __init__(
+        self,
+        plan: Plan,
+        capacity: int,
+        results: Sequence[Rows],
+        given: dict[Any, Any] | None = None,
+    ) -> None:
+        """`given` has arrays for those of the plan's inputs that lie elsewhere."""
+        self.capacity = capacity
         self._arena = Arena(_BLOCK_BYTES)
-        self._buffers: dict[tuple[str, int], NDArray[Any]] = {}
-        self._per_text = False  # whether the steps that follow have only a row for each text
-        # A norm waits to be added, so that the product which follows can have it quantise too.
-        self._waiting_norm: tuple[Floats, Norm] | None = None
+        self._arrays: dict[Any, NDArray[Any]] = dict(given or {})
+        self._buffers: dict[tuple[int, type], list[_Buffer]] = defaultdict(list)
+        self._places: dict[Rows, tuple[_Buffer, int]] = {}  # and the first column there
+        self._last_use = dict.fromkeys(results, len(plan.calls))
+        for index, call in reversed(list(enumerate(plan.calls))):
+            for rows in _rows_of(call):
+                self._last_use.setdefault(rows, index)
+                self._last_use.setdefault(rows.whole or rows, index)
+        self[IN_ORDER][:, 0] = np.arange(capacity)
+        self.steps = tuple(self._step(plan.graph.target, *each) for each in enumerate(plan.calls))
+        self.results = [self[rows] for rows in results]
 
-    def buffer(self, name: str, width: int, dtype: type[np.generic] = np.float32) -> NDArray[Any]:
-        """The same name and width give the same memory, so every layer reuses it."""
-        if (name, width) not in self._buffers:
-            matrix = self._arena.matrix(self.capacity, width, dtype, spread=width > 1)
-            self._buffers[name, width] = matrix
-        return self._buffers[name, width]
+    def __getitem__(self, argument: Rows | Input | Scratch) -> NDArray[Any]:
+        if isinstance(argument, Rows):
+            buffer, start = self._place_of(argument)
+            return buffer.matrix[:, start : start + argument.width]
+        if argument not in self._arrays:
+            self._arrays[argument] = (
+                self._matrix(argument.width, np.int64)
+                if isinstance(argument, Input)
+                else self._arena.matrix(MAX_PARTS, argument.floats, spread=True)
+            )
+        return self._arrays[argument]
 
-    def integers(self, name: str, width: int = 1) -> NDArray[np.int64]:
-        return self.buffer(name, width, np.int64)
-
-    def _scratch(self, floats: int) -> Floats:
-        return self._arena.matrix(MAX_PARTS, floats, spread=True)
-
-    def _embed(self) -> Floats:
-        hidden, residual = self.buffer("hidden", self.width), dict[str, Floats]()
-        tables = {
-            "words": "input_ids",
-            "token_types": "token_type_ids",
-            "positions": "position_ids",
+    def _step(self, target: str, index: int, call: Call) -> Step:
+        if outputs := call.arguments.get("outputs"):
+            self._place(outputs, index, call.arguments.get(_IN_PLACE[call.kernel]))
+        if "smoothing" in call.arguments:
+            for name in ("quantised", "row_scales"):
+                self._place(call.arguments[name], index, None)
+        arguments = {
+            name: self[each] if isinstance(each, Rows | Input | Scratch) else each
+            for name, each in call.arguments.items()
         }
-        for part, indices in tables.items():
-            if f"embeddings.{part}" in self.graph:
-                table = self.graph.table(f"embeddings.{part}")
-                rows = self.integers(indices if len(table) > 1 else "zeros")
-                self._add("gather", inputs=table, indices=rows, outputs=hidden, **residual)
-                residual = {"residual": hidden}
-        self._normalise(hidden, "embeddings.norm")
-        return hidden
-
-    def _multiply(self, rows: Floats, linear: Linear, outputs: Floats, **more: Floats) -> Floats:
-        quantised = {
-            "quantised": self.buffer("quantised", -(-rows.shape[1] // DEPTH) * DEPTH, np.uint8),
-            "row_scales": self.buffer("row_scales", 1),
-        }
-        quantising = {"smoothing": linear.smoothing, "zero_point": linear.zero_point, **quantised}
-        if self._waiting_norm and self._waiting_norm[0] is rows:
-            self._settle(**quantising)
-        else:
-            self._add("quantise", inputs=rows, **quantising)
-        self._add("product", outputs=outputs, **quantised, **linear.buffers, **more)
-        return outputs
-
-    def _project(self, rows: Floats, *names: str, into: str = "wide") -> list[Floats]:
-        """Several layers' outputs, from one product."""
-        linear = self.graph.linear(*names)
-        outputs = self._multiply(rows, linear, self.buffer(into, linear.width))
-        return np.split(outputs, len(names), axis=1)
-
-    def _update(self, hidden: Floats, rows: Floats, name: str, norm: str) -> None:
-        self._multiply(rows, self.graph.linear(name), hidden, residual=hidden)
-        self._normalise(hidden, norm)
-
-    def _feed_forward(self, hidden: Floats, layer: str) -> None:
-        expand = self.graph.linear(f"{layer}.expand")
-        activation = self.graph.activation(f"{layer}.expand")
-        wide = self._multiply(
-            hidden, expand, self.buffer("wide", expand.width), activation=activation
-        )
-        self._update(hidden, wide, f"{layer}.contract", f"{layer}.output_norm")
-
-    def _normalise(self, hidden: Floats, name: str) -> None:
-        self._waiting_norm = hidden, self.graph.norm(name)
-
-    def _settle(self, **quantising: Any) -> None:
-        if self._waiting_norm:
-            (rows, norm), self._waiting_norm = self._waiting_norm, None
-            terms = {"gain": norm.gain, "bias": norm.bias, "epsilon": norm.epsilon}
-            self._add("normalise", inputs=rows, outputs=rows, **terms, **quantising)
-
-    def _add(self, kernel: str, **arguments: Any) -> None:
-        self._settle()
         buffers = {name: each for name, each in arguments.items() if isinstance(each, np.ndarray)}
-        numbers = {name: each for name, each in arguments.items() if name not in buffers}
-        step = Step(self.graph.target, kernel, buffers, per_text=self._per_text, **numbers)
-        self.steps += (step,)
+        numbers: dict[str, Any] = {k: each for k, each in arguments.items() if k not in buffers}
+        return Step(target, call.kernel, buffers, **numbers)
+
+    def _place(self, rows: Rows, index: int, spent: Rows | None) -> None:
+        """A buffer is used again after its last reader, so all layers share a few."""
+        if spent and self._last_use[spent] == index:
+            buffer, start = self._place_of(spent)
+        else:
+            alike = self._buffers[rows.width, rows.dtype]
+            if all(each.busy_until >= index for each in alike):
+                alike.append(_Buffer(self._matrix(rows.width, rows.dtype)))
+            buffer, start = next(each for each in alike if each.busy_until < index), 0
+        buffer.busy_until = max(buffer.busy_until, self._last_use[rows])
+        self._places[rows] = buffer, start
+
+    def _place_of(self, rows: Rows) -> tuple[_Buffer, int]:
+        buffer, start = self._places[rows.whole or rows]
+        return buffer, start + rows.start
+
+    def _matrix(self, width: int, dtype: type[np.generic]) -> NDArray[Any]:
+        return self._arena.matrix(self.capacity, width, dtype, spread=width > 1)
+
+
+def _rows_of(call: Call) -> list[Rows]:
+    return [each for each in call.arguments.values() if isinstance(each, Rows)]

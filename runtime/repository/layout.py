@@ -8,6 +8,7 @@ TRITON_CONFIG_FILE = "config.pbtxt"
 
 # The first three are [tokens], with the texts of a batch end to end; lengths is [texts].
 INPUT_NAMES = ("input_ids", "token_type_ids", "position_ids", "lengths")
+TABLE_INDICES = {"words": "input_ids", "token_types": "token_type_ids", "positions": "position_ids"}
 # [texts, labels] for a text classifier, else [tokens, outputs].
 OUTPUT_NAME = "logits"
 

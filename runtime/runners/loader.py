@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from ...tasks.generation import GenerationSettings
 from ...tasks.settings import TaskSettings
 from ..repository.layout import ENGINE_FILE, GRAPH_FILE, OUTPUT_NAME
 from ..repository.manifest import Target
@@ -13,7 +14,7 @@ from .tensorrt_engine import Engine
 
 
 def open_runner(folder: Path, settings: TaskSettings, target: Target, threads: int) -> Runner:
-    if settings.task == "generation":
+    if isinstance(settings, GenerationSettings):
         return Seq2SeqRunner.open(folder, threads, settings)
     if target == "tensorrt":
         return PaddedRunner("tensorrt", Engine(folder / ENGINE_FILE))

@@ -1,61 +1,50 @@
-"""Exported graphs against transformers, the independent reference."""
+"""Each family on each back end, against transformers."""
+
+from itertools import product
 
 import numpy as np
 import onnx
 import pytest
 import torch
 
+from maskwell.architectures.family import LAYER_SIZES_KEY
+from maskwell.architectures.registry import FAMILIES
 from maskwell.checkpoints.checkpoint import open_checkpoint
-from maskwell.export.graphs.packed import write_graph
 from maskwell.runtime import load
 from maskwell.runtime.runners.onnx_runtime import OnnxRunner
 from maskwell.tasks.text.tokens import Window
 from tests.helpers import tiny
+from tests.helpers.back_ends import assert_all_back_ends_match, assert_matches, windows_for
 
-LONG = " ".join(tiny.CORPUS)[:6000]
-TEXTS = [
-    ("Fine.",),
-    ("",),
-    ("The tank is full.", "The tank is empty."),
-    (LONG,),
-    (LONG[:900], LONG[900:]),
-    (LONG[:300],),
-]
+ENCODERS = [name for name, family in FAMILIES.items() if family.classes != "Bart"]
+HEADS = ["classification", "multiple-choice", "ner", "qa"]  # a task for each
 
 
-def windows_for(tokenizer):
-    tokenizer.enable_truncation(512)
-    encodings = [tokenizer.encode(*texts) for texts in TEXTS]
-    assert max(map(len, encodings)) == 512
-    return [Window(np.array(each.ids), np.array(each.type_ids)) for each in encodings]
-
-
-def reference_logits(model, window):
-    inputs = {"input_ids": torch.tensor(window.ids)[None]}
-    if model.config.model_type != "distilbert":
-        inputs["token_type_ids"] = torch.tensor(window.type_ids)[None]
-    if type(model).__name__.endswith("MultipleChoice"):
-        inputs = {name: tensor[None] for name, tensor in inputs.items()}
-    with torch.no_grad():
-        outputs = model(**inputs).to_tuple()
-    logits = outputs[0] if len(outputs) == 1 else torch.stack(outputs, dim=-1)
-    return np.atleast_2d(logits[0].numpy())
-
-
-def assert_matches(model, source, folder, tolerance=1e-4):
-    checkpoint = open_checkpoint(str(source))
-    write_graph(checkpoint, folder / "model.onnx")
-    windows = windows_for(checkpoint.tokenizer)
-    actual = OnnxRunner(folder / "model.onnx", threads=2).run(windows)
-    for window, logits in zip(windows, actual, strict=True):
-        np.testing.assert_allclose(logits, reference_logits(model, window), atol=tolerance, rtol=0)
-
-
-@pytest.mark.parametrize("family", tiny.TOKENIZERS)
-@pytest.mark.parametrize("task", tiny.HEADS)
-def test_fp32_logits_match_transformers(tmp_path, family, task):
-    assert_matches(tiny.save_checkpoint(tmp_path, task, family), tmp_path, tmp_path)
+@pytest.mark.parametrize(("family", "task"), [*product(ENCODERS, HEADS), ("bart", "generation")])
+def test_every_family_matches_transformers_on_every_back_end(tmp_path, family, task):
+    if family == "bart":
+        model = tiny.save_bart(tmp_path, max_position_embeddings=512, init_std=0.15)
+    else:
+        model = tiny.save_checkpoint(tmp_path, task, family)
+    assert_all_back_ends_match(model, tmp_path)
     assert open_checkpoint(str(tmp_path)).settings.task == task
+
+
+def test_layers_may_differ_in_size(tmp_path):
+    model, sizes = tiny.save_checkpoint(tmp_path), [(1, 20), (3, 64)]
+    for layer, (heads, neurons) in zip(model.bert.encoder.layer, sizes, strict=True):
+        attention = layer.attention.self
+        writers = dict.fromkeys([attention.query, attention.key, attention.value], 8 * heads)
+        for linear, kept in (writers | {layer.intermediate.dense: neurons}).items():
+            linear.weight.data, linear.bias.data = linear.weight[:kept], linear.bias[:kept]
+        for linear, kept in [
+            (layer.attention.output.dense, 8 * heads),
+            (layer.output.dense, neurons),
+        ]:
+            linear.weight.data = linear.weight[:, :kept].contiguous()
+    model.config.update({LAYER_SIZES_KEY: [{"heads": h, "neurons": n} for h, n in sizes]})
+    model.save_pretrained(tmp_path)
+    assert_all_back_ends_match(model, tmp_path)
 
 
 @pytest.mark.parametrize("activation", ["gelu_new", "gelu_fast", "gelu_pytorch_tanh", "relu"])

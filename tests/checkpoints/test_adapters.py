@@ -13,8 +13,8 @@ from maskwell.checkpoints.source import CheckpointError
 from maskwell.runtime import load
 from maskwell.training.finetuning.initial_model import load_model
 from maskwell.training.model.pretrained import open_base
-from tests.architectures.test_parity import assert_matches
 from tests.helpers import tiny
+from tests.helpers.back_ends import assert_matches
 from tests.helpers.folders import edit_json, edit_weights, notes_on
 from tests.helpers.support import export
 from tests.training.test_finetune import train

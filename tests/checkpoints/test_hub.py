@@ -12,8 +12,8 @@ from huggingface_hub import constants
 
 from maskwell.checkpoints.checkpoint import open_checkpoint
 from maskwell.checkpoints.source import CheckpointError
-from tests.architectures.test_parity import assert_matches
 from tests.helpers import tiny
+from tests.helpers.back_ends import assert_matches
 from tests.helpers.folders import edit_json, notes_on
 from tests.helpers.stack import offline_hub
 

@@ -4,15 +4,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from onnx import TensorProto, helper
 
-from maskwell.checkpoints.weights import Linear
 from maskwell.export.graphs.builder import GraphBuilder
 from maskwell.export.quantisation.int8 import Int8Products, quantise_weight
 from maskwell.runtime.runners.onnx_runtime import open_session
 
 
-def multiply(folder, rows, weight, peaks, name="layer"):
+def multiply(folder, rows, weight, peaks, is_activated=False):
+    name = "layer"
     graph = GraphBuilder(folder / "model.onnx")
-    Int8Products({name: peaks})(graph, "rows", {name: Linear(weight, None)})
+    Int8Products({name: peaks})(graph, "rows", {name: weight}, is_activated)
     graph.save(
         *([helper.make_tensor_value_info(n, TensorProto.FLOAT, None)] for n in ("rows", name))
     )
@@ -33,12 +33,12 @@ def test_weights_round_to_the_nearest_step_and_no_pair_can_saturate(inputs, seed
     assert 255 * pairs.clip(max=0).sum(axis=1).min() >= -32768
 
 
-@pytest.mark.parametrize("name", ["layer", "layer.contract"])
+@pytest.mark.parametrize("is_activated", [False, True])
 @pytest.mark.parametrize("count", [1, 9])
-def test_the_worst_case_for_saturation_is_right_on_this_processor(tmp_path, name, count):
+def test_the_worst_case_for_saturation_is_right_on_this_processor(tmp_path, is_activated, count):
     rows = np.ones((count, 770), np.float32)
     weight = np.ones((770, 33), np.float32) * np.resize(np.float32([1, -1]), 33)
-    assert error(multiply(tmp_path, rows, weight, rows[0], name), rows @ weight) < 0.01
+    assert error(multiply(tmp_path, rows, weight, rows[0], is_activated), rows @ weight) < 0.01
 
 
 def test_each_row_has_its_own_scale(tmp_path):

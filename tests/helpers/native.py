@@ -15,7 +15,5 @@ USUAL_RUNNER = next(
     (x for flag, x in _BY_FLAG.items() if IS_BUILT and flag in FLAGS), "onnxruntime"
 )
 
-needs_kernels = pytest.mark.skipif(
-    not (IS_BUILT and "avx2" in FLAGS) and not os.environ.get("CI"),
-    reason="the native kernels need gcc and AVX2",
-)
+CAN_RUN_KERNELS = (IS_BUILT and "avx2" in FLAGS) or bool(os.environ.get("CI"))
+needs_kernels = pytest.mark.skipif(not CAN_RUN_KERNELS, reason="the kernels need gcc and AVX2")

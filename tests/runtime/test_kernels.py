@@ -26,9 +26,9 @@ LENGTHS = st.one_of(st.integers(1, 70), st.integers(1, 512))
 WIDTHS = st.one_of(st.integers(1, 140), st.sampled_from([312, 768]))
 SEEDS = st.integers(0, 2**32 - 1)
 ACTIVATIONS = {
-    "Relu": lambda x: np.maximum(x, 0),
-    "BiasGelu": lambda x: x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2,
-    "FastGelu": lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
+    "relu": lambda x: np.maximum(x, 0),
+    "gelu": lambda x: x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2,
+    "gelu_tanh": lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
 }
 every_target = pytest.mark.parametrize("target", list(kernels.PANELS))
 few = settings(max_examples=60)
@@ -219,7 +219,7 @@ def valid_steps(target):
         "gather": usual | {"indices": column([0, 1, 2])},
         "quantise": some("inputs") | quantised,
         "normalise": usual | some("gain", "bias", height=1) | quantised,
-        "product": multiplied | {"activation": packing.activation_table("Relu").copy()},
+        "product": multiplied | {"activation": packing.activation_table("relu").copy()},
         "attend": attending
         | {"lengths": column([3]), "scratch": blank(1, packing.attention_scratch(3, 4))},
         "attend_to_cache": attending

@@ -65,7 +65,7 @@ def test_the_kernels_are_built_in_ci():
 def test_every_kind_of_graph_gives_onnx_runtimes_logits(
     masked_lm, open_on, tmp_path, task, family, changes, features
 ):
-    from maskwell.runtime.native import packing, stored
+    from maskwell.runtime.native import packing
 
     if task == "tagger":
         tiny.save_checkpoint(tmp_path / "base", num_hidden_layers=4)
@@ -84,9 +84,10 @@ def test_every_kind_of_graph_gives_onnx_runtimes_logits(
     assert np.median(errors) < 0.015
 
     if not features:
-        wanted = {"gelu_new": "FastGelu", "relu": "Relu"}.get(changes.get("hidden_act"), "BiasGelu")
-        graph = stored.StoredGraph(tmp_path / "model/1/model.onnx", "avx2")
-        assert graph.activation("layer.0.expand") is packing.activation_table(wanted)
+        wanted = {"gelu_new": "gelu_tanh", "relu": "relu"}.get(changes.get("hidden_act"), "gelu")
+        calls = native.pipeline.runner.plan.calls
+        tables = {id(x.arguments["activation"]) for x in calls if "activation" in x.arguments}
+        assert tables == {id(packing.activation_table(wanted))}
 
 
 @needs_kernels
@@ -135,13 +136,13 @@ def test_the_processor_chooses_and_a_setting_overrides_it(every_task, open_on):
 @pytest.mark.parametrize("fault", ["wrong results", "unknown graph"])
 def test_onnx_runtime_takes_over_from_kernels_that_fail(repository, open_on, monkeypatch, fault):
     from maskwell.runtime.native import loader as choice
-    from maskwell.runtime.native import packing, stored
+    from maskwell.runtime.native import packing, plan
 
     monkeypatch.setattr(choice, "_CHOSEN_BY_DEFAULT", ["avx2"])
     if fault == "wrong results":
-        monkeypatch.setattr(stored, "activation_table", lambda _: np.ones((3, 32), np.float32))
+        monkeypatch.setattr(plan, "activation_table", lambda _: np.ones((3, 32), np.float32))
     else:
-        monkeypatch.setattr(stored, "activation_table", lambda _: packing.activation_table("Swish"))
+        monkeypatch.setattr(plan, "activation_table", lambda _: packing.activation_table("Swish"))
     with open_on("auto", repository, "ner") as predictor:
         assert predictor.pipeline.runner.name == "onnxruntime"
         assert (
@@ -179,9 +180,10 @@ def test_a_loaded_model_needs_its_files_no_more_and_lets_its_weights_go(
         shutil.rmtree(tmp_path / "model")
         predictor.pipeline.runner.run(windows_of([512] * 3))  # more than its program holds
         assert predictor.predict(TEXTS) == expected
-        packed = predictor.pipeline.runner._graph.linear("layer.0.expand").buffers["weights"]
+        calls = predictor.pipeline.runner.plan.calls
+        packed = next(x.arguments["weights"] for x in calls if x.kernel == "product")
     memory = weakref.ref(packed.base)
-    del predictor, packed
+    del predictor, calls, packed
     gc.collect()
     assert memory() is None
 

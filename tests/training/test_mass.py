@@ -136,7 +136,7 @@ def test_cross_attention_can_skip_masked_places(bart):
     model, (_, pair) = bart[2], draw(40)
     is_masked = torch.tensor(pair.source.ids == MASK)[:, None]
     plain = [logits_and_targets(model, [pair], CPU, token)[0] for token in (MASK, None)]
-    last = model.layer(1).final_layer_norm
+    last = model.pretrained.model.encoder.layers[1].final_layer_norm
     with last.register_forward_hook(lambda _, __, rows: rows + 5 * is_masked):
         moved = [logits_and_targets(model, [pair], CPU, token)[0] for token in (MASK, None)]
     torch.testing.assert_close(moved[0], plain[0])
@@ -165,7 +165,7 @@ def test_writing_has_no_dropout_and_no_gradient(bart):
         return write(model, [Prompt(w, 0, Greedy(Rules(base.special, 20))) for w in WINDOWS], CPU)
 
     expected, seen = written(), []
-    layer = model.pretrained.model.decoder.layers[0].fc1
+    layer = model.pretrained.model.decoder.layers[0].final_layer_norm
     with layer.register_forward_hook(lambda _, __, rows: seen.append(rows.requires_grad)):
         model.train()
         assert written() == expected

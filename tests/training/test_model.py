@@ -11,8 +11,8 @@ from maskwell.training.finetuning.initial_model import load_model
 from maskwell.training.finetuning.objective import TaskObjective
 from maskwell.training.model.packing import Packed
 from maskwell.training.model.pretrained import open_base
-from tests.architectures.test_parity import reference_logits, windows_for
 from tests.helpers import tiny
+from tests.helpers.back_ends import reference_logits, windows_for
 
 
 def reference_loss(model, task, item):

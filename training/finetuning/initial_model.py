@@ -26,7 +26,7 @@ def load_model(base: BaseCheckpoint, settings: TaskSettings, *, keep_head: bool)
         **_label_maps(getattr(settings, "labels", ("LABEL_0", "LABEL_1"))),
     )
     if not keep_head:  # an old head of the same shape would have been loaded
-        last = pretrained.get_submodule(base.config.family.classifier_of(head))
+        last = pretrained.get_submodule(base.config.family.module(f"{head}.classifier"))
         torch.nn.init.normal_(last.weight, std=pretrained.config.initializer_range)
         torch.nn.init.zeros_(last.bias)
     return TaskModel(pretrained, base.config, head)

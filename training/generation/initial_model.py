@@ -3,16 +3,16 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
+from ...architectures.bart import Bart
 from ...checkpoints.config import GENERATION_KEY, GenerationConfig, Seq2SeqConfig, parse_config
 from ...checkpoints.decoding import special_tokens
-from ...checkpoints.families import SEQ2SEQ
-from ...checkpoints.seq2seq import Seq2SeqWeights
 from ...checkpoints.weights import Weights
 from ...tasks.errors import InputError, quote_all
 from ...tasks.generation import GenerationSettings
@@ -29,7 +29,7 @@ from .model import Seq2Seq
 
 _MAX_LAYERS = 6  # of each stack that starts anew, as in all of the paper's models
 _KEPT_KEYS = (
-    *SEQ2SEQ.config_names.values(),
+    *Bart.config_names.values(),
     *("decoder_layers", "decoder_attention_heads", "decoder_ffn_dim", "max_position_embeddings"),
     *("vocab_size", "scale_embedding", "tie_word_embeddings", "tokenizer_class"),
     *("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"),
@@ -92,14 +92,14 @@ def check_languages(wanted: Sequence[str], known: Sequence[str]) -> None:
 
 
 def _around_encoder(base: BaseCheckpoint, decoder_layers: int, is_new: bool) -> dict[str, Any]:
-    encoder = base.config
+    encoder = base.config.family
     theirs = transformers_config(base.source)
     start, end = TextEncoder(base.tokenizer).single.fill([]).ids.tolist()
-    keys = {its: getattr(encoder, ours) for ours, its in SEQ2SEQ.config_names.items()}
+    keys = {its: getattr(encoder, ours) for ours, its in Bart.config_names.items()}
     layers = min(encoder.num_hidden_layers, _MAX_LAYERS)
     if is_new:
         keys |= {"encoder_layers": layers, "attention_dropout": 0.0}
-    if encoder.family.tokenizer == "wordpiece":
+    if encoder.tokenizer == "wordpiece":
         keys["tokenizer_class"] = "BertTokenizer"
     return keys | {
         "decoder_layers": decoder_layers or layers,
@@ -121,13 +121,14 @@ def load_seq2seq(base: Seq2SeqBase) -> Seq2Seq:
     config.forced_eos_token_id = None  # generation_config.json alone says how to decode
     pretrained: Any
     saved_languages = None
-    if origin and isinstance(origin.weights, Seq2SeqWeights):
-        saved_languages = origin.weights.languages()
+    if origin and origin.weights and isinstance(origin.config, Seq2SeqConfig):
+        if origin.config.generation.languages:
+            saved_languages = origin.weights.table("token_types")
         pretrained = load_weights(transformers.BartForConditionalGeneration, config, origin)
     else:
         pretrained = transformers.BartForConditionalGeneration(config)
         if origin and origin.weights:
-            _copy_encoder(origin.weights, pretrained.model)
+            _copy_encoder(origin.weights, pretrained, base.config.family)
     if languages:
         table = torch.randn(len(languages), base.config.hidden_size) * pretrained.config.init_std
         table = table if saved_languages is None else torch.tensor(saved_languages)
@@ -136,23 +137,24 @@ def load_seq2seq(base: Seq2SeqBase) -> Seq2Seq:
 
 
 @torch.no_grad()
-def _copy_encoder(weights: Weights, model: Any) -> None:
+def _copy_encoder(weights: Weights, pretrained: Any, bart: Bart) -> None:
     """Both stacks get its embeddings. Its first token type becomes part of each position."""
 
-    def copy(module: Any, weight: Any, bias: Any) -> None:
-        module.weight.copy_(torch.tensor(weight.T))
-        module.bias.copy_(torch.tensor(bias))
+    def copy(name: str, stack: Bart) -> None:
+        for tensor, values in zip(stack.part(name), weights.get(name), strict=True):
+            if tensor:
+                pretrained.get_parameter(tensor).copy_(torch.tensor(values))
 
-    tables = weights.embeddings()
-    positions = tables.positions + (0 if tables.token_types is None else tables.token_types[0])
-    model.shared.weight.copy_(torch.tensor(tables.words))
-    for stack in (model.encoder, model.decoder):
-        stack.embed_positions.weight[-len(positions) :] = torch.tensor(positions)
-        copy(stack.layernorm_embedding, *tables.norm)
-    for index, layer in enumerate(model.encoder.layers):
-        parts = weights.layer(index)
-        for ours, its in SEQ2SEQ.layer_parts.items():
-            copy(layer.get_submodule(its), *getattr(parts, ours))
+    positions = weights.table("positions")
+    if "token_types" in weights.family.tables:
+        positions = positions + weights.table("token_types")[0]
+    for stack in (bart, bart.decoder):
+        table = pretrained.get_parameter(stack.part("embeddings.positions").weight)
+        table[-len(positions) :] = torch.tensor(positions)
+        copy("embeddings.words", stack)
+        copy("embeddings.norm", stack)
+    for layer, part in product(bart.layers, bart.layer_names):
+        copy(f"{layer.name}.{part}", bart)
 
 
 def save_seq2seq(

@@ -1,4 +1,4 @@
-"""Attention, activation and dropout on packed rows."""
+"""Attention and dropout on packed rows."""
 
 from typing import Any
 
@@ -32,12 +32,6 @@ class _KeepAndScale(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         return ctx.kept.to(gradient.dtype).mul_(ctx.scale).mul_(gradient), None, None
-
-
-def activate(rows: Tensor, name: str) -> Tensor:
-    if name == "relu":
-        return functional.relu(rows)
-    return functional.gelu(rows, approximate="none" if name == "gelu" else "tanh")
 
 
 def attend(

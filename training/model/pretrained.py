@@ -22,7 +22,6 @@ from ...checkpoints.config import (
     Seq2SeqConfig,
 )
 from ...checkpoints.errors import CheckpointError, Note
-from ...checkpoints.families import CLASS_PREFIXES
 from ...checkpoints.leftovers import check_unread_weights, foreign_weights
 from ...checkpoints.parts import open_parts
 from ...checkpoints.saved_task import saved_head, task_settings
@@ -57,8 +56,8 @@ def open_base(name: str, note: Note = _warn, *, tokenizer_as_saved: bool = False
     head = None if isinstance(config, Seq2SeqConfig) else saved_head(config)
     settings = None
     if head:
-        settings = task_settings(config, head, len(weights.classifier(head).bias))
-        if head not in POOLED_HEADS or f"{config.family.pooler_of(head)}.weight" in weights.tensors:
+        settings = task_settings(config, head, weights.output_count(head))
+        if head not in POOLED_HEADS or weights.has_head(head):
             weights.check_head(head)
     check_unread_weights(source, config, weights, note, serves_head=False)
     if parts.modules and not parts.modules.is_cross_encoder:
@@ -68,12 +67,13 @@ def open_base(name: str, note: Note = _warn, *, tokenizer_as_saved: bool = False
 
 def _check_table_sizes(source: Source, weights: Weights) -> None:
     """Export takes these from the weights, but a model to train is built from its config."""
-    saved, tables = source.read_json("config.json"), weights.embeddings()
-    for key, table in (("vocab_size", tables.words), ("type_vocab_size", tables.token_types)):
-        if table is not None and saved.get(key, len(table)) != len(table):
+    saved = source.read_json("config.json")
+    for key, name in (("vocab_size", "words"), ("type_vocab_size", "token_types")):
+        rows = len(weights.table(name)) if name in weights.family.tables else None
+        if rows and saved.get(key, rows) != rows:
             raise CheckpointError(
                 f"config.json of {source.name} has a {key} of {saved[key]}, but its weights have "
-                f"{len(table)} rows for that; correct config.json"
+                f"{rows} rows for that; correct config.json"
             )
 
 
@@ -97,7 +97,7 @@ def load_pretrained(base: BaseCheckpoint, class_ending: str, **changes: Any) -> 
     silence_transformers()
     config = transformers_config(base.source)
     config.update(changes)
-    model_class = getattr(transformers, CLASS_PREFIXES[base.config.model_type] + class_ending)
+    model_class = getattr(transformers, base.config.family.classes + class_ending)
     return load_weights(model_class, config, base)
 
 
@@ -118,7 +118,14 @@ def load_weights(model_class: Any, config: Any, base: BaseCheckpoint) -> Any:
         ignore_mismatched_sizes=True,
         output_loading_info=True,
     )
-    names = [*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]
+    names = list(report["missing_keys"])
+    layers = base.config.family.layer_module.partition("{")[0]
+    for name, *_ in report["mismatched_keys"]:
+        if (saved := base.config.family.full_name(name)).startswith(layers):
+            # transformers makes all layers alike. These sizes were checked against the config.
+            model.get_parameter(name).data = state[saved]
+        else:
+            names.append(name)
     new = sorted({name.rpartition(".")[0] or name for name in names})
     is_bare = model.base_model is model
     prefix = "" if is_bare else f"{model.base_model_prefix}."

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ...architectures.heads import POOLED_HEADS, Head
@@ -19,12 +18,6 @@ class TaskModel(PackedEncoder):
         self._head = head
 
     def forward(self, batch: Packed) -> Tensor:
-        family, part = self.config.family, self.pretrained.get_submodule
-        is_pooled = self._head in POOLED_HEADS
-        picked = batch.pick([[0]] * len(batch.lengths)) if is_pooled else None
-        hidden = self.states(batch, picked=picked)[-1]
-        if is_pooled:
-            hidden = part(family.pooler_of(self._head))(hidden)
-            hidden = getattr(torch, family.pooler_activation)(hidden)
-        logits: Tensor = part(family.classifier_of(self._head))(self.drop(hidden)).float()
-        return logits
+        family, picks = self.config.family, self._head in POOLED_HEADS
+        ops = self.ops(batch, batch.pick([[0]] * len(batch.lengths)) if picks else None)
+        return family.head(ops, family.states(ops, pick_last=picks)[-1], self._head).values.float()

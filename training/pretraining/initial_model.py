@@ -11,8 +11,9 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer
 from torch import nn
 
+from ...architectures.bert import Roberta
+from ...architectures.registry import FAMILIES
 from ...checkpoints.config import read_config
-from ...checkpoints.families import FAMILIES
 from ...checkpoints.source import Source, find_source
 from ...checkpoints.tokenizer import load_tokenizer
 from ...tasks.progress import Progress
@@ -75,7 +76,7 @@ def new_base(
     tokenizer = load_tokenizer(words, family, progress.note, as_saved=tokenizer_as_saved)
     layers, width = SHAPES[recipe.size]
     options: dict[str, Any] = {"max_position_embeddings": recipe.max_length}
-    if family.positions_follow_padding:
+    if issubclass(family, Roberta):
         options = {
             "max_position_embeddings": recipe.max_length + 2,
             "type_vocab_size": 1,
@@ -132,7 +133,7 @@ def load_model(
     base: BaseCheckpoint, recipe: PretrainingRecipe, progress: Progress, *, is_new: bool
 ) -> PretrainingModel:
     # A BERT keeps its pooler even with no next-sentence loss, as classifiers start from it.
-    is_bert = base.config.model_type == "bert"
+    is_bert = base.config.family.model_type == "bert"
     ending = "ForPreTraining" if is_bert else "ForMaskedLM"
     if is_new:
         auto = getattr(transformers, f"AutoModel{ending}")

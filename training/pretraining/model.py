@@ -1,14 +1,16 @@
 """An encoder with the heads of pretraining, and DrBERT's decoder between the two."""
 
 import copy
+from dataclasses import replace
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ...checkpoints.config import ModelConfig
-from ..model.blocks import activate
 from ..model.encoder import PackedEncoder
+from ..model.ops import Rows, TorchOps
 from ..model.packing import Packed, Picked
 from .recipe import PretrainingRecipe
 
@@ -19,16 +21,17 @@ class PretrainingModel(PackedEncoder):
     def __init__(self, pretrained: Any, config: ModelConfig, recipe: PretrainingRecipe) -> None:
         super().__init__(pretrained, config)
         self._recipe = recipe
-        self.decoder = nn.ModuleList(
-            copy.deepcopy(self.layer(0)) for _ in range(recipe.decoder_layers)
-        )
+        first = self.find(config.family.layer_module.format(0))
+        self.decoder = nn.ModuleList(copy.deepcopy(first) for _ in range(recipe.decoder_layers))
         self.next_sentence = nn.Sequential()
         width = config.hidden_size
-        if recipe.next_sentence and config.model_type != "bert":
+        if recipe.next_sentence and config.family.model_type != "bert":
             self.next_sentence.extend([nn.Linear(width, width), nn.Tanh(), nn.Linear(width, 2)])
         for module in (*self.decoder.modules(), *self.next_sentence):
             _initialise(module, pretrained.config.initializer_range)
-        if config.model_type == "bert":  # a process would wait for the gradient of an unused head
+        if (
+            config.family.model_type == "bert"
+        ):  # a process would wait for the gradient of an unused head
             for module in (pretrained.bert.pooler, pretrained.cls.seq_relationship):
                 module.requires_grad_(recipe.next_sentence)
 
@@ -53,7 +56,8 @@ class PretrainingModel(PackedEncoder):
             encoded = decoded = self.states(batch, picked=picked)[-1]
         else:
             encoded, decoded = self.encode_and_decode(batch, picked, picked.rows[targets])
-        logits = self._vocabulary_logits(decoded.index_select(0, targets))
+        rows = Rows(decoded.index_select(0, targets))
+        logits = self.config.family.head(self.ops(batch), rows, "mask").values
         return logits, self._pair_logits(encoded[firsts]) if recipe.next_sentence else None
 
     def encode_and_decode(
@@ -68,7 +72,7 @@ class PretrainingModel(PackedEncoder):
         encoded = hidden.index_select(0, picked.rows)
         for layer, keys in zip(self.decoder, reopened, strict=True):
             only = picked if layer is self.decoder[-1] else None
-            hidden = self.apply_layer(layer, hidden, batch.grid, keys, only)
+            hidden = self._decode(layer, hidden, self.ops(batch, only, keys))
         is_decoded = torch.rand(len(hidden), 1, device=hidden.device) < self._recipe.decoder_share
         return encoded, torch.where(is_decoded, hidden, encoded)
 
@@ -84,11 +88,16 @@ class PretrainingModel(PackedEncoder):
         )
         return [blocked, *(partly if index < depth // 2 else real for index in range(depth))]
 
-    def _vocabulary_logits(self, rows: Tensor) -> Tensor:
-        names, part = self.config.family.vocabulary_head, self.pretrained.get_submodule
-        rows = activate(part(names.dense)(rows), self.config.vocabulary_activation)
-        logits: Tensor = part(names.projection)(part(names.norm)(rows))
-        return logits
+    def _decode(self, weights: nn.Module, hidden: Tensor, ops: TorchOps) -> Tensor:
+        """The encoder's first layer, with these weights in place of its own."""
+        start = f"{ops.family.layer_module.format(0)}."
+
+        def find(name: str) -> Any:
+            own = name.removeprefix(start)
+            return self.find(name) if own == name else attrgetter(own)(weights)
+
+        ops, layer = replace(ops, find=find), ops.family.layers[0]
+        return ops.family.layer(ops, Rows(hidden), layer, ops.picked is not None).values
 
     def _pair_logits(self, rows: Tensor) -> Tensor:
         if self.next_sentence:

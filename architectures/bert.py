@@ -1,0 +1,148 @@
+"""BERT, and the families that differ from it only in names and details."""
+
+from typing import ClassVar
+
+from .family import Family
+from .heads import POOLED_HEADS, Head
+from .ops import Activation, Layer, Ops, R, Table
+
+
+def embedding_names(prefix: str) -> dict[str, str]:
+    return {
+        "embeddings.words": f"{prefix}.embeddings.word_embeddings",
+        "embeddings.token_types": f"{prefix}.embeddings.token_type_embeddings",
+        "embeddings.positions": f"{prefix}.embeddings.position_embeddings",
+        "embeddings.norm": f"{prefix}.embeddings.LayerNorm",
+    }
+
+
+class Bert(Family):
+    classes = "Bert"
+    prefix = "bert"
+    tokenizer = "wordpiece"
+    layer_module = "bert.encoder.layer.{}"
+    layer_names = {
+        "query": "attention.self.query",
+        "key": "attention.self.key",
+        "value": "attention.self.value",
+        "attention_out": "attention.output.dense",
+        "attention_norm": "attention.output.LayerNorm",
+        "expand": "intermediate.dense",
+        "contract": "output.dense",
+        "output_norm": "output.LayerNorm",
+    }
+    names = {
+        **embedding_names("bert"),
+        **{f"{head}.dense": "bert.pooler.dense" for head in POOLED_HEADS},
+        **{f"{head}.classifier": "classifier" for head in (*POOLED_HEADS, "token")},
+        "span.classifier": "qa_outputs",
+        "mask.dense": "cls.predictions.transform.dense",
+        "mask.norm": "cls.predictions.transform.LayerNorm",
+        "mask.classifier": "cls.predictions.decoder",
+    }
+    pooler_activation: ClassVar[Activation] = "tanh"
+    mask_activation: ClassVar[Activation | None] = None  # None is that of the layers
+
+    def embed(self, ops: Ops[R]) -> R:
+        x = ops.norm(ops.embed(*self.tables), "embeddings.norm")
+        return ops.dropout(x, self.hidden_dropout_prob)
+
+    def layer(self, ops: Ops[R], x: R, layer: Layer, pick: bool) -> R:
+        return self.feed_forward(ops, self.self_attention(ops, x, layer, pick), layer)
+
+    def self_attention(self, ops: Ops[R], x: R, layer: Layer, pick: bool) -> R:
+        query, key, value = ops.project(x, layer, pick)
+        mixed = ops.attend(query, key, value, layer)
+        x = self.update(ops, ops.pick(x) if pick else x, mixed, f"{layer.name}.attention_out")
+        return ops.norm(x, f"{layer.name}.attention_norm")
+
+    def feed_forward(self, ops: Ops[R], x: R, layer: Layer) -> R:
+        wide = ops.activate(ops.linear(x, f"{layer.name}.expand", layer.neurons), self.activation)
+        x = self.update(ops, x, wide, f"{layer.name}.contract")
+        return ops.norm(x, f"{layer.name}.output_norm")
+
+    def update(self, ops: Ops[R], x: R, found: R, name: str) -> R:
+        """`x`, plus what a half of a layer has found."""
+        update = ops.linear(found, name, self.hidden_size)
+        return ops.add(x, ops.dropout(update, self.hidden_dropout_prob))
+
+    def head(self, ops: Ops[R], x: R, head: Head) -> R:
+        if head == "mask":
+            x = ops.linear(x, "mask.dense", self.hidden_size)
+            x = ops.norm(ops.activate(x, self.mask_activation or self.activation), "mask.norm")
+            return ops.linear(x, "mask.classifier", None)
+        if head in POOLED_HEADS:
+            x = ops.linear(x, f"{head}.dense", self.hidden_size)
+            x = ops.activate(x, self.pooler_activation)
+        return ops.linear(ops.dropout(x, self.hidden_dropout_prob), f"{head}.classifier", None)
+
+
+class Roberta(Bert):
+    classes = "Roberta"
+    prefix = "roberta"
+    tokenizer = "byte-level"
+    layer_module = "roberta.encoder.layer.{}"
+    names = {
+        **Bert.names,
+        **embedding_names("roberta"),
+        "text.dense": "classifier.dense",
+        "text.classifier": "classifier.out_proj",
+        "choice.dense": "roberta.pooler.dense",
+        "mask.dense": "lm_head.dense",
+        "mask.norm": "lm_head.layer_norm",
+        "mask.classifier": "lm_head.decoder",
+    }
+    mask_activation = "gelu"
+
+    pad_token_id: int = 1
+
+    @property
+    def first_position(self) -> int:
+        return self.pad_token_id + 1
+
+
+class XlmRoberta(Roberta):
+    classes = "XLMRoberta"
+    tokenizer = "sentencepiece"
+
+
+class Camembert(XlmRoberta):
+    classes = "Camembert"
+
+
+class DistilBert(Bert):
+    classes = "DistilBert"
+    prefix = "distilbert"
+    layer_module = "distilbert.transformer.layer.{}"
+    layer_names = {
+        "query": "attention.q_lin",
+        "key": "attention.k_lin",
+        "value": "attention.v_lin",
+        "attention_out": "attention.out_lin",
+        "attention_norm": "sa_layer_norm",
+        "expand": "ffn.lin1",
+        "contract": "ffn.lin2",
+        "output_norm": "output_layer_norm",
+    }
+    names = {
+        **Bert.names,
+        **embedding_names("distilbert"),
+        **{f"{head}.dense": "pre_classifier" for head in POOLED_HEADS},
+        "mask.dense": "vocab_transform",
+        "mask.norm": "vocab_layer_norm",
+        "mask.classifier": "vocab_projector",
+    }
+    config_names = {
+        "hidden_size": "dim",
+        "intermediate_size": "hidden_dim",
+        "num_attention_heads": "n_heads",
+        "num_hidden_layers": "n_layers",
+        "hidden_act": "activation",
+        "hidden_dropout_prob": "dropout",
+        "attention_probs_dropout_prob": "attention_dropout",
+    }
+    pooler_activation = "relu"
+
+    @property
+    def tables(self) -> dict[Table, int | None]:
+        return {"words": None, "positions": self.max_length}

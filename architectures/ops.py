@@ -1,0 +1,87 @@
+"""The operations that a forward pass is written in. Each back end implements them once.
+
+Rows are opaque: one for each token of a batch, or for each picked token. Weights are named and
+never held, so a pass needs no checkpoint, and one that is only recorded costs nothing.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Generic, Literal, TypeVar
+
+R = TypeVar("R")
+Activation = Literal["gelu", "gelu_tanh", "relu", "tanh"]
+#: A token reads each by its id, its type or its position.
+Table = Literal["words", "token_types", "positions"]
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One layer's sizes. Its heads need not be as wide as the model."""
+
+    index: int
+    heads: int
+    head_size: int
+    neurons: int
+
+    @property
+    def name(self) -> str:
+        return f"layer.{self.index}"
+
+    @property
+    def attention_width(self) -> int:
+        return self.heads * self.head_size
+
+
+class Ops(ABC, Generic[R]):
+    @abstractmethod
+    def embed(self, *tables: Table) -> R:
+        """The sum of each token's rows in these tables."""
+
+    @abstractmethod
+    def norm(self, x: R, name: str) -> R:
+        """Layer norm."""
+
+    @abstractmethod
+    def linears(self, x: R, names: Sequence[str], outputs: int | None) -> list[R]:
+        """Layers that read the same rows. None stands for as many outputs as the weights have."""
+
+    @abstractmethod
+    def activate(self, x: R, activation: Activation) -> R: ...
+
+    @abstractmethod
+    def add(self, x: R, update: R) -> R: ...
+
+    @abstractmethod
+    def attend(self, query: R, key: R, value: R, layer: Layer) -> R:
+        """Within each text. Which of its tokens a query may see is up to the back end."""
+
+    @abstractmethod
+    def pick(self, x: R) -> R:
+        """Only the tokens that the head will read."""
+
+    def dropout(self, x: R, rate: float) -> R:
+        return x
+
+    def linear(self, x: R, name: str, outputs: int | None) -> R:
+        return self.linears(x, [name], outputs)[0]
+
+    def project(self, x: R, layer: Layer, pick: bool) -> list[R]:
+        """Queries, keys and values. With `pick`, only the picked tokens ask."""
+        query, key, value = (f"{layer.name}.{part}" for part in ("query", "key", "value"))
+        if not pick:
+            return self.linears(x, [query, key, value], layer.attention_width)
+        keys_and_values = self.linears(x, [key, value], layer.attention_width)
+        return [self.linear(self.pick(x), query, layer.attention_width), *keys_and_values]
+
+
+class DecoderOps(Ops[R]):
+    """Here `attend` sees only a token and those before it."""
+
+    @abstractmethod
+    def attend_source(self, query: R, layer: Layer) -> R:
+        """To the encoder's output, as the two `source_linears` of this layer project it."""
+
+
+def source_linears(layer: Layer) -> list[str]:
+    return [f"cross.{layer.index}.key", f"cross.{layer.index}.value"]

@@ -1,0 +1,45 @@
+"""The back end that computes nothing, and notes the shape of each weight that a pass reads."""
+
+from collections.abc import Sequence
+
+from .family import Family
+from .ops import Activation, DecoderOps, Layer, Table
+
+Width = int | None  # None is any
+Shape = tuple[Width, ...]
+
+
+class Shapes(DecoderOps[Width]):
+    """Rows are known only by their width."""
+
+    def __init__(self, family: Family) -> None:
+        self._family = family
+        self.found: dict[str, Shape] = {}
+
+    def embed(self, *tables: Table) -> int:
+        width = self._family.hidden_size
+        self.found |= {f"embeddings.{each}": (self._family.tables[each], width) for each in tables}
+        return width
+
+    def norm(self, x: Width, name: str) -> Width:
+        self.found[name] = (x,)
+        return x
+
+    def linears(self, x: Width, names: Sequence[str], outputs: Width) -> list[Width]:
+        self.found |= dict.fromkeys(names, (outputs, x))
+        return [outputs] * len(names)
+
+    def activate(self, x: Width, activation: Activation) -> Width:
+        return x
+
+    def add(self, x: Width, update: Width) -> Width:
+        return x
+
+    def attend(self, query: Width, key: object, value: object, layer: Layer) -> Width:
+        return query
+
+    def attend_source(self, query: Width, layer: Layer) -> Width:
+        return query
+
+    def pick(self, x: Width) -> Width:
+        return x

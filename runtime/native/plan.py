@@ -1,0 +1,130 @@
+"""The native back end: a pass as a list of kernel calls, with as much fused into each as it takes.
+
+A plan holds the packed weights, and is made once for a model. `program.py` gives it buffers.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...architectures.family import Family
+from ...architectures.ops import Activation, Layer, Ops, Table
+from ..repository.layout import TABLE_INDICES
+from .packing import DEPTH, activation_table, attention_scratch
+from .stored import StoredGraph
+
+
+@dataclass(eq=False)
+class Rows:
+    width: int
+    per_text: bool = False  # it has only a row for each text
+    dtype: type[np.generic] = np.float32
+    whole: "Rows | None" = None  # of which these are the columns from `start` on
+    start: int = 0
+
+
+class Input(NamedTuple):
+    """Integers for each row, which the caller fills in."""
+
+    name: str
+    width: int = 1
+
+
+class Scratch(NamedTuple):
+    floats: int  # for each thread
+
+
+class Call(NamedTuple):
+    kernel: str
+    arguments: dict[str, Any]  # c/signatures.c lists them
+
+
+IN_ORDER, PICKED = Input("in order"), Input("picked")
+
+
+class Plan(Ops[Rows]):
+    def __init__(self, graph: StoredGraph, family: Family) -> None:
+        self.graph, self.family = graph, family
+        self.calls: list[Call] = []
+
+    def embed(self, *tables: Table) -> Rows:
+        found: dict[str, Rows] = {}
+        for name in tables:
+            table = self.graph.table(f"embeddings.{name}")
+            indices = Input(TABLE_INDICES[name] if len(table) > 1 else "zeros")
+            rows = Rows(table.shape[1])
+            found = {"residual": self._call("gather", rows, inputs=table, indices=indices, **found)}
+        return found["residual"]
+
+    def norm(self, x: Rows, name: str) -> Rows:
+        gain, bias = (self.graph.read(f"{name}.{part}")[None] for part in ("gain", "bias"))
+        terms = {"gain": gain, "bias": bias, "epsilon": self.family.layer_norm_eps}
+        return self._call("normalise", Rows(x.width, x.per_text), inputs=x, **terms)
+
+    def linears(self, x: Rows, names: Sequence[str], outputs: int | None) -> list[Rows]:
+        """As one product."""
+        width, buffers = self.graph.pack(names)
+        wide = Rows(width, x.per_text)
+        self._call("product", wide, **self._quantise(x, names[0]), **buffers)
+        if len(names) == 1:
+            return [wide]
+        each = width // len(names)
+        return [Rows(each, x.per_text, whole=wide, start=at) for at in range(0, width, each)]
+
+    def activate(self, x: Rows, activation: Activation) -> Rows:
+        if not self._is_plain_product(x):
+            raise NotImplementedError("an activation that does not follow its product")
+        return self._extend_product(x, activation=activation_table(activation))
+
+    def add(self, x: Rows, update: Rows) -> Rows:
+        if x is not update and self._is_plain_product(update):
+            return self._extend_product(update, residual=x)
+        result = Rows(x.width, x.per_text)
+        return self._call("gather", result, inputs=update, indices=IN_ORDER, residual=x)
+
+    def attend(self, query: Rows, key: Rows, value: Rows, layer: Layer) -> Rows:
+        return self._call(
+            "attend",
+            Rows(query.width, query.per_text),
+            inputs=query,
+            keys=key,
+            values=value,
+            lengths=Input("lengths"),
+            scratch=Scratch(attention_scratch(self.family.max_length, layer.head_size)),
+            heads=layer.heads,
+        )
+
+    def pick(self, x: Rows) -> Rows:
+        return self._call("gather", Rows(x.width, per_text=True), inputs=x, indices=PICKED)
+
+    def _call(self, kernel: str, outputs: Rows, **arguments: Any) -> Rows:
+        arguments |= {"outputs": outputs, "per_text": outputs.per_text}
+        self.calls.append(Call(kernel, arguments))
+        return outputs
+
+    def _quantise(self, x: Rows, name: str) -> dict[str, Rows]:
+        """A norm does this too, while each row is in the cache."""
+        results = {
+            "quantised": Rows(-(-x.width // DEPTH) * DEPTH, x.per_text, np.uint8),
+            "row_scales": Rows(1, x.per_text),
+        }
+        arguments = self.graph.quantising(name) | results
+        last = self.calls[-1]
+        if last.kernel == "normalise" and last.arguments["outputs"] is x:
+            last.arguments.update(arguments)
+        else:
+            self.calls.append(Call("quantise", {"inputs": x, "per_text": x.per_text, **arguments}))
+        return results
+
+    def _is_plain_product(self, x: Rows) -> bool:
+        kernel, arguments = self.calls[-1]
+        is_extended = bool({"activation", "residual"} & arguments.keys())
+        return kernel == "product" and arguments["outputs"] is x and not is_extended
+
+    def _extend_product(self, x: Rows, **more: Any) -> Rows:
+        """`x` itself is then never written, so a pass that reads it again gets no program."""
+        result = Rows(x.width, x.per_text)
+        self.calls[-1].arguments.update(more, outputs=result)
+        return result

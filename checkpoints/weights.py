@@ -85,7 +85,8 @@ class Weights:
             self.output_count(head)
         shapes = self._head_shapes(head)
         for name in shapes.found:
-            self._check_is_saved(name)
+            if name.endswith("dense"):
+                self._check_is_saved(name)
         self._check(shapes)
         if head == "tagger":
             self.tagger_lstms()

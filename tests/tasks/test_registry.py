@@ -18,9 +18,10 @@ PACKAGES = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importl
 CLASSES = {x.__name__ for t in TYPES.values() for x in (t, t.settings_type, t.parameters_type)}
 # These have yet to ask the task.
 REMAINING = {
-    *("cli/finetune.py", "cli/jobs/comparison.py", "cli/launch.py"),
-    *("export/candidates.py", "export/graphs/packed.py"),
-    *("runtime/native/encoder.py", "runtime/native/loader.py", "runtime/runners/loader.py"),
+    "cli/launch.py",
+    "export/candidates.py",
+    "runtime/native/loader.py",
+    "runtime/runners/loader.py",
 }
 
 

@@ -29,7 +29,7 @@ class Bart(Bert):
 
     classes = "Bart"
     prefix = "model"
-    tokenizer = "byte-level"
+    vocabulary = "byte-level"
     layer_module = "model.encoder.layers.{}"
     layer_names = {
         "query": "self_attn.q_proj",
@@ -77,7 +77,8 @@ class Bart(Bert):
 
     @property
     def tables(self) -> dict[Table, int | None]:
-        tables = super().tables | {"words": self.vocab_size, "token_types": self.language_count}
+        tables = super().tables
+        tables |= {"words": self.vocab_size, "token_types": self.language_count}
         return {name: rows for name, rows in tables.items() if rows}
 
     @property

@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from .family import Family
+from .family import Family, Vocabulary
 from .heads import POOLED_HEADS, Head
 from .ops import Activation, Layer, Ops, R, Table
 
@@ -19,7 +19,7 @@ def embedding_names(prefix: str) -> dict[str, str]:
 class Bert(Family):
     classes = "Bert"
     prefix = "bert"
-    tokenizer = "wordpiece"
+    vocabulary: ClassVar[Vocabulary] = "wordpiece"
     layer_module = "bert.encoder.layer.{}"
     layer_names = {
         "query": "attention.self.query",
@@ -80,7 +80,7 @@ class Bert(Family):
 class Roberta(Bert):
     classes = "Roberta"
     prefix = "roberta"
-    tokenizer = "byte-level"
+    vocabulary: ClassVar[Vocabulary] = "byte-level"
     layer_module = "roberta.encoder.layer.{}"
     names = {
         **Bert.names,
@@ -103,7 +103,7 @@ class Roberta(Bert):
 
 class XlmRoberta(Roberta):
     classes = "XLMRoberta"
-    tokenizer = "sentencepiece"
+    vocabulary = None
 
 
 class Camembert(XlmRoberta):

@@ -8,12 +8,13 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
 
-from .heads import Head
+from .heads import PICKING_HEADS, Head
 from .ops import Activation, Layer, Ops, R, Table
 
 LAYER_SIZES_KEY = "maskwell_layer_sizes"  # in config.json, so part of the stored format
 #: As config.json spells them.
 ActivationName = Literal["gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh", "relu"]
+Vocabulary = Literal["wordpiece", "byte-level", "sentencepiece"] | None
 _INDEX = re.compile(r"\d+")
 
 
@@ -26,6 +27,7 @@ class Part(NamedTuple):
 
     weight: str
     bias: str | None
+    share: tuple[int, int] = (0, 1)  # which of how many equal parts of their rows
 
 
 class LayerSize(BaseModel, frozen=True):
@@ -44,7 +46,8 @@ class Family(BaseModel):
 
     classes: ClassVar[str]  # how the names of its classes in transformers begin
     prefix: ClassVar[str]  # of the encoder's weights
-    tokenizer: ClassVar[Literal["wordpiece", "byte-level", "sentencepiece"]]
+    #: The kind that its folders may hold in place of tokenizer.json.
+    vocabulary: ClassVar[Vocabulary] = None
     layer_module: ClassVar[str]  # a format string of the layer's index
     #: From our names to its modules: those within a layer, and the others.
     layer_names: ClassVar[Mapping[str, str]]
@@ -96,6 +99,10 @@ class Family(BaseModel):
     def head(self, ops: Ops[R], x: R, head: Head) -> R:
         """From the last state to logits."""
 
+    def picks_for(self, head: Head) -> bool:
+        """Whether that head reads only one token of each text."""
+        return head in PICKING_HEADS
+
     def states(self, ops: Ops[R], depth: int | None = None, pick_last: bool = False) -> list[R]:
         """The embeddings, and then the output of each layer up to `depth`."""
         layers, states = self.layers[:depth], [self.embed(ops)]
@@ -109,6 +116,9 @@ class Family(BaseModel):
 
     @cached_property
     def layers(self) -> tuple[Layer, ...]:
+        return self._sized_layers()
+
+    def _sized_layers(self) -> tuple[Layer, ...]:
         usual = LayerSize(heads=self.num_attention_heads, neurons=self.intermediate_size)
         head_size = self.hidden_size // self.num_attention_heads
         sizes = self.layer_sizes or [usual] * self.num_hidden_layers
@@ -150,7 +160,7 @@ class Family(BaseModel):
 
     def part(self, name: str) -> Part:
         module = self.module(name)
-        is_table = name.removeprefix("embeddings.") in self.tables
+        is_table = name.startswith("embeddings.") and name != "embeddings.norm"
         return Part(f"{module}.weight", None if is_table else f"{module}.bias")
 
     def saved_names(self, tensor: str) -> list[str]:

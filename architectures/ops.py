@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Generic, Literal, TypeVar
 
+from .positions import Relative
+
 R = TypeVar("R")
 Activation = Literal["gelu", "gelu_tanh", "relu", "tanh"]
 #: A token reads each by its id, its type or its position.
@@ -23,6 +25,9 @@ class Layer:
     heads: int
     head_size: int
     neurons: int
+    window: int = 0  # the tokens that a query sees on each side; 0 is all
+    rotary_base: float = 0
+    relative: Relative | None = None
 
     @property
     def name(self) -> str:
@@ -31,6 +36,11 @@ class Layer:
     @property
     def attention_width(self) -> int:
         return self.heads * self.head_size
+
+    @property
+    def scale(self) -> float:
+        """Of the scores."""
+        return float(self.head_size**-0.5 * (self.relative.shrinkage if self.relative else 1))
 
 
 class Ops(ABC, Generic[R]):
@@ -50,11 +60,23 @@ class Ops(ABC, Generic[R]):
     def activate(self, x: R, activation: Activation) -> R: ...
 
     @abstractmethod
+    def gated_linear(self, x: R, names: tuple[str, str], outputs: int, activation: Activation) -> R:
+        """The first layer's activated outputs, times the second's."""
+
+    @abstractmethod
     def add(self, x: R, update: R) -> R: ...
 
     @abstractmethod
+    def rotate(self, x: R, layer: Layer) -> R:
+        """Each head's channels, turned in pairs by angles that grow with the position."""
+
+    @abstractmethod
     def attend(self, query: R, key: R, value: R, layer: Layer) -> R:
-        """Within each text. Which of its tokens a query may see is up to the back end."""
+        """Within each text and the layer's window. A back end may hide more from a query."""
+
+    @abstractmethod
+    def mean(self, x: R) -> R:
+        """A row for each text. Only a head may use this."""
 
     @abstractmethod
     def pick(self, x: R) -> R:

@@ -2,7 +2,10 @@
 
 from .bart import Bart
 from .bert import Bert, Camembert, DistilBert, Roberta, XlmRoberta
+from .deberta import Deberta
 from .family import Family
+from .modernbert import ModernBert
+from .mpnet import MpNet
 
 FAMILIES: dict[str, type[Family]] = {
     "bert": Bert,
@@ -10,6 +13,9 @@ FAMILIES: dict[str, type[Family]] = {
     "xlm-roberta": XlmRoberta,
     "camembert": Camembert,
     "distilbert": DistilBert,
+    "modernbert": ModernBert,
+    "mpnet": MpNet,
+    "deberta-v2": Deberta,
     "bart": Bart,
     "mass": Bart,
 }

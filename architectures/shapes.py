@@ -32,10 +32,25 @@ class Shapes(DecoderOps[Width]):
     def activate(self, x: Width, activation: Activation) -> Width:
         return x
 
+    def gated_linear(self, x: Width, names: tuple[str, str], outputs: int, _: Activation) -> Width:
+        return self.linears(x, names, outputs)[0]
+
+    def rotate(self, x: Width, layer: Layer) -> Width:
+        return x
+
+    def mean(self, x: Width) -> Width:
+        return x
+
     def add(self, x: Width, update: Width) -> Width:
         return x
 
     def attend(self, query: Width, key: object, value: object, layer: Layer) -> Width:
+        if relative := layer.relative:
+            width = self._family.hidden_size if relative.is_projected else layer.heads
+            self.found[relative.table] = (relative.rows, width)
+            if relative.norm:
+                self.norm(width, relative.norm)
+            self.linears(width, list(filter(None, [relative.key, relative.query])), query)
         return query
 
     def attend_source(self, query: Width, layer: Layer) -> Width:

@@ -15,7 +15,7 @@ from .decoding import generation_settings
 from .errors import Note
 from .leftovers import check_setfit, check_unread_weights
 from .parts import Parts, open_parts
-from .saved_task import PROBLEM_TYPES, TASK_KEY, find_head, task_settings
+from .saved_task import PROBLEM_TYPES, find_head, task_settings
 from .source import Source
 from .tokenizer import find_mask
 from .tokenizer_options import lower_case
@@ -89,8 +89,7 @@ def _head_settings(
     if head == "mask":
         token, token_id = find_mask(parts.source, tokenizer)
         return FillMaskSettings(max_length=config.max_length, mask_token=token, mask_id=token_id)
-    name = parts.source.read_json("config.json").get(TASK_KEY)
-    return task_settings(config, head, weights.output_count(head), name and str(name))
+    return task_settings(config, head, weights.output_count(head))
 
 
 def _with_defaults(

@@ -19,6 +19,7 @@ DOCUMENTS_KEY = "maskwell_document_context"
 INSIDE_WORDS_KEY = "maskwell_inside_words"
 TAGGER_KEY = "maskwell_tagger"
 GENERATION_KEY = "maskwell_generation"
+TASK_KEY = "maskwell_task"  # tells apart tasks that share a head and a loss
 TAGGER_DEPTH = 2
 
 _CLASS_ENDINGS = (
@@ -47,6 +48,7 @@ class ModelConfig(BaseModel):
     auto_map: dict[str, Any] = {}
     id2label: dict[int, str] = {}
     problem_type: str | None = None
+    task: str | None = Field(default=None, alias=TASK_KEY)
     null_threshold: float = Field(default=0.0, alias=THRESHOLD_KEY, allow_inf_nan=False)
     document_context: bool = Field(default=False, alias=DOCUMENTS_KEY)
     inside_words: bool = Field(default=False, alias=INSIDE_WORDS_KEY)

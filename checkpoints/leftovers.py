@@ -16,6 +16,7 @@ _OR_ENCODER = (
 _USUAL_WEIGHTS = re.compile(
     r"\.(position_ids|token_type_ids|version)$|\.pooler\.dense\.|\.(shared|embed_tokens)\.weight$"
     r"|^(cls\.(predictions|seq_relationship)|lm_head|vocab_[a-z_]+)\.|^final_logits_bias$"
+    r"|^((lm|mask)_predictions|head\.(dense|norm))\.|^decoder\.(weight|bias)$"
 )
 _TRAINING_WEIGHTS = re.compile(r"loss|criterion|class_weight|pos_weight")
 # These change the answers even when they were attached to a class of transformers.

@@ -8,7 +8,14 @@ from ..tasks.base import Loss
 from ..tasks.errors import quote
 from ..tasks.registry import TYPES, task_type
 from ..tasks.settings import TaskSettings
-from .config import DOCUMENTS_KEY, INSIDE_WORDS_KEY, THRESHOLD_KEY, ModelConfig, Seq2SeqConfig
+from .config import (
+    DOCUMENTS_KEY,
+    INSIDE_WORDS_KEY,
+    TASK_KEY,
+    THRESHOLD_KEY,
+    ModelConfig,
+    Seq2SeqConfig,
+)
 from .errors import CheckpointError
 from .source import Source
 
@@ -23,7 +30,6 @@ PROBLEM_TYPES: dict[Loss | None, str] = {
     "binary-cross-entropy": "multi_label_classification",
     "squared-error": "regression",
 }
-TASK_KEY = "maskwell_task"  # tells apart tasks that share a head and a loss
 _SETTINGS_KEYS = {
     "document_context": DOCUMENTS_KEY,
     "inside_words": INSIDE_WORDS_KEY,
@@ -68,15 +74,13 @@ def config_keys(settings: TaskSettings, scores: Mapping[str, float]) -> dict[str
     return {_SETTINGS_KEYS[x]: scores.get(x, value) for x, value in settings if x in _SETTINGS_KEYS}
 
 
-def task_settings(
-    config: ModelConfig, head: Head, output_count: int, name: str | None = None
-) -> TaskSettings:
-    """Those of the first task that has this head and loss, unless `name` is another that has."""
+def task_settings(config: ModelConfig, head: Head, output_count: int) -> TaskSettings:
+    """Those of the first task that has this head and loss, unless it names another that has."""
     loss = next((x for x, its in PROBLEM_TYPES.items() if its == config.problem_type), None)
     if loss in (None, "cross-entropy"):
         loss = "squared-error" if output_count == 1 else "cross-entropy"
     wanted = ("token" if head == "tagger" else head, loss if head == "text" else "cross-entropy")
-    types = [task_type(name), *TYPES.values()] if name else TYPES.values()
+    types = [task_type(config.task), *TYPES.values()] if config.task else TYPES.values()
     task = next(each for each in types if (each.head, each.loss) == wanted)
     labels = tuple(config.id2label.get(index, f"LABEL_{index}") for index in range(output_count))
     saved = _SETTINGS_KEYS.keys() & task.settings_type.model_fields.keys() - {"task"}

@@ -1,6 +1,7 @@
 """A checkpoint's tokenizer: tokenizer.json, or built from older vocabulary files."""
 
 import json
+from pathlib import Path
 from typing import Any
 
 from tokenizers import (
@@ -16,19 +17,26 @@ from tokenizers import (
 from ..architectures.family import Family
 from ..tasks.errors import quote_all
 from .errors import CheckpointError, Note
+from .sentencepiece import MODEL_FILE, from_sentencepiece
 from .source import Source
 from .tokenizer_options import apply_options, note_unapplied
 
-VOCABULARY_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "merges.txt")
+VOCABULARY_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "merges.txt", MODEL_FILE)
 OPTION_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 _ROLES = ("cls_token", "sep_token", "unk_token", "pad_token", "mask_token")
 _USUAL_SPECIALS: dict[str, tuple[str | dict[str, Any], ...]] = {
-    "wordpiece": ("[CLS]", "[SEP]", "[UNK]", "[PAD]", "[MASK]"),
+    **dict.fromkeys(["wordpiece", "sentencepiece"], ("[CLS]", "[SEP]", "[UNK]", "[PAD]", "[MASK]")),
     "byte-level": ("<s>", "</s>", "<unk>", "<pad>", {"content": "<mask>", "lstrip": True}),
 }
-_OLDER_FILES = {"wordpiece": ("vocab.txt",), "byte-level": ("vocab.json", "merges.txt")}
+_OLDER_FILES = {
+    "wordpiece": ("vocab.txt",),
+    "byte-level": ("vocab.json", "merges.txt"),
+    "sentencepiece": (MODEL_FILE,),
+}
 # Any other class splits text in Python code of its own, which a vocabulary does not describe.
-_PLAIN_CLASSES = ("BertTokenizer", "DistilBertTokenizer", "RobertaTokenizer", "BartTokenizer")
+_PLAIN_CLASSES = tuple(
+    f"{x}Tokenizer" for x in ("Bert", "DistilBert", "Roberta", "Bart", "DebertaV2")
+)
 
 
 def load_tokenizer(
@@ -36,14 +44,15 @@ def load_tokenizer(
 ) -> Tokenizer:
     saved = source.find("tokenizer.json")
     options = _options(source)
-    files = _OLDER_FILES.get(family.tokenizer)
+    kind = family.vocabulary or ""
+    files = _OLDER_FILES.get(kind)
     if not saved and not (
         files
         and all(map(source.find, files))
         and (options.get("tokenizer_class") or "BertTokenizer").startswith(_PLAIN_CLASSES)
     ):
         raise CheckpointError(
-            f"{source.name} has no tokenizer.json, and no plain WordPiece or BPE vocabulary to "
+            f"{source.name} has no tokenizer.json, and no plain vocabulary to "
             "build one from; write one beside the weights with transformers: "
             "AutoTokenizer.from_pretrained(BASE_MODEL).save_pretrained(FOLDER)"
         )
@@ -58,7 +67,7 @@ def load_tokenizer(
                 apply_options(tokenizer, options, note)
                 _add_named_tokens(tokenizer, options, added)
         else:
-            tokenizer = _from_vocabulary(source, family, options, added)
+            tokenizer = _from_vocabulary(source, kind, options, added)
         marks = tokenizer.encode("a", "a").special_tokens_mask
     except Exception as error:  # tokenizers raises nothing more specific
         raise source.damaged("the tokenizer", error) from None
@@ -106,26 +115,32 @@ def find_mask(source: Source, tokenizer: Tokenizer) -> tuple[str, int]:
     )
 
 
+def special_names(kind: str) -> dict[str, str]:
+    """As tokenizer_config.json has them."""
+    usual = (_added_token(each, special=True).content for each in _USUAL_SPECIALS[kind])
+    return dict(zip(_ROLES, usual, strict=True))
+
+
 def _options(source: Source) -> dict[str, Any]:
     return source.read_json("special_tokens_map.json") | source.read_json("tokenizer_config.json")
 
 
 def _from_vocabulary(
-    source: Source, family: type[Family], options: dict[str, Any], added: dict[str, Any]
+    source: Source, kind: str, options: dict[str, Any], added: dict[str, Any]
 ) -> Tokenizer:
     specials = {
         role: _added_token(options.get(role) or usual, special=True)
-        for role, usual in zip(_ROLES, _USUAL_SPECIALS[family.tokenizer], strict=True)
+        for role, usual in zip(_ROLES, _USUAL_SPECIALS[kind], strict=True)
     }
     cls, sep, unknown = (specials[role].content for role in _ROLES[:3])
-    paths = [str(source.find(name)) for name in _OLDER_FILES[family.tokenizer]]
+    paths = [str(source.find(name)) for name in _OLDER_FILES[kind]]
 
     def with_id(token: str) -> tuple[str, int]:
         if (token_id := tokenizer.token_to_id(token)) is None:
             raise ValueError(f"{token!r} is not in the vocabulary")
         return token, token_id
 
-    if family.tokenizer == "wordpiece":
+    if kind == "wordpiece":
         tokenizer = Tokenizer(models.WordPiece.from_file(paths[0], unk_token=unknown))
         tokenizer.normalizer = normalizers.BertNormalizer(
             handle_chinese_chars=options.get("tokenize_chinese_chars", True),
@@ -135,6 +150,9 @@ def _from_vocabulary(
         tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
         tokenizer.post_processor = processors.BertProcessing(with_id(sep), with_id(cls))
         tokenizer.decoder = decoders.WordPiece()
+    elif kind == "sentencepiece":
+        tokenizer = from_sentencepiece(Path(paths[0]), options)
+        tokenizer.post_processor = processors.BertProcessing(with_id(sep), with_id(cls))
     else:
         prefix_space = bool(options.get("add_prefix_space"))
         tokenizer = Tokenizer(models.BPE.from_file(paths[0], paths[1]))
@@ -151,6 +169,8 @@ def _from_vocabulary(
         tokenizer.add_tokens([token])
         if tokenizer.token_to_id(token.content) != token_id:
             raise ValueError(f"the added token {token.content!r} does not get its id {token_id}")
+    if kind == "sentencepiece":  # its model has no mask, which takes the next id
+        tokenizer.add_special_tokens([specials["mask_token"]])
     return tokenizer
 
 

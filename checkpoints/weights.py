@@ -47,11 +47,15 @@ class Weights:
     def get(self, name: str, *shape: Width) -> Weight:
         """With no `shape`, it may have any."""
         part = self.family.part(name)
-        weight = self._tensor(part.weight, *shape)
+        index, count = part.share
+        if shape and shape[0]:
+            shape = (count * shape[0], *shape[1:])
+        weight, bias = self._tensor(part.weight, *shape), None
         if part.bias == _OPTIONAL_BIAS:
-            is_saved = part.bias in self.tensors
-            return Weight(weight, self._tensor(part.bias, 1, len(weight))[0] if is_saved else None)
-        return Weight(weight, self._tensor(part.bias, len(weight)) if part.bias else None)
+            bias = self._tensor(part.bias, 1, len(weight))[0] if part.bias in self.tensors else None
+        elif part.bias:
+            bias = np.split(self._tensor(part.bias, len(weight)), count)[index]
+        return Weight(np.split(weight, count)[index], bias)
 
     def table(self, name: str) -> Floats:
         """Ready to be indexed by a token's id, type or position."""

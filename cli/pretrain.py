@@ -26,6 +26,9 @@ def pretrain(
     # An option takes one value, so the rest of `--corpus a b c` arrives here.
     more: Annotated[list[Path] | None, typer.Argument(hidden=True, metavar="")] = None,
     size: Annotated[SizeChoice | None, typer.Option(show_default="mini")] = None,
+    family: Annotated[
+        Literal["modernbert"] | None, typer.Option(help="By default, the tokenizer's.")
+    ] = None,
     model: Annotated[
         str | None, typer.Option(metavar="SOURCE", help="Continue this checkpoint.")
     ] = None,

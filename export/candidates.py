@@ -1,8 +1,13 @@
 """Writing one precision of a model into a folder, and running it for the gate."""
 
+import math
+import shutil
+from collections import defaultdict
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 
@@ -11,7 +16,7 @@ from ..runtime.errors import ModelError, NotFiniteError
 from ..runtime.native.loader import open_native
 from ..runtime.probes import record_probes, relative_error
 from ..runtime.repository.layout import DECODER_FILE, ENGINE_FILE, GRAPH_FILE
-from ..runtime.repository.manifest import Precision, Probe, Target
+from ..runtime.repository.manifest import Precision, Probe, Target, Trial
 from ..runtime.runners.base import Runner
 from ..runtime.runners.loader import open_runner
 from ..runtime.runners.seq2seq import Seq2SeqRunner
@@ -19,24 +24,27 @@ from ..runtime.settings import RuntimeSettings
 from ..tasks.base import AnyTask
 from ..tasks.generation import Generation
 from ..tasks.progress import Progress
-from ..tasks.text.tokens import Floats
+from ..tasks.registry import build_task
 from .gate.data import GateData
 from .gate.generation import measure_channels, run_generation
 from .gate.samples import stored_probes
-from .gate.trials import Run, run_graph
+from .gate.settings import GateSettings
+from .gate.trials import Run, describe_shortfall, judge, run_graph
 from .graphs.decoder import write_decoder
 from .graphs.ops import Products, float_products
 from .graphs.packed import write_graph
 from .graphs.padded import write_padded_graph
 from .graphs.tensorrt_builder import build_engine
-from .quantisation.int8 import Int8Products
-from .quantisation.ranges import measure_input_peaks
+from .quantisation.int8 import Int8Products, can_rotate
+from .quantisation.ranges import Inputs, measure_inputs
 
 # Another processor rounds a few activations the other way, which moves int8 logits about as far
 # as they are from fp32's. A faulty kernel moves them many times further.
 _TOLERANCE_FACTOR = 3
 _MIN_TOLERANCE = {"fp32": 1e-3, "int8": 0.05}
 _MIN_GPU_TOLERANCE = 0.01  # Triton's own back ends may use TF32
+# The recipes, cheapest first: rotate no product, those that gain most, and all that gain at all.
+_ROTATION_GAINS = (math.inf, 1.5, 1)
 
 
 @dataclass(frozen=True)
@@ -44,29 +52,53 @@ class Candidate:
     folder: Path
     run: Run
     probes: list[Probe]
+    rotated: int = 0  # products
 
 
-def build_for_cpu(
-    checkpoint: Checkpoint,
-    task: AnyTask,
-    data: GateData,
-    scratch: Path,
-    fp32: Candidate | None,
-    progress: Progress,
+def build_fp32(
+    checkpoint: Checkpoint, task: AnyTask, data: GateData, scratch: Path, progress: Progress
 ) -> Candidate:
-    """The fp32 candidate; or, given that one, the int8 one."""
-    precision: Precision = "int8" if fp32 else "fp32"
-    folder = scratch / precision
+    folder = scratch / "fp32"
+    _write(checkpoint, folder, defaultdict(lambda: float_products))
+    return _try(folder, task, data, "cpu", "fp32", None, progress)
+
+
+def build_int8(
+    checkpoint: Checkpoint, data: GateData, fp32: Candidate, gate: GateSettings, progress: Progress
+) -> Candidate:
+    """With the cheapest recipe that the gate is content with; failing that, the most faithful."""
+    task = build_task(checkpoint.settings, fp32.run.task.encoder)  # not as fp32 tuned it
+    inputs = _calibrate(fp32.folder, task, data, progress)
+    tried: list[tuple[Candidate, Trial]] = []
+    for min_gain in _ROTATION_GAINS if any(map(can_rotate, inputs.values())) else [math.inf]:
+        folder = fp32.folder.with_name(f"int8-{len(tried)}")
+        products = {file: Int8Products(own, min_gain) for file, own in inputs.items()}
+        _write(checkpoint, folder, products)
+        rotated = sum(len(each.rotated) for each in products.values())
+        if tried and rotated == tried[-1][0].rotated:
+            shutil.rmtree(folder)
+            continue
+        if tried:
+            shortfall = describe_shortfall(tried[-1][1], task)
+            progress.note(f"In int8, {shortfall}. Trying again, with {rotated} products rotated")
+        candidate = replace(
+            _try(folder, task, data, "cpu", "int8", fp32, progress), rotated=rotated
+        )
+        tried.append((candidate, trial := judge(candidate.run, fp32.run, gate)))
+        if not describe_shortfall(trial, task, aims=gate.min_agreement is None):
+            return candidate
+
+    def fault(each: tuple[Candidate, Trial]) -> tuple[bool, float]:
+        return not each[1].passed, relative_error(fp32.run.sample_logits, each[0].run.sample_logits)
+
+    return min(tried, key=fault)[0]
+
+
+def _write(checkpoint: Checkpoint, folder: Path, products: Mapping[str, Products]) -> None:
     folder.mkdir()
-    peaks = _calibrate(fp32.folder, task, data, progress) if fp32 else {}
-
-    def products(graph_file: str) -> Products:
-        return Int8Products(peaks[graph_file]) if fp32 else float_products
-
-    write_graph(checkpoint, folder / GRAPH_FILE, products(GRAPH_FILE))
-    if task.head == "decoder":
-        write_decoder(checkpoint, folder / DECODER_FILE, products(DECODER_FILE))
-    return _try(folder, task, data, "cpu", precision, fp32, progress)
+    write_graph(checkpoint, folder / GRAPH_FILE, products[GRAPH_FILE])
+    if checkpoint.head == "decoder":
+        write_decoder(checkpoint, folder / DECODER_FILE, products[DECODER_FILE])
 
 
 def build_for_gpu(
@@ -114,8 +146,9 @@ def _try(
             native = open_native(folder, task.settings, precision, settings)
             if _probe_error(probes, probe(native)) <= probe_tolerance(fp32, probes, precision):
                 runner = native
-    if isinstance(task, Generation) and isinstance(runner, Seq2SeqRunner):
-        run = run_generation(precision, runner, task, data, fp32.run if fp32 else None, progress)
+    if isinstance(runner, Seq2SeqRunner):
+        reference = fp32.run if fp32 else None
+        run = run_generation(precision, runner, cast(Generation, task), data, reference, progress)
     else:
         run = run_graph(precision, runner, task, data, progress)
     return Candidate(folder, run, probes)
@@ -136,9 +169,9 @@ def _probe_error(expected: list[Probe], actual: list[Probe]) -> float:
 
 def _calibrate(
     folder: Path, task: AnyTask, data: GateData, progress: Progress
-) -> dict[str, dict[str, Floats]]:
-    if isinstance(task, Generation):
-        return measure_channels(folder, task, data.calibration, progress)
+) -> dict[str, dict[str, Inputs]]:
+    if task.head == "decoder":
+        return measure_channels(folder, cast(Generation, task), data.calibration, progress)
     windows = task.first_windows(data.calibration)
     tracked = progress.track(windows, "Calibrating", len(windows))
-    return {GRAPH_FILE: measure_input_peaks(folder / GRAPH_FILE, tracked)}
+    return {GRAPH_FILE: measure_inputs(folder / GRAPH_FILE, tracked)}

@@ -23,7 +23,7 @@ from ..tasks.errors import InputError, MaskwellError
 from ..tasks.progress import Progress, check_examples
 from ..tasks.registry import build_task
 from ..tasks.text.tokens import TextEncoder
-from .candidates import Candidate, build_for_cpu, build_for_gpu, probe_tolerance
+from .candidates import Candidate, build_for_gpu, build_fp32, build_int8, probe_tolerance
 from .devices import check_device
 from .gate.data import choose_gate_data
 from .gate.settings import GateSettings
@@ -62,7 +62,7 @@ def export_model(
     data = choose_gate_data(task, examples, unlabelled, compare=compare)
 
     with scratch_folder() as scratch:
-        fp32 = build_for_cpu(checkpoint, task, data, scratch, None, progress)
+        fp32 = build_fp32(checkpoint, task, data, scratch, progress)
         candidates = [fp32]
         if target != "cpu":  # the CPU's fp32 is then only the reference
             wanted: list[Precision] = ["fp32", "fp16"] if precision == "auto" else [precision]
@@ -71,7 +71,7 @@ def export_model(
                 for each in wanted
             ]
         elif precision != "fp32":
-            candidates.append(build_for_cpu(checkpoint, task, data, scratch, fp32, progress))
+            candidates.append(build_int8(checkpoint, data, fp32, gate, progress))
 
         trials = [judge(each.run, fp32.run, gate, target != "cpu") for each in candidates]
         allowed = [
@@ -81,9 +81,7 @@ def export_model(
         ]
         chosen = allowed[-1][0] if allowed else None
         fidelity = Fidelity(
-            verdict=_verdict(
-                chosen.run.precision if chosen else None, trials[-1], bool(examples or unlabelled)
-            ),
+            verdict=_verdict(chosen, trials[-1], bool(examples or unlabelled)),
             calibrated_on=data.calibrated_on if target == "cpu" else None,
             compared_on=data.compared_on,
             trials=trials,
@@ -107,16 +105,17 @@ def _check_target(checkpoint: Checkpoint, target: Target, precision: str) -> Non
     check_device(target)
 
 
-def _verdict(chosen: Precision | None, lowest: Trial, has_own_texts: bool) -> str:
+def _verdict(chosen: Candidate | None, lowest: Trial, has_own_texts: bool) -> str:
     if lowest.passed:
-        return f"{lowest.precision} passed the gate"
+        rotated = f", with {chosen.rotated} products rotated" if chosen and chosen.rotated else ""
+        return f"{lowest.precision} passed the gate{rotated}"
     failure = f"{lowest.precision} failed the gate: {describe_failure(lowest)}."
     if lowest.precision == "int8" and not has_own_texts:
         failure += (
             " Texts like your traffic, as --eval-data or --calibration-data, may let it pass."
         )
     if chosen:
-        return f"{chosen} was chosen, because {failure}"
+        return f"{chosen.run.precision} was chosen, because {failure}"
     remedy = "Check the weights" if lowest.precision == "fp32" else "Export with --precision fp32"
     return f"nothing was exported, because {failure} {remedy}."
 

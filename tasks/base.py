@@ -63,6 +63,7 @@ class Task(ABC, Generic[SettingsT, ParametersT, EncodedT]):
     recipe_keys: ClassVar[tuple[str, ...]] = ()  # those that no other task takes
     main_score: str  # the key in `score`'s result by which two models are compared
     decisions = "labels"  # what `agreement` counts, for reports
+    agreement_aim = 0.0  # percent; export tries for it if the gate's floor is lower
     probe_count = 12  # fewer, if each has many rows of logits
     route: ClassVar[str]  # the typed route, or gRPC call, that serves it
     input_schema: ClassVar[dict[str, Any]] = TEXT

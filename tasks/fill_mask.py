@@ -52,7 +52,7 @@ class EncodedMasks(Encoded):
 class FillMask(Task[FillMaskSettings, FillMaskParameters, EncodedMasks]):
     name, head, loss, route = "fill-mask", "mask", None, "fill-mask"
     settings_type, parameters_type, reader_type = FillMaskSettings, FillMaskParameters, TextReader
-    decisions = "tokens"
+    decisions, agreement_aim = "tokens", 98.0
 
     @classmethod
     def sample_inputs(cls, settings: FillMaskSettings, texts: Samples) -> list[Any]:

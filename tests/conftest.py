@@ -65,9 +65,6 @@ def masked_lm(tmp_path_factory):
 
     folder = tmp_path_factory.mktemp("masked_lm")
     tiny.save_checkpoint(folder, "fill-mask")
-    tokenizer = tiny.tokenizer()
-    tokenizer.add_special_tokens(["[MASK]"])
-    tokenizer.save(str(folder / "tokenizer.json"))
     return folder
 
 

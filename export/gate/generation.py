@@ -18,8 +18,7 @@ from ...runtime.settings import RuntimeSettings
 from ...tasks.decoding import Prompt
 from ...tasks.generation import Generation, GenerationParameters
 from ...tasks.progress import Progress
-from ...tasks.text.tokens import Floats
-from ..quantisation.ranges import Observer, shares
+from ..quantisation.ranges import Inputs, Observer, shares
 from .data import GateData
 from .trials import Run, batch_check
 
@@ -30,12 +29,12 @@ _BATCH_INPUTS = 8
 
 def measure_channels(
     folder: Path, task: Generation, inputs: Sequence[Any], progress: Progress
-) -> dict[str, dict[str, Floats]]:
+) -> dict[str, dict[str, Inputs]]:
     """For each of the two graphs, as fp32 writes its own texts."""
     observers = {name: Observer(folder / name, shares) for name in (GRAPH_FILE, DECODER_FILE)}
     runner = Seq2SeqRunner(observers[GRAPH_FILE], observers[DECODER_FILE], task.settings)
     _lead(runner, task, inputs, [None] * len(inputs), progress, "Calibrating")
-    return {name: observer.sizes for name, observer in observers.items()}
+    return {name: observer.inputs for name, observer in observers.items()}
 
 
 def run_generation(

@@ -103,6 +103,15 @@ def describe_failure(trial: Trial) -> str:
     )
 
 
+def describe_shortfall(trial: Trial, task: AnyTask, aims: bool = True) -> str:
+    """What a more careful recipe might mend. Empty if there is nothing."""
+    mendable = [check for check in trial.checks if check.name != f"{task.decisions} compared"]
+    kept = next((x.value for x in mendable if x.name == f"% of {task.decisions} kept"), None)
+    if aims and trial.passed and kept is not None and kept < task.agreement_aim:
+        return f"{kept:.3g}% of {task.decisions} are kept, and the aim is {task.agreement_aim:g}%"
+    return describe_failure(trial.model_copy(update={"checks": mendable}))
+
+
 def _check(name: str, value: float, bound: Literal["min", "max"], limit: float) -> Check:
     value = round(value, 9)  # so that a loss of exactly the limit is not failed by float error
     return Check(

@@ -13,6 +13,7 @@ from onnx import TensorProto, helper, numpy_helper
 RUNTIME_DOMAIN = "com.microsoft"  # ONNX Runtime's fused operators
 _OPSETS = [helper.make_opsetid("", 18), helper.make_opsetid(RUNTIME_DOMAIN, 1)]
 _IR_VERSION = 8
+_FLOAT = TensorProto.FLOAT
 _ALIGNMENT_BYTES = 4096  # so that each weight can be memory-mapped where it lies
 
 
@@ -23,6 +24,7 @@ class GraphBuilder:
         self._weights_path.write_bytes(b"")
         self._nodes: list[onnx.NodeProto] = []
         self._initializers: dict[str, TensorProto] = {}
+        self._kinds: dict[str, int] = {}  # of each sequence's tensors
         self._serial = count()
 
     def weight(self, name: str, array: NDArray[Any]) -> str:
@@ -61,20 +63,31 @@ class GraphBuilder:
     def fused(self, operator: str, *inputs: str, **attributes: Any) -> str:
         return self.op(operator, *inputs, domain=RUNTIME_DOMAIN, **attributes)
 
+    def sequence(self, operator: str, *inputs: str, kind: int = _FLOAT, **more: Any) -> str:
+        """An operator that gives a sequence of tensors, whose type `map_sequences` must know."""
+        self._kinds[name := self.op(operator, *inputs, **more)] = kind
+        return name
+
     def map_sequences(
-        self, body: Callable[..., str], floats: Sequence[str], integers: Sequence[str] = ()
-    ) -> str:
-        """The sequence of what `body` builds from an element of each of these, in turn."""
-        types = [TensorProto.FLOAT] * len(floats) + [TensorProto.INT64] * len(integers)
+        self,
+        body: Callable[..., str | list[str]],
+        *sequences: str,
+        kinds: Sequence[int] = (_FLOAT,),
+    ) -> list[str]:
+        """The sequences of what `body` builds from an element of each of these, in turn."""
         inputs = [
-            helper.make_tensor_value_info(f"element_{next(self._serial)}", each, None)
-            for each in types
+            helper.make_tensor_value_info(f"element_{next(self._serial)}", self._kinds[each], None)
+            for each in sequences
         ]
         outer, self._nodes = self._nodes, []
-        result = body(*(each.name for each in inputs))
-        output = helper.make_tensor_value_info(result, TensorProto.FLOAT, None)
-        inner, self._nodes = helper.make_graph(self._nodes, result, inputs, [output]), outer
-        return self.op("SequenceMap", *floats, *integers, body=inner)
+        built = body(*(each.name for each in inputs))
+        results = dict(zip([built] if isinstance(built, str) else built, kinds, strict=True))
+        outputs = [helper.make_tensor_value_info(*each, None) for each in results.items()]
+        inner, self._nodes = helper.make_graph(self._nodes, "body", inputs, outputs), outer
+        names = [f"sequence_{next(self._serial)}" for _ in kinds]
+        self._kinds |= zip(names, kinds, strict=True)
+        self._nodes.append(helper.make_node("SequenceMap", sequences, names, body=inner))
+        return names
 
     def save(
         self,

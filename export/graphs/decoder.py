@@ -56,8 +56,12 @@ class _StepOps(OnnxOps, DecoderOps[Rows]):
         planes = 2 * sum(layer.heads for layer in weights.family.layers)
         cached = graph.op("Shape", "cache", end=1)
         self._slot_count = graph.op("Div", cached, graph.constant([planes]))
-        self._past = [self._by_request(name) for name in ("past_slots", "position_ids")]
-        self._sources = graph.op("SplitToSequence", "source_slots", axis=0, keepdims=0)
+        self._past = [
+            self._by_request(name, TensorProto.INT64) for name in ("past_slots", "position_ids")
+        ]
+        self._sources = graph.sequence(
+            "SplitToSequence", "source_slots", kind=TensorProto.INT64, axis=0, keepdims=0
+        )
 
     def attend_source(self, query: Rows, layer: Layer) -> Rows:
         graph, starts = self.graph, self._head_starts(layer)
@@ -72,7 +76,7 @@ class _StepOps(OnnxOps, DecoderOps[Rows]):
 
         shape = graph.constant([-1, layer.heads, layer.head_size])
         queries = self._by_request(graph.op("Reshape", self.whole(query), shape))
-        mixed = graph.map_sequences(one_request, [queries], [self._sources])
+        [mixed] = graph.map_sequences(one_request, queries, self._sources)
         bias = self.weights.get(name := source_linears(layer)[1]).bias  # the cache is without it
         return Rows(
             self._joined(mixed, layer), None if bias is None else Bias(f"{name}.bias", bias)
@@ -94,11 +98,11 @@ class _StepOps(OnnxOps, DecoderOps[Rows]):
 
         shape = graph.constant([-1, layer.heads, 1, layer.head_size])
         rows = (graph.op("Reshape", each, shape) for each in (query.tensor, keys, values))
-        mixed = graph.map_sequences(one_request, list(map(self._by_request, rows)), self._past)
+        [mixed] = graph.map_sequences(one_request, *map(self._by_request, rows), *self._past)
         return self._joined(mixed, layer)
 
     def _attention(self, query: str, keys: str, values: str, layer: Layer) -> str:
-        scores = self.graph.fused("FusedMatMul", query, keys, transB=1, alpha=layer.head_size**-0.5)
+        scores = self.graph.fused("FusedMatMul", query, keys, transB=1, alpha=layer.scale)
         return self.graph.op("MatMul", self.graph.op("Softmax", scores, axis=-1), values)
 
     def _head_starts(self, layer: Layer) -> list[str]:
@@ -109,8 +113,8 @@ class _StepOps(OnnxOps, DecoderOps[Rows]):
     def _read(self, head_starts: str, slots: str) -> str:
         return self.graph.op("Gather", "cache", self.graph.op("Add", head_starts, slots))
 
-    def _by_request(self, rows: str) -> str:
-        return self.graph.op("SplitToSequence", rows, "lengths", axis=0)
+    def _by_request(self, rows: str, kind: int = TensorProto.FLOAT) -> str:
+        return self.graph.sequence("SplitToSequence", rows, "lengths", kind=kind, axis=0)
 
     def _joined(self, by_request: str, layer: Layer) -> str:
         rows = self.graph.op("ConcatFromSequence", by_request, axis=0)

@@ -10,16 +10,21 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+from onnx import TensorProto
 
 from ...architectures.ops import Activation, Layer, Ops, Table
+from ...architectures.positions import rotary_table
 from ...checkpoints.weights import Weights
 from ...runtime.repository.layout import TABLE_INDICES
 from ...tasks.text.tokens import Floats
+from . import attention
 from .builder import GraphBuilder
 
 #: How a precision multiplies rows by named [inputs, outputs] weights. The flag says that the rows
 #: come from an activation.
 Products = Callable[[GraphBuilder, str, Mapping[str, Floats], bool], list[str]]
+
+_INT64, _FLOAT = TensorProto.INT64, TensorProto.FLOAT
 
 
 def float_products(
@@ -55,6 +60,7 @@ class OnnxOps(Ops[Rows]):
         self.graph, self.weights, self.products = graph, weights, products
         self._marked = marked
         self._sums: dict[Rows, str] = {}
+        self._shared: dict[object, list[str]] = {}  # sequences that several layers read
 
     def whole(self, x: Rows) -> str:
         if x not in self._sums:
@@ -107,6 +113,30 @@ class OnnxOps(Ops[Rows]):
             result = graph.fused(exact if activation == "gelu" else "FastGelu", *inputs)
         return Rows(result, is_picked=x.is_picked, is_activated=activation != "tanh")
 
+    def gated_linear(
+        self, x: Rows, names: tuple[str, str], outputs: int, activation: Activation
+    ) -> Rows:
+        wide, gate = self.linears(x, names, outputs)
+        product = self.graph.op("Mul", self.activate(wide, activation).tensor, self.whole(gate))
+        return Rows(product, is_picked=x.is_picked)
+
+    def rotate(self, x: Rows, layer: Layer) -> Rows:
+        """Each row goes in as a text of one token, so that it can have any position."""
+        graph, middle = self.graph, self.graph.constant([1])
+        rows, positions = self.whole(x), self._positions(x.is_picked)
+        inputs = (graph.op("Unsqueeze", each, middle) for each in (rows, positions))
+        tables = self._cosines_and_sines(layer)
+        turned = graph.fused("RotaryEmbedding", *inputs, *tables, num_heads=layer.heads)
+        return Rows(graph.op("Squeeze", turned, middle), is_picked=x.is_picked)
+
+    def mean(self, x: Rows) -> Rows:
+        graph = self.graph
+        texts = graph.sequence("SplitToSequence", self.whole(x), "lengths", axis=0)
+        [means] = graph.map_sequences(
+            lambda y: graph.op("ReduceMean", y, graph.constant([0])), texts
+        )
+        return Rows(graph.op("ConcatFromSequence", means, axis=0), is_picked=True)
+
     def add(self, x: Rows, update: Rows) -> Rows:
         update = Rows(self.whole(update)) if update.residual else update
         return Rows(update.tensor, update.bias, self.whole(x), x.is_picked)
@@ -116,7 +146,9 @@ class OnnxOps(Ops[Rows]):
 
         The weights of the values sum to one, so their bias passes through.
         """
-        keys, values = (self.whole(x) if x.residual else x.tensor for x in (key, value))
+        meets_distances = layer.relative and layer.relative.query  # which do not shift alike
+        keys = self.whole(key) if key.residual or meets_distances else key.tensor
+        values = self.whole(value) if value.residual else value.tensor
         mixed = self._mix(replace(query, tensor=self.whole(query)), keys, values, layer)
         return Rows(mixed, None if value.residual else value.bias, is_picked=query.is_picked)
 
@@ -131,8 +163,8 @@ class OnnxOps(Ops[Rows]):
             return graph.op("LSTM", text, *weights, direction="bidirectional", hidden_size=width)
 
         batch_of_one = graph.op("Unsqueeze", rows, graph.constant([1]))
-        texts = graph.op("SplitToSequence", batch_of_one, "lengths", axis=0)
-        return graph.op("ConcatFromSequence", graph.map_sequences(one_text, [texts]), axis=0)
+        texts = graph.sequence("SplitToSequence", batch_of_one, "lengths", axis=0)
+        return graph.op("ConcatFromSequence", *graph.map_sequences(one_text, texts), axis=0)
 
     def _bias(self, x: Rows) -> list[str]:
         return [self.graph.weight(*x.bias)] if x.bias else []
@@ -143,23 +175,71 @@ class OnnxOps(Ops[Rows]):
         stored = self.graph.weight(f"embeddings.{table}", rows)
         return self.graph.op("Gather", stored, TABLE_INDICES[table]) if len(rows) > 1 else stored
 
+    def _cosines_and_sines(self, layer: Layer) -> list[str]:
+        table = rotary_table(layer.rotary_base, layer.head_size, self.weights.family.max_length)
+        halves = zip(("cosines", "sines"), np.split(table, 2, axis=1), strict=True)
+        return [self.graph.weight(f"{name}.{layer.rotary_base}", half) for name, half in halves]
+
+    def _positions(self, is_picked: bool) -> str:
+        if not is_picked:
+            return "position_ids"
+        return self.graph.op("Gather", "position_ids", self._picked_rows())
+
     def _mix(self, query: Rows, keys: str, values: str, layer: Layer) -> str:
         graph = self.graph
-        per_text = graph.map_sequences(
-            partial(graph.fused, "MultiHeadAttention", num_heads=layer.heads),
-            [
-                self._split(query.tensor, graph.constant(1) if query.is_picked else "lengths"),
-                self._split(keys, "lengths"),
-                self._split(values, "lengths"),
-            ],
+
+        def one_text(query: str, key: str, value: str, *more: str) -> str:
+            if layer.window:
+                return attention.local_attention(graph, layer, query, key, value, *more)
+            bias = more[0] if more else ""
+            if layer.relative and layer.relative.is_projected:
+                bias = attention.distance_scores(graph, self.weights, layer, query, key, *more)
+            return attention.fused_attention(graph, layer, query, key, value, bias=bias)
+
+        [per_text] = graph.map_sequences(
+            one_text,
+            self._split(query.tensor, graph.constant(1) if query.is_picked else "lengths"),
+            self._split(keys, "lengths"),
+            self._split(values, "lengths"),
+            *self._from_positions(layer, query.is_picked),
         )
         mixed = graph.op("ConcatFromSequence", per_text, axis=1)
         return graph.op("Squeeze", mixed, graph.constant([0]))
 
+    def _from_positions(self, layer: Layer, is_picked: bool) -> list[str]:
+        """For each text, what its attention needs that depends only on where its tokens are."""
+        graph, relative = self.graph, layer.relative
+        if layer.window and relative:
+            raise NotImplementedError("a window together with relative positions")
+        if not (layer.window or relative):
+            return []
+
+        def by_distance(*positions: str) -> str:
+            assert relative
+            buckets = attention.bucket_rows(graph, relative, attention.distance(graph, *positions))
+            if relative.is_projected:
+                return buckets
+            return attention.distance_bias(graph, self.weights, relative, buckets)
+
+        if (key := (layer.window, is_picked)) not in self._shared:
+            split = partial(graph.sequence, "SplitToSequence", kind=_INT64, axis=0)
+            every = split("position_ids", "lengths")
+            asking = split(self._positions(True), graph.constant(1)) if is_picked else every
+            if relative:
+                kinds = [_INT64 if relative.is_projected else _FLOAT]
+                self._shared[key] = graph.map_sequences(by_distance, asking, every, kinds=kinds)
+            else:
+                blocks, kinds = (
+                    partial(attention.local_blocks, graph, layer.window),
+                    [_INT64, _INT64, _FLOAT],
+                )
+                self._shared[key] = graph.map_sequences(blocks, asking, every, kinds=kinds)
+        return self._shared[key]
+
     def _split(self, rows: str, lengths: str) -> str:
         """[tokens, hidden] to a sequence of [1, length, hidden], one per text."""
         batch_of_one = self.graph.op("Unsqueeze", rows, self.graph.constant([0]))
-        return self.graph.op("SplitToSequence", batch_of_one, lengths, axis=1)
+        return self.graph.sequence("SplitToSequence", batch_of_one, lengths, axis=1)
 
     def _picked_rows(self) -> str:
         """[texts]: each text's first token, or the one that is marked."""

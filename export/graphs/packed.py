@@ -17,7 +17,7 @@ from .ops import OnnxOps, Products, float_products
 def write_graph(checkpoint: Checkpoint, path: Path, products: Products = float_products) -> None:
     graph, family, head = GraphBuilder(path), checkpoint.config.family, checkpoint.head
     ops = OnnxOps(graph, checkpoint.weights, products, marked=head == "mask")
-    picks = head in PICKING_HEADS
+    picks = family.picks_for(head)
     states = family.states(ops, max(checkpoint.read_states), picks)
     read = {index: ops.whole(states[index]) for index in checkpoint.read_states}
     if isinstance(family, Bart) and head == "decoder":
@@ -34,7 +34,9 @@ def write_graph(checkpoint: Checkpoint, path: Path, products: Products = float_p
         ],
         outputs=[
             helper.make_tensor_value_info(
-                OUTPUT_NAME, TensorProto.FLOAT, ["texts" if picks else "tokens", "outputs"]
+                OUTPUT_NAME,
+                TensorProto.FLOAT,
+                ["texts" if head in PICKING_HEADS else "tokens", "outputs"],
             )
         ],
         description=Blueprint(family, read, picks).as_json(),

@@ -5,30 +5,29 @@ stay fp32, which is where fp16 overflows.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from onnx import TensorProto, helper
 
-from ...architectures.heads import PICKING_HEADS
 from ...architectures.ops import Layer
 from ...checkpoints.checkpoint import Checkpoint
 from ...runtime.repository.layout import OUTPUT_NAME, PADDED_INPUTS
 from ...tasks.text.tokens import Floats
+from . import attention
 from .builder import GraphBuilder
 from .heads import add_head
 from .ops import OnnxOps, Rows, float_products
-
-_MASKED_SCORE = -1e4  # finite in fp16, should a compiler halve it after all
 
 
 def write_padded_graph(checkpoint: Checkpoint, path: Path, *, half: bool) -> None:
     graph = _StandardBuilder(path)
     ops, family = _PaddedOps(graph, checkpoint, half), checkpoint.config.family
     states = family.states(ops, max(checkpoint.read_states))
-    if checkpoint.head in PICKING_HEADS:
+    if family.picks_for(checkpoint.head):
         states[-1] = ops.pick(states[-1])
     rows = graph.constant([-1, family.hidden_size])
     read = (ops.whole(states[index]) for index in checkpoint.read_states)
@@ -83,7 +82,7 @@ class _PaddedOps(OnnxOps):
         longest = graph.op("Gather", graph.op("Shape", "input_ids"), graph.constant(1))
         graph.op("Range", graph.constant(0), longest, graph.constant(1), output="position_ids")
         hidden = graph.op("Sub", graph.constant(1, np.float32), graph.cast("attention_mask"))
-        penalty = graph.op("Mul", hidden, graph.constant(_MASKED_SCORE, np.float32))
+        penalty = graph.op("Mul", hidden, graph.constant(attention.MASKED_SCORE, np.float32))
         self._penalty = graph.op("Unsqueeze", penalty, graph.constant([1, 2]))
 
     def pick(self, x: Rows) -> Rows:
@@ -94,29 +93,61 @@ class _PaddedOps(OnnxOps):
         marked = graph.op("Mul", self.whole(x), marks)
         return Rows(graph.op("ReduceSum", marked, graph.constant([1]), keepdims=0))
 
+    def rotate(self, x: Rows, layer: Layer) -> Rows:
+        graph, rows = self.graph, self.whole(x)
+        halves = graph.op("Reshape", rows, graph.constant([0, 0, layer.heads, 2, -1]))
+        cosines, sines = (
+            graph.op("Unsqueeze", graph.op("Gather", each, "position_ids"), graph.constant([1, 2]))
+            for each in self._cosines_and_sines(layer)
+        )
+        sines = graph.op("Mul", sines, graph.constant([[-1], [1]], np.float32))
+        swapped = graph.op("Gather", halves, graph.constant([1, 0]), axis=3)
+        turned = graph.op("Add", graph.op("Mul", halves, cosines), graph.op("Mul", swapped, sines))
+        return Rows(graph.op("Reshape", turned, graph.constant([0, 0, layer.attention_width])))
+
+    def mean(self, x: Rows) -> Rows:
+        graph, tokens = self.graph, self.graph.constant([1])
+        real = graph.op("Unsqueeze", graph.cast("attention_mask"), graph.constant([2]))
+        kept = graph.op("Mul", self._by_text(self.whole(x)), real)
+        sums = (graph.op("ReduceSum", each, tokens, keepdims=0) for each in (kept, real))
+        return Rows(graph.op("Div", *sums))
+
     def lstm(self, rows: str, weights: Sequence[str], width: int) -> str:
         graph = self.graph
-        shape = graph.op("Concat", graph.op("Shape", "input_ids"), graph.constant([-1]), axis=0)
-        by_step = graph.op("Transpose", graph.op("Reshape", rows, shape), perm=[1, 0, 2])
+        by_step = graph.op("Transpose", self._by_text(rows), perm=[1, 0, 2])
         real = graph.cast("attention_mask")
         counts = graph.op("ReduceSum", real, graph.constant([1]), keepdims=0)
         inputs = (by_step, *weights, graph.cast(counts, TensorProto.INT32))
         states = graph.op("LSTM", *inputs, direction="bidirectional", hidden_size=width)
         return graph.op("Transpose", states, perm=[2, 0, 1, 3])
 
-    def _mix(self, query: Rows, keys: str, values: str, layer: Layer) -> str:
+    def _by_text(self, rows: str) -> str:
         graph = self.graph
+        shape = graph.op("Concat", graph.op("Shape", "input_ids"), graph.constant([-1]), axis=0)
+        return graph.op("Reshape", rows, shape)
 
-        def by_head(rows: str, order: list[int]) -> str:
-            split = graph.op("Reshape", rows, graph.constant([0, 0, layer.heads, layer.head_size]))
-            return graph.op("Transpose", split, perm=order)
-
-        queries = graph.op("Mul", query.tensor, graph.constant(layer.head_size**-0.5, np.float32))
-        scores = self._multiply(by_head(queries, [0, 2, 1, 3]), by_head(keys, [0, 2, 3, 1]))
-        shares = graph.op("Softmax", graph.op("Add", scores, self._penalty), axis=-1)
-        mixed = self._multiply(shares, by_head(values, [0, 2, 1, 3]))
+    def _mix(self, query: Rows, keys: str, values: str, layer: Layer) -> str:
+        graph, by_head = self.graph, partial(attention.by_head, self.graph, layer)
+        queries = graph.op("Mul", query.tensor, graph.constant(layer.scale, np.float32))
+        split = graph.op("Reshape", keys, graph.constant([0, 0, layer.heads, layer.head_size]))
+        scores = self._multiply(by_head(queries), graph.op("Transpose", split, perm=[0, 2, 3, 1]))
+        for term in [*self._position_terms(query.tensor, keys, layer), self._penalty]:
+            scores = graph.op("Add", scores, term)
+        mixed = self._multiply(graph.op("Softmax", scores, axis=-1), by_head(values))
         mixed = graph.op("Transpose", mixed, perm=[0, 2, 1, 3])
         return graph.op("Reshape", mixed, graph.constant([0, 0, layer.attention_width]))
+
+    def _position_terms(self, queries: str, keys: str, layer: Layer) -> Iterator[str]:
+        graph, relative = self.graph, layer.relative
+        distance = partial(attention.distance, graph, "position_ids", "position_ids")
+        if layer.window:
+            yield attention.window_bias(graph, layer.window, distance())
+        if relative:
+            buckets = attention.bucket_rows(graph, relative, distance())
+            if relative.is_projected:
+                yield attention.distance_scores(graph, self.weights, layer, queries, keys, buckets)
+            else:
+                yield attention.distance_bias(graph, self.weights, relative, buckets)
 
     def _multiply(self, *factors: str) -> str:
         graph = self.graph

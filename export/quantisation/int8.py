@@ -1,13 +1,16 @@
 """Int8 products: smoothed inputs, a scale per token, and weights that cannot saturate."""
 
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ...tasks.text.tokens import Floats
 from ..graphs.builder import GraphBuilder
+from .hadamard import BLOCK, MATRIX, rotate, signs
+from .ranges import Inputs
 
 # Rows are stored unsigned, which is what the fast kernels take. The zero point divides the range
 # between the signs. GELU's outputs, the largest source of error, never go below -0.17, so their
@@ -16,36 +19,83 @@ _ZERO_POINT = 128
 _ZERO_POINT_AFTER_ACTIVATION = 32
 _ALPHA = 0.6  # the share of an outlier that smoothing moves into the weights
 _TINY = 1e-12
+_SAMPLE_COLUMNS = 128  # of each weight, for an estimate of the error
 
 
-@dataclass(frozen=True)
+def can_rotate(inputs: Mapping[str, Inputs]) -> bool:
+    return any(len(each.sizes) % BLOCK == 0 for each in inputs.values())
+
+
 class Int8Products:
-    #: For each linear layer, the largest magnitude seen in each of its input channels.
-    input_peaks: Mapping[str, Floats]
+    def __init__(self, inputs: Mapping[str, Inputs], min_gain: float = math.inf) -> None:
+        """A product is rotated if that divides its error on the sample by more than `min_gain`."""
+        self._inputs, self._min_gain = inputs, min_gain
+        self.rotated: list[str] = []  # layers that read the same rows go by the first's name
 
     def __call__(
         self, graph: GraphBuilder, rows: str, weights: Mapping[str, Floats], is_activated: bool
     ) -> list[str]:
         first = next(iter(weights))
-        weight_peaks = np.max([np.abs(each).max(axis=1) for each in weights.values()], 0)
-        divisors = smoothing_divisors(self.input_peaks[first], weight_peaks)
-        rows = graph.op("Mul", rows, graph.weight(f"{first}.smoothing", 1 / divisors))
-        zero_point = _ZERO_POINT_AFTER_ACTIVATION if is_activated else _ZERO_POINT
-        quantised, row_scales = _quantise_rows(graph, rows, zero_point)
+        recipe = self._choose(self._inputs[first], list(weights.values()), is_activated)
+        self.rotated += [first] * recipe.rotates
+        rows = graph.op("Mul", rows, graph.weight(f"{first}.smoothing", 1 / recipe.divisors))
+        if recipe.rotates:
+            blocks = graph.op("Reshape", rows, graph.constant([-1, BLOCK]))
+            blocks = graph.op("MatMul", blocks, graph.weight(f"{first}.rotation", MATRIX))
+            rows = graph.op("Reshape", blocks, graph.constant([-1, len(recipe.divisors)]))
+        quantised, row_scales = _quantise_rows(graph, rows, recipe.zero_point)
 
         products = []
         for name, floats in weights.items():
-            weight, scales = quantise_weight(floats * divisors[:, None])
+            weight, scales = recipe.weight(floats)
             product = graph.fused(
                 "MatMulIntegerToFloat",
                 quantised,
                 graph.weight(f"{name}.weight", weight),
                 graph.constant(1, np.float32),
                 graph.weight(f"{name}.scale", scales),
-                graph.constant(zero_point, np.uint8),
+                graph.constant(recipe.zero_point, np.uint8),
             )
             products.append(graph.op("Mul", product, row_scales, output=name))
         return products
+
+    def _choose(self, inputs: Inputs, weights: list[Floats], is_activated: bool) -> "Recipe":
+        weight_peaks = np.max([np.abs(each).max(axis=1) for each in weights], 0)
+        divisors = smoothing_divisors(inputs.sizes, weight_peaks)
+        plain = Recipe(
+            divisors, False, _ZERO_POINT_AFTER_ACTIVATION if is_activated else _ZERO_POINT
+        )
+        if self._min_gain == math.inf or len(divisors) % BLOCK:
+            return plain
+        rotated = Recipe(divisors * signs(len(divisors)), True, _ZERO_POINT)
+        some = np.hstack([each[:, :: each.shape[1] // _SAMPLE_COLUMNS + 1] for each in weights])
+        errors = [each.error(inputs.sample, some) for each in (plain, rotated)]
+        return rotated if errors[0] > self._min_gain * errors[1] else plain
+
+
+class Recipe(NamedTuple):
+    """How the rows that some layers share are brought to int8."""
+
+    divisors: Floats
+    rotates: bool
+    zero_point: int
+
+    def weight(self, floats: Floats) -> tuple[NDArray[np.int8], Floats]:
+        """It undoes what is done to the rows."""
+        floats = floats * self.divisors[:, None]
+        return quantise_weight(rotate(floats.T).T / BLOCK if self.rotates else floats)
+
+    def error(self, rows: Floats, floats: Floats) -> float:
+        """Of the graph's product, relative to the exact one, for the usual row."""
+        exact = rows @ floats
+        rows = rotate(rows / self.divisors) if self.rotates else rows / self.divisors
+        fits = [rows.max(axis=1) / (255 - self.zero_point), rows.min(axis=1) / -self.zero_point]
+        steps = np.max(fits, axis=0, initial=_TINY)[:, None]
+        weight, scales = self.weight(floats)
+        missed = np.rint(rows / steps) @ weight.astype(np.float32) * steps * scales - exact
+        return float(
+            np.mean(np.linalg.norm(missed, axis=1) / (np.linalg.norm(exact, axis=1) + _TINY))
+        )
 
 
 def smoothing_divisors(input_peaks: Floats, weight_peaks: Floats) -> Floats:

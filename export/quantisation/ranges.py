@@ -1,8 +1,8 @@
-"""Measuring, on real texts, how large each linear layer's input channels get."""
+"""Measuring, on real texts, what each linear layer reads."""
 
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -14,6 +14,12 @@ from ...tasks.text.tokens import Floats, Window
 
 #: From the channels' sizes so far and more [tokens, channels] rows, to their new sizes.
 Measure = Callable[[Floats, Floats], Floats]
+_SAMPLE_ROWS = 96
+
+
+class Inputs(NamedTuple):
+    sizes: Floats  # of each channel
+    sample: Floats  # [rows, channels]
 
 
 def peaks(sizes: Floats, rows: Floats) -> Floats:
@@ -38,8 +44,11 @@ class Observer:
     def __init__(self, fp32_graph: Path, measure: Measure) -> None:
         model = onnx.load(fp32_graph, load_external_data=False)
         graph = model.graph
-        self._inputs = {node.name: node.input[0] for node in graph.node if node.op_type == "MatMul"}
+        products = (node for node in graph.node if f"{node.name}.weight" in node.input)
+        self._inputs = {node.name: node.input[0] for node in products}
         self._sizes = dict.fromkeys(self._inputs.values(), np.zeros(1, np.float32))
+        self._samples: dict[str, list[Floats]] = {rows: [] for rows in self._sizes}
+        self._chance = np.random.default_rng(0)
         self._measure = measure
         for rows in self._sizes:
             graph.output.append(helper.make_tensor_value_info(rows, TensorProto.FLOAT, None))
@@ -52,19 +61,22 @@ class Observer:
             observed.unlink()
 
     @property
-    def sizes(self) -> dict[str, Floats]:
+    def inputs(self) -> dict[str, Inputs]:
         """By product."""
-        return {name: self._sizes[rows] for name, rows in self._inputs.items()}
+        found = {x: Inputs(sizes, np.array(self._samples[x])) for x, sizes in self._sizes.items()}
+        return {name: found[rows] for name, rows in self._inputs.items()}
 
     def run(self, outputs: list[str], inputs: dict[str, Any]) -> list[Any]:
         found = self._session.run([*outputs, *self._sizes], inputs)
         for name, rows in zip(self._sizes, found[len(outputs) :], strict=True):
             self._sizes[name] = self._measure(self._sizes[name], rows)
+            if len(self._samples[name]) < _SAMPLE_ROWS:
+                self._samples[name].extend(rows[self._chance.integers(len(rows), size=2)])
         return list(found[: len(outputs)])
 
 
-def measure_input_peaks(fp32_graph: Path, windows: Iterable[Window]) -> dict[str, Floats]:
+def measure_inputs(fp32_graph: Path, windows: Iterable[Window]) -> dict[str, Inputs]:
     observer = Observer(fp32_graph, peaks)
     for window in windows:
         observer.run([], pack([window]))
-    return observer.sizes
+    return observer.inputs

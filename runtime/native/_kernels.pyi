@@ -16,6 +16,7 @@ class Step:
         *,
         per_text: bool = False,
         heads: int = 0,
+        window: int = 0,
         zero_point: int = 0,
         epsilon: float = 0,
     ) -> Step: ...

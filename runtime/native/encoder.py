@@ -14,7 +14,7 @@ from ...tasks.text.tokens import Floats, Ids, Window
 from ..repository.blueprint import Blueprint
 from ..repository.layout import INPUT_NAMES, OUTPUT_NAME
 from ..runners.onnx_runtime import open_session, pack, split_logits
-from .plan import PICKED, Input, Plan
+from .plan import PICKED, PICKED_POSITIONS, Input, Plan
 from .program import Program
 from .stored import StoredGraph
 from .threads import KernelThreads
@@ -58,7 +58,8 @@ class NativeEncoder:
             for name in INPUT_NAMES:
                 program[Input(name)][: len(inputs[name]), 0] = inputs[name]
             if self._picks:
-                program[PICKED][: len(lengths), 0] = self._picked_rows(inputs)
+                picked = program[PICKED][: len(lengths), 0] = self._picked_rows(inputs)
+                program[PICKED_POSITIONS][: len(lengths), 0] = inputs["position_ids"][picked]
             self.threads.run(program.steps, tokens, len(lengths))
             rows = len(lengths) if self._picks else tokens
             copies = (each[:rows].copy() for each in program.results)

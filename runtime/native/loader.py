@@ -1,8 +1,10 @@
 """Whether the native kernels can run a version here."""
 
 from pathlib import Path
+from typing import cast
 
 from ...tasks.generation import GenerationSettings
+from ...tasks.registry import task_type
 from ...tasks.settings import TaskSettings
 from ..errors import ModelError
 from ..repository.blueprint import read_blueprint
@@ -37,7 +39,8 @@ def open_native(
     from .generation import NativeSeq2Seq
     from .stored import StoredGraph
 
-    generation = settings if isinstance(settings, GenerationSettings) else None
+    has_decoder = task_type(settings.task).head == "decoder"
+    generation = cast(GenerationSettings, settings) if has_decoder else None
     try:
         graph = StoredGraph(folder / GRAPH_FILE, target)
         said = graph.model.doc_string

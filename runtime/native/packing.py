@@ -46,10 +46,11 @@ def pack_linear(
     }
 
 
-def attention_scratch(longest: int, head_size: int) -> int:
-    """The floats that c/attention.h needs for a head's keys and values, and a tile's rows."""
-    length, size = (-(-each // _STRIP) * _STRIP for each in (longest, head_size))
-    return length * size + _TILE_ROWS * (length + _LANES + size)
+def attention_scratch(longest: int, head_size: int, buckets: int = 0) -> int:
+    """The floats that `lay_out` in c/attention.h needs. `buckets` are those that hold vectors."""
+    length, size, buckets = (-(-each // _STRIP) * _STRIP for each in (longest, head_size, buckets))
+    for_distances = buckets and buckets * size // 2 + 2 * longest * (buckets + _LANES + 1)
+    return length * size + _TILE_ROWS * (length + _LANES + size) + for_distances
 
 
 @cache

@@ -8,9 +8,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ...architectures.family import Family
 from ...architectures.ops import Activation, Layer, Ops, Table
+from ...architectures.positions import Relative, rotary_table
 from ..repository.layout import TABLE_INDICES
 from .packing import DEPTH, activation_table, attention_scratch
 from .stored import StoredGraph
@@ -41,7 +43,7 @@ class Call(NamedTuple):
     arguments: dict[str, Any]  # c/signatures.c lists them
 
 
-IN_ORDER, PICKED = Input("in order"), Input("picked")
+IN_ORDER, PICKED, PICKED_POSITIONS = Input("in order"), Input("picked"), Input("picked positions")
 
 
 class Plan(Ops[Rows]):
@@ -84,7 +86,26 @@ class Plan(Ops[Rows]):
         result = Rows(x.width, x.per_text)
         return self._call("gather", result, inputs=update, indices=IN_ORDER, residual=x)
 
+    def gated_linear(
+        self, x: Rows, names: tuple[str, str], outputs: int, activation: Activation
+    ) -> Rows:
+        """The gate comes first, so that the other product can apply it."""
+        quantised = self._quantise(x, names[0])
+        (width, wide), (_, gate) = (self.graph.pack([name]) for name in names)
+        gates = self._call("product", Rows(width, x.per_text), **quantised, **gate)
+        ending = {"activation": activation_table(activation), "gate": gates}
+        return self._call("product", Rows(width, x.per_text), **quantised, **wide, **ending)
+
+    def rotate(self, x: Rows, layer: Layer) -> Rows:
+        angles = rotary_table(layer.rotary_base, layer.head_size, self.family.max_length)
+        positions = PICKED_POSITIONS if x.per_text else Input("position_ids")
+        return self._call(
+            "rotate", Rows(x.width, x.per_text), inputs=x, indices=positions, angles=angles
+        )
+
     def attend(self, query: Rows, key: Rows, value: Rows, layer: Layer) -> Rows:
+        relative = layer.relative
+        buckets = relative.rows if relative and relative.is_projected else 0
         return self._call(
             "attend",
             Rows(query.width, query.per_text),
@@ -92,12 +113,33 @@ class Plan(Ops[Rows]):
             keys=key,
             values=value,
             lengths=Input("lengths"),
-            scratch=Scratch(attention_scratch(self.family.max_length, layer.head_size)),
+            **(self._distances(relative, layer) if relative else {}),
+            indices=PICKED_POSITIONS,
+            scratch=Scratch(attention_scratch(self.family.max_length, layer.head_size, buckets)),
             heads=layer.heads,
+            window=layer.window,
         )
+
+    def mean(self, x: Rows) -> Rows:
+        raise NotImplementedError("a mean outside the head, which ONNX Runtime runs")
 
     def pick(self, x: Rows) -> Rows:
         return self._call("gather", Rows(x.width, per_text=True), inputs=x, indices=PICKED)
+
+    def _distances(self, relative: Relative, layer: Layer) -> dict[str, NDArray[Any]]:
+        """The kernel counts from the query to the key, so that it reads along a row."""
+        buckets = relative.buckets[::-1]
+        if not relative.is_projected:
+            return {"distance_bias": self.graph.read(relative.table)[0].take(buckets, axis=1)}
+        found: dict[str, NDArray[Any]] = {"buckets": buckets[None].copy()}
+        for name, is_used in [
+            ("distance_keys", relative.key),
+            ("distance_queries", relative.query),
+        ]:
+            if is_used:
+                by_head = self.graph.read(f"{layer.name}.{name}")  # [heads, head size, buckets]
+                found[name] = by_head.reshape(layer.attention_width, -1).T.copy()
+        return found
 
     def _call(self, kernel: str, outputs: Rows, **arguments: Any) -> Rows:
         arguments |= {"outputs": outputs, "per_text": outputs.per_text}
@@ -111,6 +153,8 @@ class Plan(Ops[Rows]):
             "row_scales": Rows(1, x.per_text),
         }
         arguments = self.graph.quantising(name) | results
+        if self.graph.is_rotated(name):
+            arguments["rotated"] = Scratch(x.width)
         last = self.calls[-1]
         if last.kernel == "normalise" and last.arguments["outputs"] is x:
             last.arguments.update(arguments)

@@ -18,9 +18,9 @@ from .plan import IN_ORDER, Call, Input, Plan, Rows, Scratch
 from .threads import MAX_PARTS
 
 _BLOCK_BYTES = 64 << 20
-#: By kernel, the argument that its outputs may overwrite. That one is in the cache, and spent.
-_IN_PLACE = {"gather": "residual", "product": "residual"}
-_IN_PLACE |= dict.fromkeys(["normalise", "attend", "attend_to_cache"], "inputs")
+#: By kernel, the arguments that its outputs may overwrite. They are in the cache, and may be spent.
+_IN_PLACE = {"gather": ["residual"], "product": ["residual", "gate"]}
+_IN_PLACE |= {kernel: ["inputs"] for kernel in ("normalise", "rotate", "attend", "attend_to_cache")}
 
 
 @dataclass
@@ -68,10 +68,12 @@ class Program:
 
     def _step(self, target: str, index: int, call: Call) -> Step:
         if outputs := call.arguments.get("outputs"):
-            self._place(outputs, index, call.arguments.get(_IN_PLACE[call.kernel]))
+            self._place(
+                outputs, index, *filter(None, map(call.arguments.get, _IN_PLACE[call.kernel]))
+            )
         if "smoothing" in call.arguments:
             for name in ("quantised", "row_scales"):
-                self._place(call.arguments[name], index, None)
+                self._place(call.arguments[name], index)
         arguments = {
             name: self[each] if isinstance(each, Rows | Input | Scratch) else each
             for name, each in call.arguments.items()
@@ -80,10 +82,10 @@ class Program:
         numbers: dict[str, Any] = {k: each for k, each in arguments.items() if k not in buffers}
         return Step(target, call.kernel, buffers, **numbers)
 
-    def _place(self, rows: Rows, index: int, spent: Rows | None) -> None:
+    def _place(self, rows: Rows, index: int, *replaceable: Rows) -> None:
         """A buffer is used again after its last reader, so all layers share a few."""
-        if spent and self._last_use[spent] == index:
-            buffer, start = self._place_of(spent)
+        if spent := [each for each in replaceable if self._last_use[each] == index]:
+            buffer, start = self._place_of(spent[0])
         else:
             alike = self._buffers[rows.width, rows.dtype]
             if all(each.busy_until >= index for each in alike):

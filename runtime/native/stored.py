@@ -38,6 +38,9 @@ class StoredGraph:
         smoothing = self.read(f"{name}.smoothing")[None]
         return {"smoothing": smoothing, "zero_point": self._zero_point(name)}
 
+    def is_rotated(self, name: str) -> bool:
+        return f"{name}.rotation" in self._tensors
+
     def pack(self, names: Sequence[str]) -> tuple[int, dict[str, NDArray[Any]]]:
         """The width of these layers side by side, and the product's buffers."""
         weight = np.concatenate([self.read(f"{name}.weight") for name in names], axis=1)

@@ -1,8 +1,10 @@
 """Which runner opens a version's folder in this process."""
 
 from pathlib import Path
+from typing import cast
 
 from ...tasks.generation import GenerationSettings
+from ...tasks.registry import task_type
 from ...tasks.settings import TaskSettings
 from ..repository.layout import ENGINE_FILE, GRAPH_FILE, OUTPUT_NAME
 from ..repository.manifest import Target
@@ -14,8 +16,8 @@ from .tensorrt_engine import Engine
 
 
 def open_runner(folder: Path, settings: TaskSettings, target: Target, threads: int) -> Runner:
-    if isinstance(settings, GenerationSettings):
-        return Seq2SeqRunner.open(folder, threads, settings)
+    if task_type(settings.task).head == "decoder":
+        return Seq2SeqRunner.open(folder, threads, cast(GenerationSettings, settings))
     if target == "tensorrt":
         return PaddedRunner("tensorrt", Engine(folder / ENGINE_FILE))
     if target == "cuda":

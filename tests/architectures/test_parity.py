@@ -14,7 +14,13 @@ from maskwell.runtime import load
 from maskwell.runtime.runners.onnx_runtime import OnnxRunner
 from maskwell.tasks.text.tokens import Window
 from tests.helpers import tiny
-from tests.helpers.back_ends import assert_all_back_ends_match, assert_matches, windows_for
+from tests.helpers.back_ends import (
+    assert_all_back_ends_match,
+    assert_exports_match,
+    assert_matches,
+    reference_logits,
+    windows_for,
+)
 
 ENCODERS = [name for name, family in FAMILIES.items() if family.classes != "Bart"]
 HEADS = ["classification", "multiple-choice", "ner", "qa"]  # a task for each
@@ -28,6 +34,51 @@ def test_every_family_matches_transformers_on_every_back_end(tmp_path, family, t
         model = tiny.save_checkpoint(tmp_path, task, family)
     assert_all_back_ends_match(model, tmp_path)
     assert open_checkpoint(str(tmp_path)).settings.task == task
+
+
+@pytest.mark.parametrize(
+    ("family", "task", "changes"),
+    [
+        ("modernbert", "classification", {"classifier_pooling": "cls"}),
+        (
+            "modernbert",
+            "ner",
+            dict.fromkeys(["norm_bias", "attention_bias", "mlp_bias", "classifier_bias"], True),
+        ),
+        (
+            "deberta-v2",
+            "classification",
+            {"share_att_key": False, "position_buckets": -1, "max_relative_positions": 20},
+        ),
+        (
+            "deberta-v2",
+            "ner",
+            {
+                "pos_att_type": "p2c",
+                "norm_rel_ebd": "none",
+                "position_biased_input": True,
+                "type_vocab_size": 2,
+            },
+        ),
+        ("deberta-v2", "qa", {"pos_att_type": "c2p", "position_buckets": 16}),
+    ],
+)
+def test_the_options_of_a_family(tmp_path, family, task, changes):
+    assert_all_back_ends_match(tiny.save_checkpoint(tmp_path, task, family, **changes), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [("modernbert", {}), ("mpnet", {}), ("deberta-v2", {}), ("deberta-v2", {"legacy": False})],
+)
+def test_a_mask_may_lie_anywhere_in_its_text(tmp_path, family, changes):
+    """Only its own row is computed in the last layer, which must then know where it is."""
+    model = tiny.save_checkpoint(tmp_path, "fill-mask", family, **changes)
+    checkpoint, chance = open_checkpoint(str(tmp_path)), np.random.default_rng(0)
+    places = [(3, 2), (9, 0), (10, 9), (18, 8), (300, 150), (512, 511)]
+    windows = [Window(chance.integers(5, 500, n), 1 * (np.arange(n) == at)) for n, at in places]
+    expected = [reference_logits(model, each)[each.type_ids == 1] for each in windows]
+    assert_exports_match(checkpoint, tmp_path, windows, expected)
 
 
 def test_layers_may_differ_in_size(tmp_path):

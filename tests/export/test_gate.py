@@ -1,4 +1,5 @@
 import json
+import re
 
 import numpy as np
 import pytest
@@ -18,7 +19,7 @@ from maskwell.tasks.base import Example
 from maskwell.tasks.errors import DataError
 from maskwell.tasks.qa import Gold
 from tests.helpers import tiny
-from tests.helpers.native import needs_kernels
+from tests.helpers.native import CAN_RUN_KERNELS, needs_kernels
 from tests.helpers.support import Quiet, export
 
 LENIENT = GateSettings(min_agreement=50)
@@ -168,3 +169,24 @@ def test_the_gate_measures_the_runner_that_will_serve(checkpoints, tmp_path, mon
     run = NativeEncoder.run  # a fault that shows only in a batch, and so not in a probe
     monkeypatch.setattr(NativeEncoder, "run", lambda x, w: [r + len(w) - 1 for r in run(x, w)])
     assert export(checkpoints / "classification", tmp_path, gate=LENIENT).precision == "fp32"
+
+
+def test_rotation_is_tried_only_when_plain_int8_falls_short(tmp_path, monkeypatch):
+    monkeypatch.setenv("MASKWELL_RUNNER", "native" if CAN_RUN_KERNELS else "auto")
+    shape = {"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 2}
+    tiny.save_checkpoint(tmp_path / "source", "ner", "modernbert", **shape)
+
+    def exported(max_logit_error):
+        gate = GateSettings(min_agreement=0, min_decisions=0, max_logit_error=max_logit_error)
+        fidelity = export(tmp_path / "source", tmp_path, gate=gate).fidelity
+        checks = {check.name: check.value for check in fidelity.trials[-1].checks}
+        return fidelity.verdict, checks["relative logit error"]
+
+    verdict, plain = exported(10)
+    assert verdict == "int8 passed the gate"
+    verdict, rotated = exported(0.9 * plain)
+    assert re.fullmatch(r"int8 passed the gate, with \d products rotated", verdict)
+    for runner in ["onnxruntime", *["native"] * CAN_RUN_KERNELS]:
+        monkeypatch.setenv("MASKWELL_RUNNER", runner)
+        load("model", tmp_path).close()  # which checks the stored probes
+    assert rotated < 0.9 * plain

@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -6,13 +8,14 @@ from onnx import TensorProto, helper
 
 from maskwell.export.graphs.builder import GraphBuilder
 from maskwell.export.quantisation.int8 import Int8Products, quantise_weight
+from maskwell.export.quantisation.ranges import Inputs
 from maskwell.runtime.runners.onnx_runtime import open_session
 
 
-def multiply(folder, rows, weight, peaks, is_activated=False):
+def multiply(folder, rows, weight, peaks, is_activated=False, min_gain=math.inf):
     name = "layer"
     graph = GraphBuilder(folder / "model.onnx")
-    Int8Products({name: peaks})(graph, "rows", {name: weight}, is_activated)
+    Int8Products({name: Inputs(peaks, rows)}, min_gain)(graph, "rows", {name: weight}, is_activated)
     graph.save(
         *([helper.make_tensor_value_info(n, TensorProto.FLOAT, None)] for n in ("rows", name))
     )
@@ -59,3 +62,18 @@ def test_smoothing_tames_an_outlier_channel(tmp_path):
     smoothed = multiply(tmp_path, rows, weight, np.abs(rows).max(axis=0))
     blind = multiply(tmp_path, rows, weight, np.ones(64, np.float32))
     assert error(smoothed, rows @ weight) < error(blind, rows @ weight) / 2
+
+
+@pytest.mark.parametrize("has_outliers", [False, True])
+def test_rotation_is_taken_only_where_it_helps(tmp_path, has_outliers):
+    """Each row's outlier is in another channel, so smoothing cannot move it."""
+    generator = np.random.default_rng(0)
+    rows, weight = (generator.normal(size=x).astype(np.float32) for x in [(128, 128), (128, 32)])
+    rows[np.diag_indices(128)] += 60 * has_outliers
+    plain, chosen = (
+        multiply(tmp_path, rows, weight, np.ones(128, "f"), min_gain=x) for x in (math.inf, 1.3)
+    )
+    if has_outliers:
+        assert error(chosen, rows @ weight) < error(plain, rows @ weight) / 1.3
+    else:
+        np.testing.assert_array_equal(chosen, plain)

@@ -47,6 +47,7 @@ def windows_for(tokenizer):
 
 def reference_logits(model, window):
     inputs = {"input_ids": torch.tensor(window.ids)[None]}
+    inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
     if getattr(model.config, "type_vocab_size", 0):
         inputs["token_type_ids"] = torch.tensor(window.type_ids)[None]
     if model.config.is_encoder_decoder:
@@ -102,7 +103,7 @@ def on_kernels(checkpoint, folder, windows):
         )
     else:
         observers[GRAPH_FILE].run([], pack(windows))
-    int8 = write_graphs(checkpoint, folder / "int8", lambda x: Int8Products(observers[x].sizes))
+    int8 = write_graphs(checkpoint, folder / "int8", lambda x: Int8Products(observers[x].inputs))
     forced = RuntimeSettings(runner="native")
     native = open_native(folder / "int8", checkpoint.settings, "int8", forced)
     logits = native.run(windows)
@@ -130,6 +131,10 @@ def assert_all_back_ends_match(model, source):
     windows = windows_for(checkpoint.tokenizer)
     expected = [reference_logits(model, window) for window in windows]
     assert_close(on_torch(source, windows), expected)
+    assert_exports_match(checkpoint, source, windows, expected)
+
+
+def assert_exports_match(checkpoint, source, windows, expected):
     assert_close(on_onnx(checkpoint, source, windows), expected)
     if checkpoint.head != "decoder":  # which has no graph for GPUs
         assert_close(on_padded_onnx(checkpoint, source, windows), expected)

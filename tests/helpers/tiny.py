@@ -34,6 +34,29 @@ TOKENIZERS = {
     "roberta": "byte-level",
     "xlm-roberta": "metaspace",
     "camembert": "metaspace",
+    "modernbert": "byte-level",
+    "mpnet": "byte-level",
+    "deberta-v2": "wordpiece",
+}
+_LAYOUTS = {
+    "modernbert": {
+        "num_hidden_layers": 3,
+        "local_attention": 16,
+        "classifier_pooling": "mean",
+        "pad_token_id": 1,
+        "bos_token_id": 0,
+        "eos_token_id": 2,
+        "cls_token_id": 0,
+        "sep_token_id": 2,
+    },
+    "deberta-v2": {  # as v3's checkpoints have it
+        "relative_attention": True,
+        "share_att_key": True,
+        "pos_att_type": "p2c|c2p",
+        "position_buckets": 256,
+        "norm_rel_ebd": "layer_norm",
+        "position_biased_input": False,
+    },
 }
 
 
@@ -99,7 +122,9 @@ def save_checkpoint(folder, task="classification", family="bert", **overrides):
             "intermediate_size": 64,
             "num_attention_heads": 4,
             "num_hidden_layers": 2,
-            "type_vocab_size": 2 if family == "bert" else 1,
+            "type_vocab_size": 2
+            if family == "bert"
+            else int(family not in ("modernbert", "mpnet", "deberta-v2")),
             "layer_norm_eps": 1e-12 if family == "bert" else 1e-5,
         }
     config = transformers.AutoConfig.for_model(
@@ -110,7 +135,7 @@ def save_checkpoint(folder, task="classification", family="bert", **overrides):
             "id2label": dict(enumerate(labels)),
             "problem_type": problem_type,
             "initializer_range": 0.15,
-            **shape,
+            **shape | _LAYOUTS.get(family, {}),
             **overrides,
         },
     )
@@ -121,7 +146,9 @@ def save_checkpoint(folder, task="classification", family="bert", **overrides):
             if parameter.ndim == 1:
                 parameter += 0.1 * torch.randn_like(parameter)
     model.save_pretrained(folder)
-    tokenizer(kind).save(str(folder / "tokenizer.json"))
+    words = tokenizer(kind)
+    words.add_special_tokens(["[MASK]"] if (task, kind) == ("fill-mask", "wordpiece") else [])
+    words.save(str(folder / "tokenizer.json"))
     return model
 
 

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from scipy.linalg import hadamard
 
 from tests.helpers.native import needs_kernels
 from tests.helpers.support import ROOT, skip_outside_ci
@@ -25,6 +26,7 @@ packing = pytest.importorskip("maskwell.runtime.native.packing")
 LENGTHS = st.one_of(st.integers(1, 70), st.integers(1, 512))
 WIDTHS = st.one_of(st.integers(1, 140), st.sampled_from([312, 768]))
 SEEDS = st.integers(0, 2**32 - 1)
+ENDINGS = st.sets(st.sampled_from(["gate", "residual"]))
 ACTIVATIONS = {
     "relu": lambda x: np.maximum(x, 0),
     "gelu": lambda x: x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2,
@@ -51,12 +53,12 @@ def call(target, kernel, buffers, tokens, texts=1, **numbers):
     copies = {name: array.copy() for name, array in buffers.items()}
     for arrays, parts in [(buffers, 1), (copies, 3)]:
         kernels.Run((kernels.Step(target, kernel, arrays, **numbers),), tokens, texts, parts).lead()
-    for name in buffers.keys() - {"scratch"}:
+    for name in buffers.keys() - {"scratch", "rotated"}:
         assert buffers[name].tobytes() == copies[name].tobytes(), name
 
 
-def softmax_mix(queries, keys, values):
-    scores = queries.astype(float) @ keys.T / math.sqrt(keys.shape[1])
+def softmax_mix(queries, keys, values, bias=0, terms=1):
+    scores = queries.astype(float) @ keys.T / math.sqrt(terms * keys.shape[1]) + bias
     weights = np.exp(scores - scores.max(axis=1, keepdims=True))
     return weights @ values / weights.sum(axis=1, keepdims=True)
 
@@ -100,6 +102,17 @@ def test_quantise(target, rows, width, zero_point, scale, seed):
 
 
 @every_target
+@given(st.integers(1, 9), st.integers(1, 4), SEEDS)
+@settings(max_examples=10)
+def test_quantise_with_a_rotation(target, rows, blocks, seed):
+    chance, width = np.random.default_rng(seed), 64 * blocks
+    buffers = {"inputs": floats(chance, rows, width)} | quantising(chance, rows, width)
+    call(target, "quantise", buffers | {"rotated": blank(3, width)}, rows, zero_point=128)
+    rotated = (buffers["inputs"] * buffers["smoothing"]).reshape(-1, 64) @ hadamard(64)
+    assert_quantised(rotated.reshape(rows, width), buffers | {"smoothing": 1}, 128)
+
+
+@every_target
 @few
 @given(LENGTHS, WIDTHS, st.booleans(), SEEDS)
 def test_normalise(target, rows, width, quantises, seed):
@@ -123,11 +136,11 @@ class Exact:
 
 @every_target
 @few
-@given(LENGTHS, WIDTHS, WIDTHS, st.sampled_from([None, *ACTIVATIONS]), st.booleans(), SEEDS)
-@example(512, 3072, 50, None, True, 0)  # several blocks of rows
-def test_product(target, rows, depth, width, activation, adds, seed):
+@given(LENGTHS, WIDTHS, WIDTHS, st.sampled_from([None, *ACTIVATIONS]), ENDINGS, SEEDS)
+@example(512, 3072, 50, None, {"residual"}, 0)  # several blocks of rows
+def test_product(target, rows, depth, width, activation, endings, seed):
     chance = np.random.default_rng(seed)
-    most = 64 if target == "avx2" else 127  # which needs export's bound on pairs
+    most = 127 if "vnni" in target else 64  # the others need export's bound on pairs
     weight = chance.integers(-most, most + 1, (depth, width)).astype(np.int8)
     scales = chance.uniform(0.5, 1, width).astype(np.float32) / (2000 * math.sqrt(depth))
     bias = floats(chance, width)
@@ -137,12 +150,29 @@ def test_product(target, rows, depth, width, activation, adds, seed):
         "outputs": blank(rows, width),
     }
     buffers |= {"activation": packing.activation_table(activation)} if activation else {}
-    buffers |= {"residual": floats(chance, rows, width)} if adds else {}
+    buffers |= {name: floats(chance, rows, width) for name in endings}
     call(target, "product", buffers, rows)
     sums = (buffers["quantised"][:, :depth] - 32.0) @ weight.astype(float)
     expected = sums * scales * buffers["row_scales"] + bias
-    expected = ACTIVATIONS.get(activation, np.asarray)(expected) + buffers.get("residual", 0)
-    np.testing.assert_allclose(buffers["outputs"], expected, atol=3e-5, rtol=1e-6)
+    expected = ACTIVATIONS.get(activation, np.asarray)(expected) * buffers.get("gate", 1)
+    expected += buffers.get("residual", 0)
+    tolerance = 3e-5 * np.abs(buffers.get("gate", 1)).max(initial=1)
+    np.testing.assert_allclose(buffers["outputs"], expected, atol=tolerance, rtol=1e-6)
+
+
+@every_target
+@few
+@given(st.integers(1, 20), st.integers(1, 3), st.integers(1, 40), SEEDS)
+def test_rotate(target, rows, heads, half, seed):
+    chance = np.random.default_rng(seed)
+    inputs, angles = floats(chance, rows, heads, 2, half), floats(chance, 9, half)
+    buffers = {"inputs": inputs.reshape(rows, -1), "indices": chance.integers(0, 9, (rows, 1))}
+    buffers["angles"] = np.hstack([np.cos(angles), np.sin(angles)])
+    buffers["outputs"] = blank(*buffers["inputs"].shape)
+    call(target, "rotate", buffers, rows)
+    turned = (inputs[:, :, 0] + 1j * inputs[:, :, 1]) * np.exp(1j * angles[buffers["indices"]])
+    expected = np.stack([turned.real, turned.imag], axis=2).reshape(rows, -1)
+    np.testing.assert_allclose(buffers["outputs"], expected, atol=1e-5)
 
 
 @every_target
@@ -153,22 +183,41 @@ def test_product(target, rows, depth, width, activation, adds, seed):
     st.one_of(st.just(64), st.integers(1, 80)),
     st.booleans(),
     st.sampled_from([1, 5]),
+    st.sampled_from([0, 0, 1, 8, 64]),
+    st.sampled_from([[], [], ["bias"], ["keys"], ["queries"], ["keys", "queries"]]),
     SEEDS,
 )
-@example([512, 1], 2, 64, False, 1, 0)
-def test_attend(target, lengths, heads, size, one_query, sharpness, seed):
+@example([512, 1], 2, 64, False, 1, 0, [], 0)
+def test_attend(target, lengths, heads, size, one_query, sharpness, window, terms, seed):
     chance, tokens = np.random.default_rng(seed), sum(lengths)
     queries = floats(chance, len(lengths) if one_query else tokens, heads * size, scale=sharpness)
     keys, values = (floats(chance, tokens, heads * size) for _ in range(2))
     buffers = {"inputs": queries, "keys": keys, "values": values, "lengths": column(lengths)}
-    buffers["scratch"] = blank(3, packing.attention_scratch(max(lengths), size))
+    middle, vectors = max(lengths) - 1, [each for each in terms if each != "bias"]
+    shapes = {"bias": (heads, 2 * middle + 1)} | dict.fromkeys(vectors, (70, heads * size))
+    buffers |= {f"distance_{each}": floats(chance, *shapes[each]) for each in terms}
+    buffers |= {"buckets": chance.integers(3, 70, (1, 2 * middle + 1))} if vectors else {}
+    buffers |= {"indices": column(chance.integers(lengths))} if one_query else {}
+    buffers["scratch"] = blank(3, packing.attention_scratch(max(lengths), size, 70 * bool(vectors)))
     buffers["outputs"] = blank(*queries.shape)
-    call(target, "attend", buffers, tokens, len(lengths), heads=heads, per_text=one_query)
+    options = {"heads": heads, "per_text": one_query, "window": window}
+    call(target, "attend", buffers, tokens, len(lengths), **options)
     for text, stop in enumerate(np.cumsum(lengths)):
-        own = slice(stop - lengths[text], stop)
+        own, places = slice(stop - lengths[text], stop), np.arange(lengths[text])
         asking = slice(text, text + 1) if one_query else own
-        for head in np.arange(heads * size).reshape(heads, size):
-            expected = softmax_mix(queries[asking, head], keys[own, head], values[own, head])
+        ahead = places - (buffers["indices"][text] if one_query else places)[:, None]
+        for index, head in enumerate(np.arange(heads * size).reshape(heads, size)):
+            query, key = queries[asking, head], keys[own, head]
+            bias = np.where(np.abs(ahead) <= (window or middle), 0, -np.inf)
+            bias += buffers["distance_bias"][index, middle + ahead] if "bias" in terms else 0
+            for term in vectors:
+                products = (query if term == "keys" else key) @ buffers[f"distance_{term}"][
+                    :, head
+                ].T
+                rows = np.arange(len(query))[:, None] if term == "keys" else places
+                found = products[rows, buffers["buckets"][0, middle + ahead]]
+                bias += found / math.sqrt(size * (1 + len(vectors)))
+            expected = softmax_mix(query, key, values[own, head], bias, 1 + len(vectors))
             error = np.abs(buffers["outputs"][asking, head] - expected).max()
             # With scores of a usual size, it is under a fifth of a step of the int8 that follows.
             assert error < sharpness * np.abs(values).max() / 127 / 5
@@ -220,6 +269,7 @@ def valid_steps(target):
         "quantise": some("inputs") | quantised,
         "normalise": usual | some("gain", "bias", height=1) | quantised,
         "product": multiplied | {"activation": packing.activation_table("relu").copy()},
+        "rotate": usual | {"indices": column([0, 1, 2]), "angles": floats(chance, 3, width)},
         "attend": attending
         | {"lengths": column([3]), "scratch": blank(1, packing.attention_scratch(3, 4))},
         "attend_to_cache": attending
@@ -247,7 +297,10 @@ def test_every_buffer_is_checked(target):
                 array[:-1],
                 None,
             ]
-            faults += [array[:, : min(array.shape[1] // 3, 7)], array.tobytes()]
+            faults += [
+                array[:, : min(array.shape[1] // 3, 7) + (name == "angles")],
+                array.tobytes(),
+            ]
             faults += [array[::-1]] if len(array) > 1 else []
             faults += [np.repeat(array, 2, axis=1)[:, ::2]] if array.shape[1] > 1 else []
             faults += [frozen] if name in ("outputs", "scratch", "cache") else []
@@ -267,17 +320,27 @@ def test_numbers_and_indices_out_of_range_are_refused(target):
     steps = valid_steps(target)
     for kernel, name, wrong in [
         *(("gather", "indices", [0, 0, each]) for each in (-1, 3, 2**62)),
+        *(("rotate", "indices", [0, 0, each]) for each in (-1, 3)),
         *(("attend", "lengths", [each]) for each in (-1, 0, 4, 2**62)),
         *(("attend_to_cache", "slots", [0, 0, each]) for each in (-1, 5)),
         *(("attend_to_cache", "lengths", [1, 1, each]) for each in (0, 2)),
     ]:
         with pytest.raises(IndexError, match=kernel):
             run_once(target, kernel, steps[kernel] | {name: column(wrong)})
+    roomy = steps["attend"] | {"scratch": blank(1, packing.attention_scratch(3, 4, 2))}
+    for buckets in ([0, 0, 2, 0, 0], [0, -1, 0, 0, 0], [0, 0, 0]):  # the last reach too few keys
+        with pytest.raises(IndexError):
+            run_once(
+                target,
+                "attend",
+                roomy | {"buckets": column(buckets).T, "distance_keys": blank(2, 8)},
+            )
     with pytest.raises(IndexError):
         run_once(target, "attend", steps["attend"], parts=2)  # it has scratch for one
     for kernel, numbers in [
         *(("attend", {"heads": each}) for each in (0, -2, 3)),
         *(("quantise", {"zero_point": each}) for each in (0, 255)),
+        ("attend", {"window": -1}),
         ("gather", {"parts": 0}),
     ]:
         with pytest.raises(ValueError, match=next(iter(numbers))):

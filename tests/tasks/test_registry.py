@@ -19,9 +19,6 @@ CLASSES = {x.__name__ for t in TYPES.values() for x in (t, t.settings_type, t.pa
 # These have yet to ask the task.
 REMAINING = {
     "cli/launch.py",
-    "export/candidates.py",
-    "runtime/native/loader.py",
-    "runtime/runners/loader.py",
 }
 
 

@@ -1,5 +1,7 @@
 """The padding-free torch model against transformers' own forward pass."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 import torch
@@ -41,8 +43,15 @@ def reference_loss(model, task, item):
     return model(**inputs).loss, int((target != IGNORED).sum())
 
 
-@pytest.mark.parametrize("family", ["bert", "roberta", "distilbert"])
-@pytest.mark.parametrize("task", tiny.HEADS)
+@pytest.mark.parametrize(
+    ("family", "task"),
+    [
+        *(("bert", task) for task in tiny.HEADS),
+        *product(
+            ["roberta", "distilbert", "modernbert", "mpnet", "deberta-v2"], ["classification", "qa"]
+        ),
+    ],
+)
 def test_logits_losses_and_gradients_match_transformers(tmp_path, family, task):
     reference = tiny.save_checkpoint(tmp_path, task, family)
     base = open_base(str(tmp_path))

@@ -148,3 +148,25 @@ def test_two_processes_match_one(corpus, tmp_path):
     done = torchrun(*command("bert", corpus, tmp_path / "two", max_pass_tokens=100, **keys))
     assert done.stderr.count("on 2 x cpu") == 1
     assert_same_run(tmp_path / "one", tmp_path / "two", 2e-4)
+
+
+def test_a_modernbert_starts_from_scratch_and_opens_in_transformers(corpus, tmp_path):
+    before, after = run_pretraining("roberta", corpus, tmp_path / "new", family="modernbert")
+    assert after["perplexity"] < 0.8 * before["perplexity"]
+    export(tmp_path / "new", tmp_path, precision="fp32")
+    reference = transformers.pipeline("fill-mask", tmp_path / "new", device="cpu")
+    assert type(reference.model) is transformers.ModernBertForMaskedLM
+    with load("model", tmp_path) as model:
+        [ours], theirs = model.predict(["The <mask> is full."]), reference("The <mask> is full.")
+    assert [x["token"] for x in ours] == [x["token"] for x in theirs]
+    assert [x["score"] for x in ours] == pytest.approx([x["score"] for x in theirs], rel=1e-3)
+
+
+@pytest.mark.parametrize("family", ["modernbert", "mpnet", "deberta-v2"])
+def test_the_newer_families_continue_with_drberts_decoder_and_fine_tune(corpus, tmp_path, family):
+    tiny.save_checkpoint(tmp_path / "start", "fill-mask", family)
+    before, after = run_pretraining("drbert", corpus, tmp_path / "more", tmp_path / "start")
+    assert after["perplexity"] < before["perplexity"]
+    train(tmp_path / "more", tmp_path / "tuned", "ner")
+    losses = record(tmp_path / "tuned")["losses"]
+    assert losses[-1] < 0.8 * losses[0]

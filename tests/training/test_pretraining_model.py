@@ -9,9 +9,11 @@ import torch
 import transformers
 from torch.nn.utils.rnn import pad_sequence
 
+from maskwell.architectures.ops import Layer
 from maskwell.tasks.text.tokens import Window
 from maskwell.training.loop.optimizer import new_optimizer, set_rate
-from maskwell.training.model.blocks import attend, dropout
+from maskwell.training.model.attention import attend
+from maskwell.training.model.dropout import dropout
 from maskwell.training.model.packing import Grid, Packed
 from maskwell.training.model.pretrained import open_base
 from maskwell.training.pretraining.initial_model import load_model
@@ -68,7 +70,14 @@ def padded_inputs(run):
 
 
 @pytest.mark.parametrize(
-    ("family", "method"), [("bert", "bert"), ("roberta", "roberta"), ("distilbert", "roberta")]
+    ("family", "method"),
+    [
+        ("bert", "bert"),
+        *(
+            (each, "roberta")
+            for each in ("roberta", "distilbert", "modernbert", "mpnet", "deberta-v2")
+        ),
+    ],
 )
 def test_losses_and_gradients_equal_transformers(tmp_path, family, method):
     run = prepare(tmp_path, family, method, random_share=0)  # RoBERTa gives <pad> no position
@@ -159,9 +168,8 @@ def test_dropout_has_its_rate_and_its_gradient():
     assert torch.equal(torch.autograd.grad(dropped.sum(), rows)[0], dropped)
 
 
-def test_attention_with_dropout_is_the_same_attention():
-    grid, rows = Grid.of([5, 2], "cpu"), torch.randn(3, 7, 8)
-    options = {"queries": grid, "keys": grid, "visible": grid.mask[:, None], "heads": 2}
-    torch.testing.assert_close(
-        attend(*rows, rate=1e-9, **options), attend(*rows, rate=0, **options)
-    )
+@pytest.mark.parametrize("window", [0, 1])
+def test_attention_with_dropout_is_the_same_attention(window):
+    rows, layer = torch.randn(3, 2, 2, 5, 4), Layer(0, 2, 4, 1, window)
+    visible = Grid.of([5, 4], "cpu").mask[:, None, None]
+    torch.testing.assert_close(*(attend(*rows, layer, visible=visible, rate=x) for x in (1e-9, 0)))

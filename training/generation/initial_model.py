@@ -70,6 +70,7 @@ def as_seq2seq(
             base.note("The checkpoint has no language embeddings, so they start at random")
     else:
         if not is_new:
+            _check_is_like_bart(base)
             base.note("The checkpoint is an encoder, so the decoder's layers start at random")
         keys = _around_encoder(base, decoder_layers, is_new)
         special = SpecialTokens(start=keys["bos_token_id"], end=keys["eos_token_id"])
@@ -91,6 +92,15 @@ def check_languages(wanted: Sequence[str], known: Sequence[str]) -> None:
         )
 
 
+def _check_is_like_bart(base: BaseCheckpoint) -> None:
+    family = base.config.family
+    if type(family).layer is not Bart.layer or family.layer_sizes or family.layers[0].relative:
+        raise InputError(
+            f"the layers of {base.source.name} do not fit an encoder-decoder, whose are BERT's; "
+            "to generate, start from a BERT, a RoBERTa or a BART"
+        )
+
+
 def _around_encoder(base: BaseCheckpoint, decoder_layers: int, is_new: bool) -> dict[str, Any]:
     encoder = base.config.family
     theirs = transformers_config(base.source)
@@ -99,7 +109,7 @@ def _around_encoder(base: BaseCheckpoint, decoder_layers: int, is_new: bool) -> 
     layers = min(encoder.num_hidden_layers, _MAX_LAYERS)
     if is_new:
         keys |= {"encoder_layers": layers, "attention_dropout": 0.0}
-    if encoder.tokenizer == "wordpiece":
+    if encoder.vocabulary == "wordpiece":
         keys["tokenizer_class"] = "BertTokenizer"
     return keys | {
         "decoder_layers": decoder_layers or layers,
@@ -141,7 +151,7 @@ def _copy_encoder(weights: Weights, pretrained: Any, bart: Bart) -> None:
     """Both stacks get its embeddings. Its first token type becomes part of each position."""
 
     def copy(name: str, stack: Bart) -> None:
-        for tensor, values in zip(stack.part(name), weights.get(name), strict=True):
+        for tensor, values in zip(stack.part(name)[:2], weights.get(name), strict=True):
             if tensor:
                 pretrained.get_parameter(tensor).copy_(torch.tensor(values))
 

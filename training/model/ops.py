@@ -4,13 +4,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ...architectures.family import Family
+from ...architectures.family import Family, Part
 from ...architectures.ops import Activation, Layer, Ops, Table
-from .blocks import attend, dropout
-from .packing import Packed, Picked
+from ...architectures.positions import Relative, rotary_table
+from .attention import attend
+from .dropout import dropout
+from .packing import Grid, Packed, Picked, to_tensor
 
 
 class Rows(NamedTuple):
@@ -39,7 +42,33 @@ class TorchOps(Ops[Rows]):
         return x.holding(self.find(self.family.module(name))(x.values))
 
     def linears(self, x: Rows, names: Sequence[str], outputs: int | None) -> list[Rows]:
-        return [x.holding(functional.linear(x.values, *self._weights(name))) for name in names]
+        """Neighbouring parts of one matrix take one product."""
+        parts = [self.family.part(name) for name in names]
+        first, count = parts[0].share
+        if count > 1 and parts == [
+            parts[0]._replace(share=(first + i, count)) for i in range(len(parts))
+        ]:
+            product = functional.linear(x.values, *self._weights(parts[0], len(parts)))
+            return list(map(x.holding, product.chunk(len(parts), dim=-1)))
+        return [x.holding(functional.linear(x.values, *self._weights(part))) for part in parts]
+
+    def gated_linear(
+        self, x: Rows, names: tuple[str, str], outputs: int, activation: Activation
+    ) -> Rows:
+        wide, gate = self.linears(x, names, outputs)
+        return x.holding(self.activate(wide, activation).values * gate.values)
+
+    def rotate(self, x: Rows, layer: Layer) -> Rows:
+        table = rotary_table(layer.rotary_base, layer.head_size, self.family.max_length)
+        angles = to_tensor(table[: max(self.batch.lengths)], x.values.device)[self._positions(x)]
+        cosines, sines = angles[:, None].chunk(2, dim=-1)
+        first, second = x.values.unflatten(1, (layer.heads, -1)).chunk(2, dim=-1)
+        turned = torch.cat([first * cosines - second * sines, second * cosines + first * sines], -1)
+        return x.holding(turned.flatten(1).to(x.values.dtype))
+
+    def mean(self, x: Rows) -> Rows:
+        grid = self.batch.grid
+        return Rows(grid.spread(x.values).sum(1) / grid.mask.sum(1, keepdim=True))
 
     def activate(self, x: Rows, activation: Activation) -> Rows:
         if activation in ("relu", "tanh"):
@@ -64,21 +93,44 @@ class TorchOps(Ops[Rows]):
     def _attend(
         self, query: Rows, key: Rows, value: Rows, layer: Layer, read: Packed, visible: Tensor
     ) -> Rows:
+        queries, relative = (query.picked or self.batch).grid, layer.relative
+        is_placed = query.picked and (layer.window or relative)
         mixed = attend(
-            query.values,
-            key.values,
-            value.values,
-            queries=(query.picked or self.batch).grid,
-            keys=read.grid,
-            visible=visible,
-            heads=layer.heads,
+            *(
+                self._by_head(*each, layer)
+                for each in [(query, queries), (key, read.grid), (value, read.grid)]
+            ),
+            layer,
+            visible=visible[:, None],
             rate=self.family.attention_probs_dropout_prob * self.training,
+            positions=queries.spread(self._positions(query)) if is_placed else None,
+            distances=self._distances(relative) if relative else [],
         )
-        return query.holding(mixed)
+        return query.holding(queries.gather(mixed.transpose(1, 2)).flatten(1))
 
-    def _weights(self, name: str) -> tuple[Tensor, Tensor | None]:
-        part = self.family.part(name)
-        return self.find(part.weight), self.find(part.bias).view(-1) if part.bias else None
+    def _by_head(self, x: Rows, grid: Grid, layer: Layer) -> Tensor:
+        return grid.spread(x.values.unflatten(1, (layer.heads, -1))).transpose(1, 2)
+
+    def _distances(self, relative: Relative) -> list[Tensor | None]:
+        """The table; or its keys and its queries."""
+        rows = Rows(self.find(self.family.part(relative.table).weight))
+        if not relative.is_projected:
+            return [rows.values]
+        rows = self.norm(rows, relative.norm) if relative.norm else rows
+        rows = self.dropout(rows, self.family.hidden_dropout_prob)
+        names = (relative.key, relative.query)
+        return [self.linear(rows, name, None).values if name else None for name in names]
+
+    def _positions(self, x: Rows) -> Tensor:
+        return self.batch.positions[x.picked.rows] if x.picked else self.batch.positions
+
+    def _weights(self, part: Part, shares: int = 1) -> tuple[Tensor, Tensor | None]:
+        weight, bias = self.find(part.weight), self.find(part.bias).view(-1) if part.bias else None
+        first, count = part.share
+        if shares == count:  # a slice's gradient would take a copy
+            return weight, bias
+        rows = slice(first * len(weight) // count, (first + shares) * len(weight) // count)
+        return weight[rows], None if bias is None else bias[rows]
 
     def _look_up(self, table: Table) -> Tensor:
         module, batch = self.find(self.family.module(f"embeddings.{table}")), self.batch

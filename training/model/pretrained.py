@@ -17,6 +17,7 @@ from ...checkpoints.config import (
     DOCUMENTS_KEY,
     INSIDE_WORDS_KEY,
     TAGGER_KEY,
+    TASK_KEY,
     THRESHOLD_KEY,
     ModelConfig,
     Seq2SeqConfig,
@@ -87,7 +88,7 @@ def check_is_encoder(source: Source, config: ModelConfig) -> None:
 
 def transformers_config(source: Source) -> Any:
     """Less what we recorded about its old head, and any pointer to code of its own."""
-    dropped = (TAGGER_KEY, DOCUMENTS_KEY, INSIDE_WORDS_KEY, THRESHOLD_KEY, "auto_map")
+    dropped = (TAGGER_KEY, DOCUMENTS_KEY, INSIDE_WORDS_KEY, THRESHOLD_KEY, TASK_KEY, "auto_map")
     saved = source.read_json("config.json")
     return transformers.AutoConfig.for_model(**{k: v for k, v in saved.items() if k not in dropped})
 

@@ -16,7 +16,7 @@ from ...tasks.progress import Progress
 from ...tasks.settings import Layers
 from ...tasks.text.tokens import Window
 from ..loop.step import split_passes
-from .blocks import dropout
+from .dropout import dropout
 from .encoder import PackedEncoder
 from .packing import Packed
 

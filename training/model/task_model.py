@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ...architectures.heads import POOLED_HEADS, Head
+from ...architectures.heads import Head
 from ...checkpoints.config import ModelConfig
 from .encoder import PackedEncoder
 from .packing import Packed
@@ -18,6 +18,6 @@ class TaskModel(PackedEncoder):
         self._head = head
 
     def forward(self, batch: Packed) -> Tensor:
-        family, picks = self.config.family, self._head in POOLED_HEADS
+        family, picks = self.config.family, self.config.family.picks_for(self._head)
         ops = self.ops(batch, batch.pick([[0]] * len(batch.lengths)) if picks else None)
         return family.head(ops, family.states(ops, pick_last=picks)[-1], self._head).values.float()

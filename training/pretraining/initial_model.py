@@ -12,10 +12,11 @@ from tokenizers import Tokenizer
 from torch import nn
 
 from ...architectures.bert import Roberta
+from ...architectures.modernbert import ModernBert
 from ...architectures.registry import FAMILIES
 from ...checkpoints.config import read_config
 from ...checkpoints.source import Source, find_source
-from ...checkpoints.tokenizer import load_tokenizer
+from ...checkpoints.tokenizer import load_tokenizer, special_names
 from ...tasks.progress import Progress
 from ..loop.step import Objective
 from ..model.pretrained import (
@@ -36,6 +37,8 @@ from .vocabulary import train_byte_level, train_wordpiece
 DECODER_FILE = "decoder.safetensors"
 _DECODER_VERSION = "1"
 _HEAD_SIZE = 64
+#: A new model takes only the tokenizer of these families.
+_STAND_INS = {"distilbert": "bert", "deberta-v2": "bert", "mpnet": "roberta"}
 
 
 class Setup(NamedTuple):
@@ -68,31 +71,37 @@ def new_base(
     progress: Progress,
     tokenizer_as_saved: bool = False,
 ) -> BaseCheckpoint:
-    """The family follows the tokenizer: WordPiece makes a BERT, and byte-level BPE a RoBERTa."""
+    """By default the family follows the tokenizer: WordPiece makes a BERT, and BPE a RoBERTa."""
     words = new_tokenizer(recipe, text, cache, progress)
     kind = words.read_json("config.json")["model_type"]
-    kind = "bert" if kind == "distilbert" else kind
-    family = FAMILIES[kind]
-    tokenizer = load_tokenizer(words, family, progress.note, as_saved=tokenizer_as_saved)
-    layers, width = SHAPES[recipe.size]
-    options: dict[str, Any] = {"max_position_embeddings": recipe.max_length}
+    tokenizer = load_tokenizer(words, FAMILIES[kind], progress.note, as_saved=tokenizer_as_saved)
+    kind = recipe.family or _STAND_INS.get(kind, kind)
+    family, (layers, width) = FAMILIES[kind], SHAPES[recipe.size]
+    options: dict[str, Any] = {
+        "vocab_size": max(tokenizer.get_vocab().values()) + 1,
+        "num_hidden_layers": layers,
+        "hidden_size": width,
+        "intermediate_size": 4 * width,
+        "num_attention_heads": width // _HEAD_SIZE,
+        "hidden_dropout_prob": recipe.dropout,
+        "attention_probs_dropout_prob": recipe.dropout,
+        "max_position_embeddings": recipe.max_length,
+    }
     if issubclass(family, Roberta):
-        options = {
-            "max_position_embeddings": recipe.max_length + 2,
+        longest = recipe.max_length + 2
+        options |= {
+            "max_position_embeddings": longest,
             "type_vocab_size": 1,
             "layer_norm_eps": 1e-5,
         }
-    config = transformers.AutoConfig.for_model(
-        kind,
-        vocab_size=max(tokenizer.get_vocab().values()) + 1,
-        num_hidden_layers=layers,
-        hidden_size=width,
-        intermediate_size=4 * width,
-        num_attention_heads=width // _HEAD_SIZE,
-        hidden_dropout_prob=recipe.dropout,
-        attention_probs_dropout_prob=recipe.dropout,
-        **options,
-    )
+    elif issubclass(family, ModernBert):
+        start, end = tokenizer.encode("").ids
+        padding = tokenizer.token_to_id("[PAD]") or tokenizer.token_to_id("<pad>") or 0
+        ids = {"bos": start, "cls": start, "eos": end, "sep": end, "pad": padding}
+        options |= {f"{role}_token_id": each for role, each in ids.items()}
+        options |= {"intermediate_size": 3 * width // 2, "classifier_pooling": "mean"}
+    renamed = {family.config_names.get(name, name): value for name, value in options.items()}
+    config = transformers.AutoConfig.for_model(kind, **renamed)
 
     def build(folder: Path) -> None:
         config.save_pretrained(folder)
@@ -115,6 +124,7 @@ def new_tokenizer(
     def build(folder: Path) -> None:
         progress.note(f"Training a {recipe.tokenizer} tokenizer")
         tokenizer: Tokenizer
+        options: dict[str, Any]
         if recipe.tokenizer == "wordpiece":
             tokenizer = train_wordpiece(text.sample, recipe.vocabulary_size, recipe.lowercase)
             kind, options = "bert", {"do_lower_case": recipe.lowercase}
@@ -122,10 +132,13 @@ def new_tokenizer(
             tokenizer = train_byte_level(text.sample, recipe.vocabulary_size)
             kind, options = "roberta", {"add_prefix_space": True}
         tokenizer.save(str(folder / "tokenizer.json"))
+        if recipe.family:  # transformers then knows no usual names
+            options |= special_names(recipe.tokenizer)
         (folder / "tokenizer_config.json").write_text(json.dumps(options), "utf-8")
         (folder / "config.json").write_text(json.dumps({"model_type": kind}), "utf-8")
 
     inputs = [text.stamp, recipe.tokenizer, recipe.vocabulary_size, recipe.lowercase]
+    inputs += [recipe.family] if recipe.family else []
     return Source("the new tokenizer", cached(cache, "tokenizer", inputs, build))
 
 

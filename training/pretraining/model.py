@@ -112,6 +112,7 @@ class PretrainingModel(PackedEncoder):
 def _initialise(module: nn.Module, deviation: float) -> None:
     if isinstance(module, nn.Linear):
         nn.init.normal_(module.weight, std=deviation)
-        nn.init.zeros_(module.bias)
+        if module.bias is not None:
+            nn.init.zeros_(module.bias)
     elif isinstance(module, nn.LayerNorm):
         module.reset_parameters()

@@ -26,7 +26,7 @@ SHAPES = {
     "large": (24, 1024),
 }
 _LAPTOP_RATES = {"tiny": 1e-3, "mini": 5e-4, "small": 3e-4}
-_FOR_NEW_MODELS = ("size", "tokenizer", "vocabulary_size", "lowercase", "dropout")
+_FOR_NEW_MODELS = ("family", "size", "tokenizer", "vocabulary_size", "lowercase", "dropout")
 
 
 class PretrainingRecipe(LoopSettings):
@@ -40,6 +40,7 @@ class PretrainingRecipe(LoopSettings):
     score_every: PositiveInt | None = None  # steps; by default a tenth of the run
     dev_samples: PositiveInt = 1000
 
+    family: Literal["modernbert"] | None = None  # by default, the tokenizer's
     size: Size = "mini"
     dropout: float = Field(default=0.1, ge=0, lt=1)
     tokenizer: str = "wordpiece"  # or byte-level, or a checkpoint to take it from
@@ -85,6 +86,8 @@ class PretrainingRecipe(LoopSettings):
             raise ValueError("left_to_right masks nothing for a decoder; use --method bert")
         if self.method == "mass" and (self.has_pairs or self.left_to_right or self.whole_words):
             raise ValueError("mass has no pair samples, left_to_right or whole_words; leave it out")
+        if self.method == "mass" and self.family:
+            raise ValueError("mass trains an encoder-decoder, which is a BART; leave out family")
         if self.method != "mass" and (self.block_size or self.scattered or self.feed_unmasked):
             raise ValueError("block_size, scattered and feed_unmasked are for --method mass")
         return self

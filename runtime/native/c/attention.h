@@ -1,151 +1,164 @@
 // Attention within each text of a batch, whose tokens lie end to end. There is no padding or mask.
 //
-// Its two products are of 16-bit integers, at twice the speed of floats. Each head of each text has
-// its own scales, which keep 13 bits or more: far finer than the 8 that the result is cut to next.
-// A "pair" is two such integers in one lane.
+// Scores are held for a tile of queries at a time, and only for the keys in their windows. What
+// depends on distance is listed by the key's position less the query's, with no distance halfway.
 
-enum { ATTENTION_ROWS = 6, STRIP = ATTENTION_VECTORS * LANES };
 // The largest value, and the most that a row's weights add up to, so that a sum fits in 31 bits.
 enum { VALUE_STEPS = 8191, WEIGHT_STEPS = 240000, LONGEST_TEXT = 32768 };
 
-// Floats or pairs, with `stride` of them from one row to the next.
 typedef struct {
-    float *data;
-    Size stride;
-} Plane;
-
-INLINE Plane plane_at(Matrix matrix, Size row, Size column) {
-    return (Plane){ROW(float, matrix, row) + column, matrix.stride / (Size)sizeof(float)};
-}
-
-// to = scales * (a times b), for ROWS rows and VECTORS vectors, of which `left` floats are kept.
-INLINE void multiply_pairs(const int ROWS, const int VECTORS, Plane a, const float *b, Size depth,
-                           const float *scales, Plane to, Size left) {
-    Ints sums[ATTENTION_ROWS][ATTENTION_VECTORS];
-    UNROLLED (int r = 0; r < ROWS; r++)
-        UNROLLED (int v = 0; v < VECTORS; v++) sums[r][v] = (Ints){0};
-    for (Size k = 0; k < depth; k++) {
-        Ints columns[ATTENTION_VECTORS];
-        UNROLLED (int v = 0; v < VECTORS; v++) columns[v] = load_ints(b + k * STRIP + v * LANES);
-        UNROLLED (int r = 0; r < ROWS; r++) {
-            const Ints pair = splat_lane(a.data + r * a.stride + k);
-            UNROLLED (int v = 0; v < VECTORS; v++)
-                sums[r][v] = dot_pairs(sums[r][v], pair, columns[v]);
-        }
-    }
-    UNROLLED (int r = 0; r < ROWS; r++)
-        UNROLLED (int v = 0; v < VECTORS; v++) {
-            const Floats lanes = __builtin_convertvector(sums[r][v], Floats);
-            store(to.data + r * to.stride + v * LANES, scales ? lanes * scales[r] : lanes,
-                  v + 1 < VECTORS ? LANES : left - v * LANES);
-        }
-}
-
-// The same for any `width`. `b` lies in strips of [depth][STRIP].
-INLINE void multiply_strips(Size rows, Plane a, const float *b, Size depth, const float *scales,
-                            Plane to, Size width) {
-    for (Size column = 0; column < width; column += STRIP) {
-        const Plane part = {to.data + column, to.stride};
-        const Size left = width - column, vectors = (left + LANES - 1) / LANES;
-#define MULTIPLY(n)                          \
-    WITH_CONSTANT_ROWS(rows, ATTENTION_ROWS, \
-                       multiply_pairs(ROWS, n, a, b + column * depth, depth, scales, part, left))
-        if (vectors >= ATTENTION_VECTORS) MULTIPLY(ATTENTION_VECTORS)
-        else if (vectors == 1) MULTIPLY(1)
-        else if (vectors == 2) MULTIPLY(2)
-        else MULTIPLY(ATTENTION_VECTORS - 1)
-    }
-}
-
-// What brings the largest magnitude in the plane to `steps`. NaN if any is not finite, which
-// integers could not carry to the result.
-static float fitting_scale(Plane plane, Size rows, Size size, float steps) {
-    Floats peaks[4] = {splat(1e-12f)}, zeros[4] = {0};
-    for (Size row = 0; row < rows; row++) {
-        const float *from = plane.data + row * plane.stride;
-        FOR_VECTORS(size, {
-            const Floats lanes = load(from + at, left);
-            peaks[turn] = maximum(magnitude(lanes), peaks[turn]);
-            zeros[turn] = multiply_add(lanes, splat(0), zeros[turn]);
-        })
-    }
-    return steps / maximum_of_four(peaks) + sum_of_four(zeros);
-}
-
-// Two vectors of a row, as one of pairs of neighbours.
-INLINE Ints load_pairs(const float *from, Size left, float scale) {
-    return to_shorts(nearest(load(from, left) * scale),
-                     nearest(load(from + LANES, left - LANES) * scale));
-}
-
-// [length][size] to strips of [pairs of a key][STRIP keys], transposing a square at a time.
-static void pack_keys(Plane keys, Size length, Size size, float scale, float *to) {
-    const Size depth = (size + 1) / 2;
-    for (Size key = 0; key < length; key += LANES) {
-        float *strip = to + key / STRIP * STRIP * depth + key % STRIP;
-        for (Size pair = 0; pair < depth; pair += LANES) {
-            Floats square[LANES], mixed[LANES];
-            UNROLLED (int i = 0; i < LANES; i++) {
-                const float *from = keys.data + smaller(key + i, length - 1) * keys.stride;
-                square[i] = (Floats)load_pairs(from + 2 * pair, size - 2 * pair, scale);
-            }
-            UNROLLED (int pass = 1; pass < LANES; pass *= 2) {
-                UNROLLED (int i = 0; i < LANES; i++)
-                    mixed[i] = interleave(square[i / 2], square[i / 2 + LANES / 2], i % 2);
-                UNROLLED (int i = 0; i < LANES; i++) square[i] = mixed[i];
-            }
-            UNROLLED (int i = 0; i < LANES; i++)
-                if (pair + i < depth) store(strip + (pair + i) * STRIP, square[i], LANES);
-        }
-    }
-}
-
-// [length][size] to strips of [pairs of tokens][STRIP columns]. An odd token pairs with itself.
-static void pack_values(Plane values, Size length, Size size, float scale, float *to) {
-    const Size depth = (length + 1) / 2;
-    for (Size pair = 0; pair < depth; pair++) {
-        const float *first = values.data + 2 * pair * values.stride;
-        const float *second = 2 * pair + 1 < length ? first + values.stride : first;
-        for (Size at = 0; at < size; at += LANES) {
-            const Ints low = nearest(load(first + at, size - at) * scale);
-            const Ints high = nearest(load(second + at, size - at) * scale);
-            store_ints(to + (at / STRIP * depth + pair) * STRIP + at % STRIP, to_pairs(low, high));
-        }
-    }
-}
-
-// `to` may be `from`.
-INLINE void pack_row(const float *from, Size count, float scale, float *to) {
-    for (Size at = 0; at < count; at += 2 * LANES)
-        store_ints(to + at / 2, load_pairs(from + at, count - at, scale));
-}
-
-typedef struct {
-    Size length, size;
+    Size length, size, window;
     float *keys, *values;   // packed
     Plane queries, scores;  // of one tile
     float query_scale, value_scale, to_power;
+    // These two point at no distance. The buckets count from the first that this text reaches.
+    const float *bias;
+    int32_t *buckets;
+    Size first_bucket, bucket_count;
+    float *table;            // packed
+    Plane by_query, by_key;  // each token's product with each bucket's vector, as raw scores
 } Head;
 
-static void attend_tile(const Head *head, Plane queries, Size rows, Plane outputs) {
-    const Size length = head->length, size = head->size, whole_length = round_up(length, LANES);
-    const Plane scores = head->scores;
+// The buckets of a text's distances, read once and checked.
+static bool copy_buckets(const Step *step, Head *head) {
+    const volatile int64_t *given = ROW(int64_t, step->buckets, 0) + step->buckets.columns / 2;
+    const Size count = larger(step->distance_keys.rows, step->distance_queries.rows);
+    Size low = count, high = 0;
+    for (Size at = 1 - head->length; at < head->length; at++) {
+        const int64_t bucket = given[at];
+        if (bucket < 0 || bucket >= count) return false;
+        head->buckets[at] = bucket, low = smaller(low, bucket), high = larger(high, bucket);
+    }
+    for (Size at = 1 - head->length; at < head->length; at++) head->buckets[at] -= low;
+    head->first_bucket = low, head->bucket_count = high + 1 - low;
+    return true;
+}
+
+// Shares out a thread's scratch. False if it is too small, or the text too long for the tables.
+static bool lay_out(const Step *step, int part, Head *head) {
+    const Size length = head->length, whole_size = round_up(head->size, STRIP);
+    const Size packed = round_up(length, STRIP) * whole_size / 2;
+    // Rows of scores are never a multiple of the cache's period apart.
+    const Size score_stride = round_up(length, STRIP) + LANES;
+    const Size buckets = round_up(larger(step->distance_keys.rows, step->distance_queries.rows), STRIP);
+    const Size usual = 2 * packed + ATTENTION_ROWS * (score_stride + whole_size);
+    const Size more = buckets ? buckets * whole_size / 2 + 2 * length * (buckets + LANES + 1) : 0;
+    const Size distances = larger(step->buckets.columns, step->distance_bias.columns);
+    if (usual + more > step->scratch.columns || (distances && 2 * length - 1 > distances))
+        return false;
+
+    head->keys = ROW(float, step->scratch, part), head->values = head->keys + packed;
+    head->queries = (Plane){head->values + packed, whole_size};
+    head->scores = (Plane){head->queries.data + ATTENTION_ROWS * whole_size, score_stride};
+    if (!buckets) return true;
+    head->table = head->keys + usual;
+    float *products = head->table + buckets * whole_size / 2;
+    const Size stride = buckets + LANES;
+    if (step->distance_keys.data) head->by_query = (Plane){products, stride};
+    if (step->distance_queries.data) head->by_key = (Plane){products + length * stride, stride};
+    head->buckets = (int32_t *)(products + 2 * length * stride) + length;
+    return copy_buckets(step, head);
+}
+
+INLINE void pack_tile(const Head *head, Plane tokens, Size rows, float scale) {
     for (Size r = 0; r < rows; r++)
-        pack_row(queries.data + r * queries.stride, size, head->query_scale,
+        pack_row(tokens.data + r * tokens.stride, head->size, scale,
                  head->queries.data + r * head->queries.stride);
-    multiply_strips(rows, head->queries, head->keys, (size + 1) / 2, NULL, scores, whole_length);
+}
+
+// The tokens' products with the vectors of the text's buckets, times both of the given scales.
+static void meet_distances(const Head *head, Plane tokens, Size count, float scale, Plane vectors,
+                           float other_scale, float steps, Plane to) {
+    const Size buckets = head->bucket_count, depth = (head->size + 1) / 2;
+    const float table_scale = fitting_scale(vectors, buckets, head->size, steps);
+    pack_keys(vectors, buckets, head->size, table_scale, head->table);
+    float scales[ATTENTION_ROWS];
+    for (Size r = 0; r < ATTENTION_ROWS; r++) scales[r] = other_scale / table_scale;
+    for (Size row = 0; row < count; row += ATTENTION_ROWS) {
+        const Size rows = smaller(ATTENTION_ROWS, count - row);
+        pack_tile(head, (Plane){tokens.data + row * tokens.stride, tokens.stride}, rows, scale);
+        multiply_strips(rows, head->queries, head->table, depth, depth, scales,
+                        (Plane){to.data + row * to.stride, to.stride}, round_up(buckets, LANES));
+    }
+}
+
+// `scores` are those of the text's query number `query`, for `count` keys from `first` on.
+INLINE void add_positions(const Head *head, float *scores, Size query, Size position, Size first,
+                          Size count) {
+    if (head->bias) {
+        const Floats to_raw = splat((float)M_LOG2E / head->to_power);
+        for (Size at = 0; at < count; at += LANES) {
+            const Floats bias = load(head->bias + first - position + at, count - at);
+            store(scores + at, multiply_add(bias, to_raw, load(scores + at, LANES)), LANES);
+        }
+    }
+    if (head->by_query.data) {
+        const float *products = head->by_query.data + query * head->by_query.stride;
+        for (Size at = 0; at < count; at++) scores[at] += products[head->buckets[first + at - position]];
+    }
+    if (head->by_key.data)
+        for (Size at = 0, key = first; at < count; at++, key++)
+            scores[at] += head->by_key.data[key * head->by_key.stride + head->buckets[key - position]];
+    for (Size key = first; key < position - head->window; key++) scores[key - first] = -INFINITY;
+    for (Size key = position + head->window + 1; key < first + count; key++)
+        scores[key - first] = -INFINITY;
+}
+
+// The tile begins at the text's query number `query`, which is at `position`.
+static void attend_tile(const Head *head, Plane queries, Size rows, Size query, Size position,
+                        Plane outputs) {
+    const Size size = head->size, depth = (size + 1) / 2;
+    const Size first = larger(position - head->window, 0) / STRIP * STRIP;
+    const Size count = smaller(position + rows + head->window, head->length) - first;
+    const Size whole_count = round_up(count, LANES);
+    const Plane scores = head->scores;
+    pack_tile(head, queries, rows, head->query_scale);
+    multiply_strips(rows, head->queries, head->keys + first * depth, depth, depth, NULL, scores,
+                    whole_count);
 
     float scales[ATTENTION_ROWS];
-    for (Size r = 0; r < rows; r++)
-        scales[r] = exponentiate(scores.data + r * scores.stride, length, head->to_power);
+    for (Size r = 0; r < rows; r++) {
+        add_positions(head, scores.data + r * scores.stride, query + r, position + r, first, count);
+        scales[r] = exponentiate(scores.data + r * scores.stride, count, head->to_power);
+    }
     for (Size r = 0; r < rows; r++) {
         const float steps =
             WEIGHT_STEPS * scales[r] < INT16_MAX ? WEIGHT_STEPS * scales[r] : INT16_MAX;
-        pack_row(scores.data + r * scores.stride, whole_length, steps,
+        pack_row(scores.data + r * scores.stride, whole_count, steps,
                  scores.data + r * scores.stride);
         scales[r] /= steps * head->value_scale;
     }
-    multiply_strips(rows, scores, head->values, (length + 1) / 2, scales, outputs, size);
+    multiply_strips(rows, scores, head->values + first / 2 * STRIP, (head->length + 1) / 2,
+                    (count + 1) / 2, scales, outputs, size);
+}
+
+// All that a head's tiles share. Its text begins at the row `start`.
+static void prepare_head(const Step *step, Head *head, Size column, Size start, Size first_query,
+                         Size query_count) {
+    const Size length = head->length, size = head->size;
+    // The most that a query or a key may have.
+    const float steps = floorf(fminf(sqrtf(INT32_MAX / size) - 1, INT16_MAX));
+    const Plane queries = plane_at(step->inputs, first_query, column);
+    const Plane keys = plane_at(step->keys, start, column);
+    const Plane values = plane_at(step->values, start, column);
+    const float key_scale = fitting_scale(keys, length, size, steps);
+    pack_keys(keys, length, size, key_scale, head->keys);
+    head->value_scale = fitting_scale(values, length, size, VALUE_STEPS);
+    pack_values(values, length, size, head->value_scale, head->values);
+    head->query_scale = fitting_scale(queries, query_count, size, steps);
+    const int terms = 1 + !!head->by_query.data + !!head->by_key.data;
+    head->to_power = power_scale(size * terms) / head->query_scale / key_scale;
+
+    if (step->distance_bias.data)
+        head->bias = ROW(float, step->distance_bias, column / size) + step->distance_bias.columns / 2;
+    if (head->by_query.data)
+        meet_distances(head, queries, query_count, head->query_scale,
+                       plane_at(step->distance_keys, head->first_bucket, column), key_scale, steps,
+                       head->by_query);
+    if (head->by_key.data)
+        meet_distances(head, keys, length, key_scale,
+                       plane_at(step->distance_queries, head->first_bucket, column),
+                       head->query_scale, steps, head->by_key);
 }
 
 INLINE void prefetch_head(const Step *step, Size row, Size stop, Size column, Size size) {
@@ -156,13 +169,11 @@ INLINE void prefetch_head(const Step *step, Size row, Size stop, Size column, Si
     }
 }
 
-// With `per_text`, each text has one query. Threads share out the heads.
+// With `per_text`, each text has one query, and `indices` its position. Threads share out the heads.
 static bool attend(const Step *step, Share share) {
-    const Size size = step->inputs.columns / step->heads, whole_size = round_up(size, STRIP);
+    const Size size = step->inputs.columns / step->heads;
     const Size first_column = size * share_start(step->heads, share, 0);
     const Size stop_column = size * share_start(step->heads, share, 1);
-    const float steps =
-        floorf(fminf(sqrtf(INT32_MAX / size) - 1, INT16_MAX));  // of a query or a key
     if (share.texts > step->lengths.rows || share.part >= step->scratch.rows) return false;
     for (Size text = 0, start = 0, length; text < share.texts; text++, start += length) {
         length = *ROW(volatile int64_t, step->lengths, text);
@@ -170,28 +181,14 @@ static bool attend(const Step *step, Share share) {
         const Size first_query = step->per_text ? text : start,
                    query_count = step->per_text ? 1 : length;
         if (first_query + query_count > share.rows) return false;
-
-        // Rows of scores are never a multiple of the cache's period apart.
-        const Size packed = round_up(length, STRIP) * whole_size / 2,
-                   score_stride = round_up(length, STRIP) + LANES;
-        if (2 * packed + ATTENTION_ROWS * (score_stride + whole_size) > step->scratch.columns)
-            return false;
-        Head head = {.length = length, .size = size, .keys = ROW(float, step->scratch, share.part)};
-        head.values = head.keys + packed;
-        head.queries = (Plane){head.values + packed, whole_size};
-        head.scores = (Plane){head.queries.data + ATTENTION_ROWS * whole_size, score_stride};
+        const bool is_placed = step->per_text && step->indices.data;
+        const Size first_position = is_placed ? *ROW(volatile int64_t, step->indices, text) : 0;
+        if (first_position < 0 || first_position >= length) return false;
+        Head head = {.length = length, .size = size, .window = step->window ? step->window : length};
+        if (!lay_out(step, share.part, &head)) return false;
 
         for (Size column = first_column; column < stop_column; column += size) {
-            const Plane keys = plane_at(step->keys, start, column),
-                        values = plane_at(step->values, start, column);
-            const float key_scale = fitting_scale(keys, length, size, steps);
-            pack_keys(keys, length, size, key_scale, head.keys);
-            head.value_scale = fitting_scale(values, length, size, VALUE_STEPS);
-            pack_values(values, length, size, head.value_scale, head.values);
-            head.query_scale = fitting_scale(plane_at(step->inputs, first_query, column),
-                                             query_count, size, steps);
-            head.to_power = power_scale(size) / head.query_scale / key_scale;
-
+            prepare_head(step, &head, column, start, first_query, query_count);
             // Meanwhile the next head is fetched, or the next text's first.
             const bool is_last = column + size == stop_column;
             const Size next_column = is_last ? first_column : column + size,
@@ -203,8 +200,9 @@ static bool attend(const Step *step, Share share) {
                     prefetch_head(step, row + ahead,
                                   smaller(stop + ahead, smaller(share.rows, step->keys.rows)),
                                   next_column, size);
-                attend_tile(&head, plane_at(step->inputs, row, column), stop - row,
-                            plane_at(step->outputs, row, column));
+                const Size query = row - first_query;
+                attend_tile(&head, plane_at(step->inputs, row, column), stop - row, query,
+                            first_position + query, plane_at(step->outputs, row, column));
             }
         }
     }

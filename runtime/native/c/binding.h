@@ -6,7 +6,7 @@
 
 #include "step.h"
 
-enum { MAX_BUFFERS = 10 };
+enum { MAX_BUFFERS = 12 };
 
 // It never changes once it is made, and holds its buffers for as long as it lives.
 typedef struct {

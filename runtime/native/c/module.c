@@ -3,15 +3,15 @@
 
 #include <cpuid.h>
 
-static const Target *usable[4];  // the fastest first, and then NULL
+static const Target *usable[5];  // the fastest first, and then NULL
 
 static void detect_targets(void) {
     const Target **next = usable;
     // These also ask whether the operating system saves the registers.
     const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-    const bool has_avx512_vnni =
-        __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
-        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+    const bool has_avx512 = __builtin_cpu_supports("avx512bw") &&
+                            __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+    const bool has_avx512_vnni = has_avx512 && __builtin_cpu_supports("avx512vnni");
     unsigned eax, ebx, ecx, edx;
     bool has_avx_vnni = __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && eax & 1 << 4;
 #ifdef VNNI_ENCODING
@@ -19,6 +19,7 @@ static void detect_targets(void) {
 #endif
     if (has_avx512_vnni) *next++ = &AVX512_VNNI;
     if (has_avx2 && has_avx_vnni) *next++ = &AVX_VNNI;
+    if (has_avx512) *next++ = &AVX512;
     if (has_avx2) *next++ = &AVX2;
 }
 

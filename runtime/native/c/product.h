@@ -1,5 +1,5 @@
-// Quantised rows times packed int8 weights, with the scales, the bias, and then the activation or
-// the residual applied to each tile as soon as it is summed.
+// Quantised rows times packed int8 weights, with the scales, the bias, and then the activation,
+// the gate or the residual applied to each tile as soon as it is summed.
 //
 // The weights lie in panels of PANEL columns, each [inputs / DEPTH][PANEL][DEPTH]. A panel meets
 // every row of a block, a tile at a time, and meanwhile the next panel is fetched from memory.
@@ -23,8 +23,10 @@ typedef struct {
     Ints sums[PRODUCT_ROWS][PRODUCT_VECTORS];
 } Tile;
 
-INLINE void write_tile(const Step *step, const Tile *tile, Size left, bool activates, bool adds) {
+INLINE void write_tile(const Step *step, const Tile *tile, Size left, bool activates, bool gates,
+                       bool adds) {
     const Matrix outputs = step->outputs, residual = step->residual, row_scales = step->row_scales;
+    const Matrix gate = step->gate;
     const Size first = tile->row, rows = tile->rows, column = tile->column;
     Table coefficients[3] = {0};
     UNROLLED (int i = 0; i < 3; i++)
@@ -41,6 +43,7 @@ INLINE void write_tile(const Step *step, const Tile *tile, Size left, bool activ
             Floats lanes = __builtin_convertvector(tile->sums[r][v], Floats) * scales[v];
             lanes = multiply_add(lanes, row_scale, biases[v]);
             if (activates) lanes = activate(lanes, coefficients);
+            if (gates) lanes *= load(ROW(float, gate, first + r) + at, room);
             if (adds) lanes += load(ROW(float, residual, first + r) + at, room);
             store(ROW(float, outputs, first + r) + at, lanes, room);
         }
@@ -50,11 +53,13 @@ INLINE void write_tile(const Step *step, const Tile *tile, Size left, bool activ
 // The usual cases are compiled apart, with no branch in their loops.
 static __attribute__((noinline)) void finish_tile(const Step *step, const Tile *tile) {
     const Size left = step->outputs.columns - tile->column;
-    const bool activates = step->activation.data, adds = step->residual.data;
-    if (left < PANEL || (activates && adds)) write_tile(step, tile, left, activates, adds);
-    else if (activates) write_tile(step, tile, PANEL, true, false);
-    else if (adds) write_tile(step, tile, PANEL, false, true);
-    else write_tile(step, tile, PANEL, false, false);
+    const bool activates = step->activation.data, gates = step->gate.data;
+    const bool adds = step->residual.data, is_usual = activates ? !adds : !gates;
+    if (left < PANEL || !is_usual) write_tile(step, tile, left, activates, gates, adds);
+    else if (gates) write_tile(step, tile, PANEL, true, true, false);
+    else if (activates) write_tile(step, tile, PANEL, true, false, false);
+    else if (adds) write_tile(step, tile, PANEL, false, false, true);
+    else write_tile(step, tile, PANEL, false, false, false);
 }
 
 // Fetches `bytes_per_step` of `ahead` for each step along the inputs.

@@ -1,4 +1,4 @@
-// The kernels that work on one row at a time: gathering, layer norm and quantising.
+// The kernels that work on one row at a time: gathering, layer norm, quantising and rotating.
 
 #define TINY_SCALE 1e-12f  // as in the graph
 
@@ -19,13 +19,43 @@ static bool gather(const Step *step, Share share) {
     return true;
 }
 
-// The smoothed row as unsigned bytes, with the one scale at which its extremes just fit.
-INLINE void quantise_row(const Step *step, const float *from, Size row, const float *next) {
+// The smoothed row, with each block times Sylvester's matrix of 1 and -1, in six stages of sums and
+// differences. That spreads an outlier evenly over its block.
+INLINE void mix_blocks(const float *from, const float *smoothing, Size width, float *to) {
+    enum { VECTORS = HADAMARD / LANES };
+    Ints lane;
+    UNROLLED (int i = 0; i < LANES; i++) lane[i] = i;
+    for (Size at = 0; at < width; at += HADAMARD) {
+        Floats block[VECTORS];
+        UNROLLED (int v = 0; v < VECTORS; v++) {
+            Floats x = load(from + at + v * LANES, LANES) * load(smoothing + at + v * LANES, LANES);
+            UNROLLED (int apart = 1; apart < LANES; apart *= 2) {
+                const Floats signs = __builtin_convertvector(((lane & apart) != 0) | 1, Floats);
+                x = multiply_add(x, signs, __builtin_shuffle(x, lane ^ apart));
+            }
+            block[v] = x;
+        }
+        UNROLLED (int apart = 1; apart < VECTORS; apart *= 2)
+            UNROLLED (int v = 0; v < VECTORS; v++) {
+                if (v & apart) continue;
+                const Floats first = block[v], second = block[v | apart];
+                block[v] = first + second, block[v | apart] = first - second;
+            }
+        UNROLLED (int v = 0; v < VECTORS; v++) store(to + at + v * LANES, block[v], LANES);
+    }
+}
+
+INLINE Floats load_smoothed(const float *from, const float *smoothing, Size at, Size left) {
+    return smoothing ? load(from + at, left) * load(smoothing + at, left) : load(from + at, left);
+}
+
+// The row as unsigned bytes, with the one scale at which its extremes just fit.
+INLINE void to_steps(const Step *step, const float *from, const float *smoothing, Size row,
+                     const float *next) {
     const Size width = step->inputs.columns;
-    const float *smoothing = ROW(float, step->smoothing, 0);
     Floats highs[4] = {0}, lows[4] = {0}, zeros[4] = {0};
     FOR_VECTORS(width, {
-        const Floats lanes = load(from + at, left) * load(smoothing + at, left);
+        const Floats lanes = load_smoothed(from, smoothing, at, left);
         highs[turn] = maximum(highs[turn], lanes), lows[turn] = minimum(lows[turn], lanes);
         zeros[turn] = multiply_add(lanes, splat(0), zeros[turn]);
         prefetch(next + at, sizeof lanes);
@@ -40,7 +70,7 @@ INLINE void quantise_row(const Step *step, const float *from, Size row, const fl
     uint8_t *to = ROW(uint8_t, step->quantised, row);
     Ints four[4];
     FOR_VECTORS(width, {
-        const Floats lanes = load(from + at, left) * load(smoothing + at, left);
+        const Floats lanes = load_smoothed(from, smoothing, at, left);
         four[turn] = nearest(multiply_add(lanes, inverse, zero_point));
         if (turn < 3) continue;
         const Ints bytes = to_bytes(four);
@@ -49,17 +79,28 @@ INLINE void quantise_row(const Step *step, const float *from, Size row, const fl
     })
 }
 
+static void quantise_row(const Step *step, const float *from, Size row, const float *next, int part) {
+    const float *smoothing = ROW(float, step->smoothing, 0);
+    if (!smoothing) __builtin_unreachable();  // so that the loops do not ask
+    if (step->rotated.data) {
+        mix_blocks(from, smoothing, step->inputs.columns, ROW(float, step->rotated, part));
+        to_steps(step, ROW(float, step->rotated, part), NULL, row, next);
+    } else to_steps(step, from, smoothing, row, next);
+}
+
 static bool quantise(const Step *step, Share share) {
+    if (step->rotated.data && share.part >= step->rotated.rows) return false;
     const Size stop = share_start(share.rows, share, 1);
     for (Size row = share_start(share.rows, share, 0); row < stop; row++) {
         const float *next = ROW(float, step->inputs, smaller(row + 2, stop - 1));
-        quantise_row(step, ROW(float, step->inputs, row), row, next);
+        quantise_row(step, ROW(float, step->inputs, row), row, next, share.part);
     }
     return true;
 }
 
 // Layer norm. With `smoothing`, the result is also quantised while it is still in the cache.
 static bool normalise(const Step *step, Share share) {
+    if (step->rotated.data && share.part >= step->rotated.rows) return false;
     const Size width = step->inputs.columns, stop = share_start(share.rows, share, 1);
     const float *gain = ROW(float, step->gain, 0), *bias = ROW(float, step->bias, 0);
     for (Size row = share_start(share.rows, share, 0); row < stop; row++) {
@@ -79,7 +120,29 @@ static bool normalise(const Step *step, Share share) {
             store(to + at, multiply_add(unit, load(gain + at, left), load(bias + at, left)), left);
         })
         const float *next = ROW(float, step->inputs, smaller(row + 2, stop - 1));
-        if (step->smoothing.data) quantise_row(step, to, row, next);
+        if (step->smoothing.data) quantise_row(step, to, row, next, share.part);
+    }
+    return true;
+}
+
+// Rotary positions. A row of `angles` has a head's cosines and then its sines, for one position.
+static bool rotate(const Step *step, Share share) {
+    const Size size = step->angles.columns, half = size / 2;
+    const Size stop = share_start(share.rows, share, 1);
+    for (Size row = share_start(share.rows, share, 0); row < stop; row++) {
+        const int64_t position = *ROW(volatile int64_t, step->indices, row);
+        if (position < 0 || position >= step->angles.rows) return false;
+        const float *angles = ROW(float, step->angles, position);
+        for (Size head = 0; head < step->inputs.columns; head += size) {
+            const float *from = ROW(float, step->inputs, row) + head;
+            float *to = ROW(float, step->outputs, row) + head;
+            for (Size at = 0, left = half; left > 0; at += LANES, left -= LANES) {
+                const Floats cosine = load(angles + at, left), sine = load(angles + half + at, left);
+                const Floats first = load(from + at, left), second = load(from + half + at, left);
+                store(to + at, first * cosine - second * sine, left);
+                store(to + half + at, second * cosine + first * sine, left);
+            }
+        }
     }
     return true;
 }

@@ -16,7 +16,8 @@ typedef struct {
 #define ARGUMENT(field, type, shape, use) {#field, offsetof(Step, field), type, shape, use}
 #define QUANTISING(use)                                                                 \
     ARGUMENT(smoothing, 'f', "1W", use), ARGUMENT(quantised, 'B', "r*", WRITTEN | use), \
-        ARGUMENT(row_scales, 'f', "r1", WRITTEN | use)
+        ARGUMENT(row_scales, 'f', "r1", WRITTEN | use),                                 \
+        ARGUMENT(rotated, 'f', "*W", WRITTEN | OPTIONAL)
 
 static const struct {
     const char *name;
@@ -34,11 +35,18 @@ static const struct {
                  {ARGUMENT(quantised, 'B', "r*", READ), ARGUMENT(row_scales, 'f', "r1", READ),
                   ARGUMENT(weights, 'b', "**", READ), ARGUMENT(column_scales, 'f', "1P", READ),
                   ARGUMENT(column_offsets, 'i', "1P", READ), ARGUMENT(bias, 'f', "1P", READ),
-                  ARGUMENT(activation, 'f', "**", OPTIONAL),
+                  ARGUMENT(activation, 'f', "**", OPTIONAL), ARGUMENT(gate, 'f', "rW", OPTIONAL),
                   ARGUMENT(residual, 'f', "rW", OPTIONAL), ARGUMENT(outputs, 'f', "rW", WRITTEN)}},
+    [ROTATE] = {"rotate",
+                {ARGUMENT(inputs, 'f', "rW", READ), ARGUMENT(indices, 'l', "r1", READ),
+                 ARGUMENT(angles, 'f', "**", READ), ARGUMENT(outputs, 'f', "rW", WRITTEN)}},
     [ATTEND] = {"attend",
                 {ARGUMENT(inputs, 'f', "rW", READ), ARGUMENT(keys, 'f', "KW", READ),
                  ARGUMENT(values, 'f', "KW", READ), ARGUMENT(lengths, 'l', "*1", READ),
+                 ARGUMENT(indices, 'l', "r1", OPTIONAL), ARGUMENT(buckets, 'l', "1D", OPTIONAL),
+                 ARGUMENT(distance_bias, 'f', "*D", OPTIONAL),
+                 ARGUMENT(distance_keys, 'f', "BW", OPTIONAL),
+                 ARGUMENT(distance_queries, 'f', "BW", OPTIONAL),
                  ARGUMENT(scratch, 'f', "**", WRITTEN), ARGUMENT(outputs, 'f', "rW", WRITTEN)}},
     [ATTEND_TO_CACHE] = {"attend_to_cache",
                          {ARGUMENT(inputs, 'f', "rW", READ), ARGUMENT(keys, 'f', "rW", OPTIONAL),
@@ -87,6 +95,15 @@ static const char *misfit(const Step *s, int kernel, int panel) {
     if (s->smoothing.data) {
         if (!s->row_scales.data || s->quantised.columns < s->inputs.columns) return "quantised";
         if (s->zero_point < 1 || s->zero_point > 254) return "zero_point";
+        if (s->rotated.columns % HADAMARD) return "rotated";
+    }
+    if (kernel == ROTATE)
+        if (s->angles.columns % 2 || s->inputs.columns % s->angles.columns) return "angles";
+    if (kernel == ATTEND) {
+        if (s->window < 0) return "window";
+        if (s->distance_bias.data && s->distance_bias.rows != s->heads) return "distance_bias";
+        if (!s->buckets.data != !(s->distance_keys.data || s->distance_queries.data))
+            return "buckets";
     }
     if (kernel == PRODUCT) {
         if (s->quantised.columns % DEPTH || s->weights.columns != s->quantised.columns * panel)
@@ -109,13 +126,13 @@ static const char *misfit(const Step *s, int kernel, int panel) {
 }
 
 static bool fill(StepObject *self, PyObject *arguments, PyObject *options) {
-    static char *names[] = {"", "", "", "per_text", "heads", "zero_point", "epsilon", NULL};
+    static char *names[] = {"", "", "", "per_text", "heads", "window", "zero_point", "epsilon", NULL};
     const char *target_name, *kernel_name;
     PyObject *buffers;
     Step *step = &self->step;
-    if (!PyArg_ParseTupleAndKeywords(arguments, options, "ssO!|$piid", names, &target_name,
+    if (!PyArg_ParseTupleAndKeywords(arguments, options, "ssO!|$piiid", names, &target_name,
                                      &kernel_name, &PyDict_Type, &buffers, &step->per_text,
-                                     &step->heads, &step->zero_point, &step->epsilon))
+                                     &step->heads, &step->window, &step->zero_point, &step->epsilon))
         return false;
     const Target *target = find_target(target_name);
     if (!target) return false;

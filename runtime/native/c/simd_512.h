@@ -1,4 +1,4 @@
-// Vectors of 512 bits, in 32 registers.
+// Vectors of 512 bits, in 32 registers. The includer supplies the dots.
 #include <immintrin.h>
 
 #include "step.h"
@@ -65,17 +65,4 @@ INLINE Ints to_bytes(const Ints four[4]) {
     __m512i low = _mm512_packs_epi32((__m512i)four[0], (__m512i)four[1]);
     __m512i high = _mm512_packs_epi32((__m512i)four[2], (__m512i)four[3]);
     return (Ints)_mm512_permutexvar_epi32((__m512i)order, _mm512_packus_epi16(low, high));
-}
-
-// Adds to each lane the four products of unsigned `inputs` and signed `weights` in it.
-// With the intrinsic, GCC copies every sum to another register and back.
-INLINE Ints dot(Ints sums, Ints inputs, Ints weights) {
-    __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(inputs), "v"(weights));
-    return sums;
-}
-
-// The same for the two products of signed 16-bit integers in each lane.
-INLINE Ints dot_pairs(Ints sums, Ints a, Ints b) {
-    __asm__("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
-    return sums;
 }

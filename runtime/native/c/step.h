@@ -21,12 +21,13 @@ typedef struct {
 typedef struct {
     Matrix inputs, outputs, residual, scratch;
     Matrix indices, lengths, slots;
-    Matrix gain, bias;
-    Matrix smoothing, quantised, row_scales;
-    Matrix weights, column_scales, column_offsets, activation;
+    Matrix gain, bias, angles;
+    Matrix smoothing, rotated, quantised, row_scales;
+    Matrix weights, column_scales, column_offsets, activation, gate;
     Matrix keys, values, cache;
+    Matrix distance_bias, buckets, distance_keys, distance_queries;
     double epsilon;
-    int heads, zero_point;
+    int heads, window, zero_point;
     int per_text;  // it has a row for each text, and not for each token
 } Step;
 
@@ -40,9 +41,10 @@ typedef struct {
 // False if an index or a length in the data is out of range.
 typedef bool Kernel(const Step *step, Share share);
 
-enum { GATHER, NORMALISE, QUANTISE, PRODUCT, ATTEND, ATTEND_TO_CACHE, KERNEL_COUNT };
+enum { GATHER, NORMALISE, QUANTISE, PRODUCT, ROTATE, ATTEND, ATTEND_TO_CACHE, KERNEL_COUNT };
 enum { DEPTH = 4 };  // bytes that one lane multiplies and adds up at once
 enum { ACTIVATION_PIECES = 32 };
+enum { HADAMARD = 64 };  // channels that are mixed before they are quantised
 
 typedef struct {
     const char *name;
@@ -50,9 +52,10 @@ typedef struct {
     Kernel *kernels[KERNEL_COUNT];
 } Target;
 
-extern const Target AVX512_VNNI, AVX_VNNI, AVX2;
+extern const Target AVX512_VNNI, AVX_VNNI, AVX512, AVX2;
 
 static inline Size smaller(Size a, Size b) { return a < b ? a : b; }
+static inline Size larger(Size a, Size b) { return a > b ? a : b; }
 static inline Size round_up(Size count, Size unit) { return (count + unit - 1) / unit * unit; }
 
 // This part's range of `count` things is [share_start(..., 0), share_start(..., 1)).

@@ -1,12 +1,10 @@
-"""Attention and dropout on packed rows."""
+"""Dropout that is quick on a CPU."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
-
-from .packing import Grid
 
 
 def dropout(rows: Tensor, rate: float) -> Tensor:
@@ -32,29 +30,3 @@ class _KeepAndScale(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         return ctx.kept.to(gradient.dtype).mul_(ctx.scale).mul_(gradient), None, None
-
-
-def attend(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    *,
-    queries: Grid,
-    keys: Grid,
-    visible: Tensor,
-    heads: int,
-    rate: float,
-) -> Tensor:
-    """`visible` is [texts, queries or 1, keys]. `rate` is that of dropout."""
-
-    def by_head(rows: Tensor, grid: Grid) -> Tensor:  # to [texts, heads, length, head size]
-        return grid.spread(rows.view(len(rows), heads, -1)).transpose(1, 2)
-
-    query, key, value = by_head(query, queries), by_head(key, keys), by_head(value, keys)
-    if rate and query.device.type == "cpu":  # torch has no fused kernel for this case
-        bias = torch.where(visible[:, None], 0.0, -torch.inf).to(query.dtype)
-        scores = (query * query.shape[-1] ** -0.5) @ key.transpose(2, 3)
-        mixed = dropout(scores.add_(bias).softmax(-1), rate) @ value
-    else:
-        mixed = functional.scaled_dot_product_attention(query, key, value, visible[:, None], rate)
-    return queries.gather(mixed.transpose(1, 2)).flatten(1)

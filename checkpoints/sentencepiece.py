@@ -1,0 +1,49 @@
+"""DeBERTa's tokenizer, from the SentencePiece model that its folders hold."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from google.protobuf.empty_pb2 import Empty
+from google.protobuf.unknown_fields import UnknownFieldSet
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+
+MODEL_FILE = "spm.model"
+# Field numbers in sentencepiece_model.proto. Its own bindings would tie us to one protobuf release.
+_PIECES, _TRAINER, _NORMALISER = 1, 2, 3
+_TEXT, _SCORE, _KIND, _UNKNOWN = 1, 2, 3, 2  # of a piece, and one of the kinds
+_MODEL_TYPE, _UNIGRAM = 3, 1  # of the trainer, and one of the types
+_RULES = 2  # of the normaliser
+
+
+def from_sentencepiece(path: Path, options: dict[str, Any]) -> Tokenizer:
+    """With no special tokens yet. It splits text as transformers' DebertaV2Tokenizer does."""
+    fields = _fields(path.read_bytes())
+    specs = {
+        number: dict(_fields(each)) for number, each in fields if number in (_TRAINER, _NORMALISER)
+    }
+    if specs.get(_TRAINER, {}).get(_MODEL_TYPE, _UNIGRAM) != _UNIGRAM:
+        raise ValueError(f"{MODEL_FILE} is not a unigram model")
+    entries = [dict(_fields(each)) for number, each in fields if number == _PIECES]
+    scores = np.array([each.get(_SCORE, 0) for each in entries], np.uint32).view(np.float32)
+    pieces = list(zip((each[_TEXT].decode() for each in entries), scores.tolist(), strict=True))
+    unknown = [each.get(_KIND) for each in entries].index(_UNKNOWN)
+    tokenizer = Tokenizer(models.Unigram(pieces, unknown, byte_fallback=False))
+
+    rules = specs.get(_NORMALISER, {}).get(_RULES)
+    tokenizer.normalizer = normalizers.Sequence(
+        [
+            *([normalizers.Lowercase()] if options.get("do_lower_case") else []),
+            *([normalizers.Precompiled(rules)] if rules else []),
+            normalizers.Strip(left=False, right=True),
+            normalizers.Replace(Regex(" {2,}"), " "),
+        ]
+    )
+    splitters = [pre_tokenizers.Punctuation()] if options.get("split_by_punct") else []
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splitters, pre_tokenizers.Metaspace()])
+    tokenizer.decoder = decoders.Metaspace()
+    return tokenizer
+
+
+def _fields(message: bytes) -> list[tuple[int, Any]]:
+    return [(each.field_number, each.data) for each in UnknownFieldSet(Empty.FromString(message))]

@@ -1,0 +1,119 @@
+"""Attention within one text of a packed graph. Queries, keys and values are [1, rows, width]."""
+
+import numpy as np
+
+from ...architectures.ops import Layer
+from ...architectures.positions import Relative
+from ...checkpoints.weights import Weights
+from ...tasks.text.tokens import Floats
+from .builder import GraphBuilder
+
+MASKED_SCORE = -1e4  # finite in fp16, should a compiler halve it
+_BLOCK_QUERIES = 64
+
+
+def fused_attention(graph: GraphBuilder, layer: Layer, *inputs: str, bias: str = "") -> str:
+    """With no bias, ONNX Runtime works through the scores a block at a time."""
+    scale = {"scale": layer.scale} if layer.relative else {}
+    inputs = (*inputs, "", "", bias) if bias else inputs
+    return graph.fused("MultiHeadAttention", *inputs, num_heads=layer.heads, **scale)
+
+
+def local_blocks(graph: GraphBuilder, window: int, asking: str, every: str) -> list[str]:
+    """From the queries' and the keys' positions, blocks of queries with only the keys near them.
+
+    That gives the [blocks, queries] rows, the [blocks, keys] rows, and a bias for their scores.
+    """
+    zero, one, columns = graph.constant(0), graph.constant(1), graph.constant([1])
+    count, length = graph.op("Size", asking), graph.op("Size", every)
+    size = graph.op("Min", count, graph.constant(_BLOCK_QUERIES))
+    span = graph.op("Min", length, graph.op("Add", size, graph.constant(2 * window)))
+    firsts = graph.op("Unsqueeze", graph.op("Range", zero, count, size), columns)
+    queries = graph.op("Add", firsts, graph.op("Range", zero, size, one))
+    queries = graph.op("Min", queries, graph.op("Sub", count, one))
+    starts = graph.op("Sub", graph.op("Gather", asking, firsts), graph.constant(window))
+    starts = graph.op("Clip", starts, zero, graph.op("Sub", length, span))
+    keys = graph.op("Add", starts, graph.op("Range", zero, span, one))
+    distance = graph.op(
+        "Sub",
+        graph.op("Unsqueeze", graph.op("Gather", asking, queries), graph.constant([1, 3])),
+        graph.op("Unsqueeze", keys, graph.constant([1, 2])),
+    )
+    return [queries, keys, window_bias(graph, window, distance)]
+
+
+def window_bias(graph: GraphBuilder, window: int, distance: str) -> str:
+    is_far = graph.op("Greater", graph.op("Abs", distance), graph.constant(window))
+    return graph.op("Mul", graph.cast(is_far), graph.constant(MASKED_SCORE, np.float32))
+
+
+def local_attention(graph: GraphBuilder, layer: Layer, *inputs: str) -> str:
+    """After the three usual inputs come those of `local_blocks`."""
+    query, key, value, query_rows, key_rows, bias = inputs
+    zero = graph.constant([0])
+    blocks = (
+        graph.op("Gather", graph.op("Squeeze", rows, zero), chosen)
+        for rows, chosen in [(query, query_rows), (key, key_rows), (value, key_rows)]
+    )
+    mixed = fused_attention(graph, layer, *blocks, bias=bias)
+    mixed = graph.op("Reshape", mixed, graph.constant([1, -1, layer.attention_width]))
+    return graph.op(
+        "Slice", mixed, zero, graph.op("Shape", query, start=1, end=2), graph.constant([1])
+    )
+
+
+def distance(graph: GraphBuilder, asking: str, every: str) -> str:
+    """[queries, keys]."""
+    return graph.op("Sub", graph.op("Unsqueeze", asking, graph.constant([1])), every)
+
+
+def by_head(graph: GraphBuilder, layer: Layer, rows: str) -> str:
+    """[texts, rows, width] to [texts, heads, rows, head size]."""
+    split = graph.op("Reshape", rows, graph.constant([0, 0, layer.heads, layer.head_size]))
+    return graph.op("Transpose", split, perm=[0, 2, 1, 3])
+
+
+def bucket_rows(graph: GraphBuilder, relative: Relative, distances: str) -> str:
+    places = graph.op("Add", distances, graph.constant(relative.middle))
+    return graph.op("Gather", graph.weight("distances.buckets", relative.buckets), places)
+
+
+def distance_bias(graph: GraphBuilder, weights: Weights, relative: Relative, buckets: str) -> str:
+    """[1, heads, queries, keys]."""
+    table = graph.weight(relative.table, weights.get(relative.table).weight.T[None])
+    return graph.op("Gather", table, buckets, axis=2)
+
+
+def distance_scores(
+    graph: GraphBuilder, weights: Weights, layer: Layer, query: str, key: str, buckets: str
+) -> str:
+    """[texts, heads, queries, keys]: each token's product with the other's distance, scaled."""
+    assert layer.relative
+    terms = []
+    for part, name, rows in [
+        ("keys", layer.relative.key, query),
+        ("queries", layer.relative.query, key),
+    ]:
+        if name:
+            vectors = _distance_vectors(weights, layer.relative, name)
+            split = vectors.reshape(-1, layer.heads, layer.head_size).transpose(1, 2, 0)
+            table = graph.weight(f"{layer.name}.distance_{part}", split)
+            products = graph.op("MatMul", by_head(graph, layer, rows), table)
+            own = buckets if part == "keys" else graph.op("Transpose", buckets, perm=[1, 0])
+            shape = graph.op("Slice", graph.op("Shape", products), *map(graph.constant, [[0], [3]]))
+            own = graph.op("Expand", own, graph.op("Concat", shape, graph.constant([1]), axis=0))
+            term = graph.op("GatherElements", products, own, axis=3)
+            terms.append(term if part == "keys" else graph.op("Transpose", term, perm=[0, 1, 3, 2]))
+    return graph.op("Mul", graph.op("Sum", *terms), graph.constant(layer.scale, np.float32))
+
+
+def _distance_vectors(weights: Weights, relative: Relative, name: str) -> Floats:
+    """They depend on no text, so they are computed here, in full precision."""
+    rows = weights.get(relative.table).weight
+    if relative.norm:
+        gain, shift = weights.get(relative.norm)
+        spread = np.sqrt(rows.var(axis=1, keepdims=True) + weights.family.layer_norm_eps)
+        rows = (rows - rows.mean(axis=1, keepdims=True)) / spread * gain + shift
+    weight, bias = weights.get(name)
+    vectors: Floats = rows @ weight.T + bias
+    return vectors

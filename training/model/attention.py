@@ -1,0 +1,89 @@
+"""Attention on a grid. Queries, keys and values are [texts, heads, longest, head size]."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ...architectures.ops import Layer
+from .dropout import dropout
+from .packing import to_tensor
+
+_BLOCK_QUERIES = 256
+_HIDDEN = -1e30  # finite, as a padding row may have no real key in its window
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    layer: Layer,
+    *,
+    visible: Tensor,
+    rate: float,
+    positions: Tensor | None = None,
+    distances: Sequence[Tensor | None] = (),
+) -> Tensor:
+    """`visible` is [texts, 1, queries or 1, keys]. `rate` is that of dropout.
+
+    `positions` are the [texts, queries] of picked queries. `distances` is a relative layer's table,
+    or else that table's keys and queries.
+    """
+    length = key.shape[2]
+    if not (layer.relative or 0 < layer.window < length - 1):
+        return _mix(query, key, value, visible, layer.scale, rate)
+
+    places = torch.arange(length, device=key.device)
+    asking = places[None] if positions is None else positions
+    # Queries in order can go a block at a time, each with only the keys near it.
+    step = _BLOCK_QUERIES if layer.window and positions is None else length + query.shape[2]
+    blocks = []
+    for start in range(0, query.shape[2], step):
+        own = slice(start, start + step)
+        near = slice(max(start - layer.window, 0), start + step + layer.window)
+        distance = asking[:, None, own, None] - places[near]
+        seen = visible[:, :, own if visible.shape[2] > 1 else slice(None), near]
+        seen = seen & (distance.abs() <= layer.window) if layer.window else seen
+        queries, keys = query[:, :, own], key[:, :, near]
+        bias = torch.where(seen, 0.0, _HIDDEN)
+        if layer.relative:
+            bias = bias + _distance_term(queries, keys, layer, distance, distances)
+        blocks.append(
+            _mix(queries, keys, value[:, :, near], bias.to(query.dtype), layer.scale, rate)
+        )
+    return torch.cat(blocks, dim=2)
+
+
+def _mix(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float, rate: float
+) -> Tensor:
+    """`mask` says which keys are visible, or is added to their scores."""
+    if not rate or query.device.type != "cpu":  # where torch has a fused kernel
+        return functional.scaled_dot_product_attention(query, key, value, mask, rate, scale=scale)
+    bias = torch.where(mask, 0.0, -torch.inf).to(query.dtype) if mask.dtype == torch.bool else mask
+    scores = (query * scale) @ key.transpose(2, 3)
+    return dropout(scores.add_(bias).softmax(-1), rate) @ value
+
+
+def _distance_term(
+    query: Tensor, key: Tensor, layer: Layer, distance: Tensor, tables: Sequence[Tensor | None]
+) -> Tensor:
+    assert layer.relative
+    buckets = to_tensor(layer.relative.buckets, key.device)[distance + layer.relative.middle]
+    if not layer.relative.is_projected:
+        assert tables[0] is not None
+        return functional.embedding(buckets[:, 0], tables[0]).permute(0, 3, 1, 2)
+
+    first, last = int(buckets.min()), int(buckets.max())  # short texts reach few
+    buckets = (buckets - first).expand(*query.shape[:2], -1, -1)
+
+    def against(rows: Tensor, table: Tensor, chosen: Tensor) -> Tensor:
+        vectors = table[first : last + 1].unflatten(1, (layer.heads, -1)).permute(1, 2, 0)
+        return (rows @ vectors).gather(3, chosen)
+
+    keys, queries = tables
+    term = query.new_zeros(()) if keys is None else against(query, keys, buckets)
+    if queries is not None:
+        term = term + against(key, queries, buckets.mT).mT
+    return term * layer.scale

@@ -16,6 +16,8 @@ import transformers
 from maskwell.tasks.base import AnyTask
 from maskwell.tasks.text.tokens import Floats, Ids, Window
 
+from .common import describe_machine
+
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # it falls back to a stub
 
@@ -23,39 +25,88 @@ Predict = Callable[[Sequence[Any]], list[Any]]
 Forward = Callable[[dict[str, Ids]], Floats]  # padded inputs to padded logits
 
 _AUTO_CLASSES = {
-    "qa": transformers.AutoModelForQuestionAnswering,
-    "ner": transformers.AutoModelForTokenClassification,
+    "text": transformers.AutoModelForSequenceClassification,
+    "span": transformers.AutoModelForQuestionAnswering,
+    "token": transformers.AutoModelForTokenClassification,
+    "mask": transformers.AutoModelForMaskedLM,
+    "features": transformers.AutoModel,
 }
+_CTRANSLATE2_FAMILIES = ("bert", "distilbert", "roberta", "xlm-roberta", "camembert")
+FULL_PRECISION = "ONNX Runtime fp32"
 
 
 class Engines:
-    """By name, a function from streams and each stream's threads to the model's forward pass."""
+    """By name, a function from streams and each stream's threads to the model's forward pass.
+
+    Each model is converted when it is first run, unless `folder` already has it.
+    """
 
     def __init__(
         self, source: str, task: AnyTask, calibration: Sequence[Any], folder: Path
     ) -> None:
+        import openvino
+
+        self._task, self._folder, self._calibration = task, folder, calibration
+        self._model = _AUTO_CLASSES[task.head].from_pretrained(source, attn_implementation="eager")
+        config = self._model.eval().config
+        self._names, self._pad_id = ["input_ids", "attention_mask"], config.pad_token_id
+        if task.head == "mask" or getattr(config, "type_vocab_size", 1) > 1:
+            self._names.append("token_type_ids")
+        # It takes bf16 by itself where the processor has it.
+        usual = openvino.Core().get_property("CPU", "INFERENCE_PRECISION_HINT").get_type_name()
+        routes = {
+            FULL_PRECISION: (_onnx_runtime, "fp32.onnx"),
+            "ONNX Runtime int8": (_onnx_runtime, "int8.onnx"),
+            "ONNX Runtime int8, fused": (_onnx_runtime, "fused.onnx"),
+            "ONNX Runtime int8, by channel": (_onnx_runtime, "channels.onnx"),
+            "OpenVINO int8": (_openvino, "static.xml"),
+            "OpenVINO int8 weights": (_openvino, "weights.xml"),
+            f"OpenVINO {usual}": (_openvino, "fp32.onnx"),
+        }
+        if config.model_type in _CTRANSLATE2_FAMILIES:
+            routes["CTranslate2 int8"] = (partial(_ctranslate2, self._model), "ctranslate2")
+        self._source = source
+        self.by_name = {name: partial(self._open, *route) for name, route in routes.items()}
+
+    def _open(self, run: Callable[..., Forward], file: str, streams: int, threads: int) -> Forward:
+        return run(self._converted(file), streams, threads)
+
+    def _converted(self, file: str) -> Path:
+        import ctranslate2
+        import nncf
+        import openvino
         from onnxruntime.quantization import quantize_dynamic
         from onnxruntime.transformers.optimizer import optimize_model
 
-        kind = task.settings.task
-        auto = _AUTO_CLASSES.get(kind, transformers.AutoModelForSequenceClassification)
-        model = auto.from_pretrained(source, attn_implementation="eager").eval()
-        fp32, int8, fused = (folder / f"{name}.onnx" for name in ("fp32", "int8", "fused"))
-        self._task, self._names, config = task, _export(model, fp32), model.config
-        self._pad_id = config.pad_token_id
-        quantize_dynamic(fp32, int8)
-        shape = config.num_attention_heads, config.hidden_size
-        optimized = optimize_model(str(fp32), "bert", *shape)
-        quantize_dynamic(optimized.model, fused, extra_options={"DefaultTensorType": 1})
-        samples = [_padded([w], self._names, 0) for w in task.first_windows(calibration)]
-        vino_precision, vino, vino_int8 = _openvino_models(fp32, samples)
-        self.by_name: dict[str, Callable[[int, int], Forward]] = {
-            "ONNX Runtime int8": partial(_onnx_runtime, int8),
-            "ONNX Runtime int8, fused": partial(_onnx_runtime, fused),
-            "CTranslate2 int8": partial(_ctranslate2, _convert(source, folder), model),
-            "OpenVINO int8": partial(_openvino, vino_int8),
-            f"OpenVINO {vino_precision}": partial(_openvino, vino),
-        }
+        if (path := self._folder / file).exists():
+            return path
+        if file == "fp32.onnx":
+            _export(self._model, self._names, self._task.head == "mask", path)
+            return path
+        fp32, config = self._converted("fp32.onnx"), self._model.config
+        if file == "int8.onnx":
+            quantize_dynamic(fp32, path)
+        elif file == "fused.onnx":
+            fused = optimize_model(
+                str(fp32), "bert", config.num_attention_heads, config.hidden_size
+            )
+            quantize_dynamic(fused.model, path, extra_options={"DefaultTensorType": 1})
+        elif file == "channels.onnx":  # without VNNI, weights of 8 bits would saturate
+            is_safe = "vnni" in describe_machine()
+            quantize_dynamic(fp32, path, ["MatMul"], per_channel=True, reduce_range=not is_safe)
+        elif file == "static.xml":
+            windows = self._task.first_windows(self._calibration)
+            samples = nncf.Dataset([_padded([each], self._names, 0) for each in windows])
+            options = {"model_type": nncf.ModelType.TRANSFORMER, "subset_size": len(windows)}
+            int8 = nncf.quantize(openvino.Core().read_model(fp32), samples, **options)
+            openvino.save_model(int8, path, compress_to_fp16=False)
+        elif file == "weights.xml":
+            compressed = nncf.compress_weights(openvino.Core().read_model(fp32))
+            openvino.save_model(compressed, path, compress_to_fp16=False)
+        else:
+            converter = ctranslate2.converters.TransformersConverter(self._source)
+            converter.convert(str(path), quantization="int8")
+        return path
 
     def predictor(self, forward: Forward, batch_size: int, streams: int) -> Predict:
         return _batched(self._task, forward, self._names, self._pad_id, batch_size, streams)
@@ -99,19 +150,25 @@ def _batched(
     return predict
 
 
-def _export(model: Any, path: Path) -> list[str]:
-    names = ["input_ids", "attention_mask"]
-    if getattr(model.config, "type_vocab_size", 1) > 1:
-        names.append("token_type_ids")
-
+def _export(model: Any, names: list[str], picks_mask: bool, path: Path) -> None:
     class Logits(torch.nn.Module):
         def __init__(self) -> None:
             super().__init__()
             self.model = model
 
         def forward(self, *tensors: torch.Tensor) -> torch.Tensor:
-            outputs = self.model(**dict(zip(names, tensors, strict=True))).to_tuple()
-            return outputs[0] if len(outputs) == 1 else torch.stack(outputs, dim=-1)
+            inputs = dict(zip(names, tensors, strict=True))
+            if not picks_mask:
+                outputs = self.model(**inputs).to_tuple()
+                return torch.stack(outputs, dim=-1) if hasattr(model, "qa_outputs") else outputs[0]
+            marks = inputs.pop("token_type_ids")[..., None]
+
+            def pick(_: Any, __: Any, output: Any) -> None:
+                """As in our graph, only the mask's row meets the vocabulary."""
+                output.last_hidden_state = (output.last_hidden_state * marks).sum(1, keepdim=True)
+
+            with model.base_model.register_forward_hook(pick):
+                return self.model(**inputs).logits
 
     sample = torch.tensor([[1, 1, 1, 1], [1, 1, 1, 0]])  # with padding, or the mask is traced away
     torch.onnx.export(
@@ -124,7 +181,6 @@ def _export(model: Any, path: Path) -> list[str]:
         opset_version=17,
         dynamo=False,
     )
-    return names
 
 
 def _onnx_runtime(path: Path, _: int, threads: int) -> Forward:
@@ -137,28 +193,12 @@ def _onnx_runtime(path: Path, _: int, threads: int) -> Forward:
     return lambda inputs: session.run(None, inputs)[0]
 
 
-def _openvino_models(path: Path, samples: list[dict[str, Ids]]) -> tuple[str, Any, Any]:
-    """It takes bf16 by itself where the processor has it. Its int8 has static scales, from NNCF."""
-    import nncf
-    import openvino
-
-    core = openvino.Core()
-    precision = core.get_property("CPU", "INFERENCE_PRECISION_HINT").get_type_name()
-    int8 = nncf.quantize(
-        core.read_model(path),
-        nncf.Dataset(samples),
-        model_type=nncf.ModelType.TRANSFORMER,
-        subset_size=len(samples),
-    )
-    return precision, core.read_model(path), int8
-
-
-def _openvino(model: Any, streams: int, threads: int) -> Forward:
+def _openvino(path: Path, streams: int, threads: int) -> Forward:
     import openvino
 
     layout = {"NUM_STREAMS": streams, "INFERENCE_NUM_THREADS": streams * threads}
     hint = {"PERFORMANCE_HINT": "THROUGHPUT" if streams > 1 else "LATENCY"}
-    compiled = openvino.Core().compile_model(model, "CPU", hint | layout)
+    compiled = openvino.Core().compile_model(path, "CPU", hint | layout)
     idle: queue.SimpleQueue[Any] = queue.SimpleQueue()
     for _ in range(streams):
         idle.put(compiled.create_infer_request())
@@ -173,20 +213,13 @@ def _openvino(model: Any, streams: int, threads: int) -> Forward:
     return forward
 
 
-def _convert(source: str, folder: Path) -> str:
-    import ctranslate2
-
-    converter = ctranslate2.converters.TransformersConverter(source)
-    return converter.convert(str(folder / "ctranslate2"), quantization="int8")
-
-
-def _ctranslate2(converted: str, model: Any, streams: int, threads: int) -> Forward:
+def _ctranslate2(model: Any, path: Path, streams: int, threads: int) -> Forward:
     """It runs the encoder only, so the head is applied here."""
     import ctranslate2
 
     torch.set_num_threads(1)  # or the head's threads would spin on the encoder's cores
     encoder = ctranslate2.Encoder(
-        converted, compute_type="int8", inter_threads=streams, intra_threads=threads
+        str(path), compute_type="int8", inter_threads=streams, intra_threads=threads
     )
 
     def forward(inputs: dict[str, Ids]) -> Floats:

@@ -12,7 +12,8 @@ os.environ |= {
     "TOKENIZERS_PARALLELISM": "false",
 }
 for variable in [name for name in os.environ if name.startswith("MASKWELL_")]:
-    del os.environ[variable]
+    if variable != "MASKWELL_AMX":  # with which the tests run on real tiles
+        del os.environ[variable]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -23,12 +23,12 @@ from .threads import KernelThreads
 class NativeEncoder:
     """A runner, and also the encoder of a generation model."""
 
-    batch_tokens = 192  # weights are fetched ahead, so a larger batch only spills from the cache
-
     def __init__(
         self, graph: StoredGraph, blueprint: Blueprint, settings: TaskSettings, cores: int
     ) -> None:
         self.name, head = f"native-{graph.target}", task_type(settings.task).head
+        # Weights are fetched ahead, so on vectors a larger batch only spills from the cache.
+        self.batch_tokens = 384 if graph.target == "amx" else 192
         family, tensors, self._picks = blueprint
         self._types_mark_row = head == "mask"
         self.plan = Plan(graph, family)

@@ -14,7 +14,7 @@ from ..runners.base import Runner
 from ..settings import RuntimeSettings
 
 # On plain AVX2 they have not been measured against ONNX Runtime, so there they must be asked for.
-_CHOSEN_BY_DEFAULT = ("avx512-vnni", "avx-vnni")
+_CHOSEN_BY_DEFAULT = ("amx", "avx512-vnni", "avx-vnni")
 
 
 def open_native(

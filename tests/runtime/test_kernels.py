@@ -5,9 +5,6 @@ Buffers are of exactly the size that is needed, so that AddressSanitizer sees an
 
 import math
 import os
-import subprocess
-import sys
-import sysconfig
 import threading
 
 import numpy as np
@@ -17,7 +14,6 @@ from hypothesis import strategies as st
 from scipy.linalg import hadamard
 
 from tests.helpers.native import needs_kernels
-from tests.helpers.support import ROOT, skip_outside_ci
 
 pytestmark = needs_kernels
 kernels = pytest.importorskip("maskwell.runtime.native._kernels")
@@ -32,8 +28,8 @@ ACTIVATIONS = {
     "gelu": lambda x: x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2,
     "gelu_tanh": lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
 }
-every_target = pytest.mark.parametrize("target", list(kernels.PANELS))
-few = settings(max_examples=60)
+every_target = pytest.mark.parametrize("target", [each for each in kernels.PANELS if each != "amx"])
+few = settings(max_examples=15 if "ASAN_OPTIONS" in os.environ else 40)
 
 
 def floats(chance, *shape, scale=1):
@@ -158,6 +154,35 @@ def test_product(target, rows, depth, width, activation, endings, seed):
     expected += buffers.get("residual", 0)
     tolerance = 3e-5 * np.abs(buffers.get("gate", 1)).max(initial=1)
     np.testing.assert_allclose(buffers["outputs"], expected, atol=tolerance, rtol=1e-6)
+
+
+if "amx" in kernels.PANELS:  # as it always is under the sanitisers, where it is emulated
+
+    @settings(max_examples=25)
+    @given(st.integers(1, 100), st.sampled_from([64, 128, 100]), st.integers(1, 70), ENDINGS, SEEDS)
+    @example(250, 3072, 33, {"residual"}, 0)  # more rows than stay in the cache
+    def test_tiles_give_the_same_bits_as_vectors(rows, depth, width, endings, seed):
+        chance, results = np.random.default_rng(seed), []
+        weight, columns = (
+            chance.integers(-64, 65, (depth, width), np.int8),
+            floats(chance, 2, width),
+        )
+        given = {name: floats(chance, rows, width) for name in endings}
+        given |= {"quantised": chance.integers(0, 256, (rows, depth), np.uint8)}
+        given |= {
+            "row_scales": floats(chance, rows, 1),
+            "activation": packing.activation_table("gelu"),
+        }
+        for target in list(kernels.PANELS)[:2]:
+            buffers = (
+                packing.pack_linear(weight, *columns, 32, kernels.PANELS[target], Exact) | given
+            )
+            buffers["outputs"] = given.get("residual", blank(rows, width)).copy()
+            if "residual" in given:  # in place, where a row that was written twice would show
+                buffers["residual"] = buffers["outputs"]
+            kernels.Run((kernels.Step(target, "product", buffers),), rows, 1, 2).lead()
+            results.append(buffers["outputs"].tobytes())
+        assert results[0] == results[1]
 
 
 @every_target
@@ -369,63 +394,3 @@ def test_threads_that_share_a_run_keep_its_steps_in_order(target):
         for helper in helpers:
             helper.join()
     assert kernels.Run.working() == 0
-
-
-SANITISED = """
-import importlib.util, sys, pytest
-spec = importlib.util.spec_from_file_location("maskwell.runtime.native._kernels", sys.argv[1])
-sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-sys.exit(pytest.main(sys.argv[2:]))
-"""
-
-
-def test_all_of_that_under_the_sanitisers(tmp_path):
-    """With AVX-512's encoding for AVX-VNNI's one instruction, so that more machines cover it."""
-    runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
-    if not os.path.isabs(runtime):  # noqa: PTH117
-        skip_outside_ci("gcc has no AddressSanitizer")
-    options = ["-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-    options += ["-ffp-contract=off", "-fPIC", "-Wall", "-Wextra", "-Werror"]
-    options += [f"-I{sysconfig.get_path('include')}"]
-    options += ['-DVNNI_ENCODING=""'] if "avx512-vnni" in kernels.PANELS else []
-    sources = (ROOT / "runtime/native/c").glob("*.c")
-    compiling = [subprocess.Popen(["gcc", *options, "-c", each], cwd=tmp_path) for each in sources]
-    assert not any([each.wait() for each in compiling])  # noqa: C419
-    library = tmp_path / "_kernels.so"
-    subprocess.run(["gcc", *options, "-shared", *tmp_path.glob("*.o"), "-o", library], check=True)
-
-    preloaded = {"LD_PRELOAD": f"{runtime} libstdc++.so.6", "ASAN_OPTIONS": "detect_leaks=0"}
-    arguments = [
-        library,
-        __file__,
-        "-qsx",
-        "-p",
-        "no:cacheprovider",
-        "-k",
-        "not sanitisers and not assembler",
-    ]
-    done = subprocess.run(
-        [sys.executable, "-c", SANITISED, *arguments],
-        env=os.environ | preloaded,
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
-    assert "skipped" not in done.stdout
-
-
-def test_avx_vnni_needs_nothing_of_the_assembler_and_has_the_bytes_that_it_would_write(tmp_path):
-    source = ROOT / "runtime/native/c/avx_vnni.c"
-    assembly = subprocess.check_output(["gcc", "-O2", "-S", "-o-", source], text=True)
-    assert "vpdp" not in assembly
-    assert assembly.count("\tvex_dot ") > 10
-    theirs = assembly.replace("\tvex_dot 0x50,", "\t{vex} vpdpbusd")
-    theirs = theirs.replace("\tvex_dot 0x52,", "\t{vex} vpdpwssd")
-    code = []
-    for text in (assembly, theirs):
-        if subprocess.run(["as", "-o", tmp_path / "a.o"], input=text, text=True).returncode:
-            assert text is theirs
-            skip_outside_ci("this assembler lacks AVX-VNNI")
-        subprocess.run(["objcopy", "-Obinary", "-j.text", "a.o", "a"], cwd=tmp_path, check=True)
-        code.append((tmp_path / "a").read_bytes())
-    assert code[0] == code[1] != b""

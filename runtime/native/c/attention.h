@@ -40,7 +40,8 @@ static bool lay_out(const Step *step, int part, Head *head) {
     const Size packed = round_up(length, STRIP) * whole_size / 2;
     // Rows of scores are never a multiple of the cache's period apart.
     const Size score_stride = round_up(length, STRIP) + LANES;
-    const Size buckets = round_up(larger(step->distance_keys.rows, step->distance_queries.rows), STRIP);
+    const Size buckets =
+        round_up(larger(step->distance_keys.rows, step->distance_queries.rows), STRIP);
     const Size usual = 2 * packed + ATTENTION_ROWS * (score_stride + whole_size);
     const Size more = buckets ? buckets * whole_size / 2 + 2 * length * (buckets + LANES + 1) : 0;
     const Size distances = larger(step->buckets.columns, step->distance_bias.columns);
@@ -94,11 +95,13 @@ INLINE void add_positions(const Head *head, float *scores, Size query, Size posi
     }
     if (head->by_query.data) {
         const float *products = head->by_query.data + query * head->by_query.stride;
-        for (Size at = 0; at < count; at++) scores[at] += products[head->buckets[first + at - position]];
+        for (Size at = 0; at < count; at++)
+            scores[at] += products[head->buckets[first + at - position]];
     }
     if (head->by_key.data)
         for (Size at = 0, key = first; at < count; at++, key++)
-            scores[at] += head->by_key.data[key * head->by_key.stride + head->buckets[key - position]];
+            scores[at] +=
+                head->by_key.data[key * head->by_key.stride + head->buckets[key - position]];
     for (Size key = first; key < position - head->window; key++) scores[key - first] = -INFINITY;
     for (Size key = position + head->window + 1; key < first + count; key++)
         scores[key - first] = -INFINITY;
@@ -150,7 +153,8 @@ static void prepare_head(const Step *step, Head *head, Size column, Size start, 
     head->to_power = power_scale(size * terms) / head->query_scale / key_scale;
 
     if (step->distance_bias.data)
-        head->bias = ROW(float, step->distance_bias, column / size) + step->distance_bias.columns / 2;
+        head->bias =
+            ROW(float, step->distance_bias, column / size) + step->distance_bias.columns / 2;
     if (head->by_query.data)
         meet_distances(head, queries, query_count, head->query_scale,
                        plane_at(step->distance_keys, head->first_bucket, column), key_scale, steps,
@@ -169,7 +173,8 @@ INLINE void prefetch_head(const Step *step, Size row, Size stop, Size column, Si
     }
 }
 
-// With `per_text`, each text has one query, and `indices` its position. Threads share out the heads.
+// With `per_text`, each text has one query, and `indices` its position. Threads share out the
+// heads.
 static bool attend(const Step *step, Share share) {
     const Size size = step->inputs.columns / step->heads;
     const Size first_column = size * share_start(step->heads, share, 0);
@@ -184,7 +189,8 @@ static bool attend(const Step *step, Share share) {
         const bool is_placed = step->per_text && step->indices.data;
         const Size first_position = is_placed ? *ROW(volatile int64_t, step->indices, text) : 0;
         if (first_position < 0 || first_position >= length) return false;
-        Head head = {.length = length, .size = size, .window = step->window ? step->window : length};
+        Head head = {
+            .length = length, .size = size, .window = step->window ? step->window : length};
         if (!lay_out(step, share.part, &head)) return false;
 
         for (Size column = first_column; column < stop_column; column += size) {

@@ -1,7 +1,7 @@
 #pragma GCC target("avx2,fma")
 #include "simd_256.h"
 
-enum { PRODUCT_ROWS = 5 };  // `dot` takes two more registers
+enum { PRODUCT_ROWS = 5, PRODUCT_VECTORS = 2 };  // `dot` takes two more registers
 
 INLINE Ints dot_pairs(Ints sums, Ints a, Ints b) {
     return (Ints)_mm256_add_epi32((__m256i)sums, _mm256_madd_epi16((__m256i)a, (__m256i)b));

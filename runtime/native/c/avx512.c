@@ -1,6 +1,8 @@
 #pragma GCC target("avx512f,avx512bw,avx512dq,avx512vl,fma")
 #include "simd_512.h"
 
+enum { PRODUCT_ROWS = 8, PRODUCT_VECTORS = 3 };
+
 // With the intrinsic for the addition, GCC copies every sum to another register and back.
 INLINE Ints dot_pairs(Ints sums, Ints a, Ints b) {
     __asm__("vpaddd %1, %0, %0" : "+v"(sums) : "v"(_mm512_madd_epi16((__m512i)a, (__m512i)b)));

@@ -1,18 +1,9 @@
 #pragma GCC target("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,fma")
 #include "simd_512.h"
 
-// Adds to each lane the four products of unsigned `inputs` and signed `weights` in it.
-// With the intrinsic, GCC copies every sum to another register and back.
-INLINE Ints dot(Ints sums, Ints inputs, Ints weights) {
-    __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(inputs), "v"(weights));
-    return sums;
-}
+#include "dots_512_vnni.h"
 
-// The same for the two products of signed 16-bit integers in each lane.
-INLINE Ints dot_pairs(Ints sums, Ints a, Ints b) {
-    __asm__("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
-    return sums;
-}
+enum { PRODUCT_ROWS = 8, PRODUCT_VECTORS = 3 };
 
 #include "kernels.h"
 

@@ -1,7 +1,7 @@
 #pragma GCC target("avx2,fma")
 #include "simd_256.h"
 
-enum { PRODUCT_ROWS = 6 };
+enum { PRODUCT_ROWS = 6, PRODUCT_VECTORS = 2 };
 
 // binutils before 2.36 lacks AVX-VNNI, and its failure would lose every target. So this macro
 // writes the five bytes: a VEX.256.66.0F38.W0 prefix, the opcode, and ModRM for two registers.

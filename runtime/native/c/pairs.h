@@ -1,6 +1,6 @@
-// Attention's products, which are of 16-bit integers, at twice the speed of floats. Each head of each
-// text has its own scales, which keep 13 bits or more: far finer than the 8 that the result is cut
-// to next. A "pair" is two such integers in one lane.
+// Attention's products, which are of 16-bit integers, at twice the speed of floats. Each head of
+// each text has its own scales, which keep 13 bits or more: far finer than the 8 that the result is
+// cut to next. A "pair" is two such integers in one lane.
 
 enum { ATTENTION_ROWS = 6, STRIP = ATTENTION_VECTORS * LANES };
 

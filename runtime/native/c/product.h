@@ -18,9 +18,13 @@ INLINE Floats activate(Floats x, const Table coefficients[3]) {
     return maximum(splat(0), x) - correction;
 }
 
+#ifndef FINISHED_ROWS
+#define FINISHED_ROWS PRODUCT_ROWS
+#endif
+
 typedef struct {
     Size row, rows, column;
-    Ints sums[PRODUCT_ROWS][PRODUCT_VECTORS];
+    Ints sums[FINISHED_ROWS][PRODUCT_VECTORS];
 } Tile;
 
 INLINE void write_tile(const Step *step, const Tile *tile, Size left, bool activates, bool gates,

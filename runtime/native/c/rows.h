@@ -79,7 +79,8 @@ INLINE void to_steps(const Step *step, const float *from, const float *smoothing
     })
 }
 
-static void quantise_row(const Step *step, const float *from, Size row, const float *next, int part) {
+static void quantise_row(const Step *step, const float *from, Size row, const float *next,
+                         int part) {
     const float *smoothing = ROW(float, step->smoothing, 0);
     if (!smoothing) __builtin_unreachable();  // so that the loops do not ask
     if (step->rotated.data) {
@@ -137,7 +138,8 @@ static bool rotate(const Step *step, Share share) {
             const float *from = ROW(float, step->inputs, row) + head;
             float *to = ROW(float, step->outputs, row) + head;
             for (Size at = 0, left = half; left > 0; at += LANES, left -= LANES) {
-                const Floats cosine = load(angles + at, left), sine = load(angles + half + at, left);
+                const Floats cosine = load(angles + at, left),
+                             sine = load(angles + half + at, left);
                 const Floats first = load(from + at, left), second = load(from + half + at, left);
                 store(to + at, first * cosine - second * sine, left);
                 store(to + half + at, second * cosine + first * sine, left);

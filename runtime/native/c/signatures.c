@@ -126,13 +126,15 @@ static const char *misfit(const Step *s, int kernel, int panel) {
 }
 
 static bool fill(StepObject *self, PyObject *arguments, PyObject *options) {
-    static char *names[] = {"", "", "", "per_text", "heads", "window", "zero_point", "epsilon", NULL};
+    static char *names[] = {"",       "",           "",        "per_text", "heads",
+                            "window", "zero_point", "epsilon", NULL};
     const char *target_name, *kernel_name;
     PyObject *buffers;
     Step *step = &self->step;
     if (!PyArg_ParseTupleAndKeywords(arguments, options, "ssO!|$piiid", names, &target_name,
                                      &kernel_name, &PyDict_Type, &buffers, &step->per_text,
-                                     &step->heads, &step->window, &step->zero_point, &step->epsilon))
+                                     &step->heads, &step->window, &step->zero_point,
+                                     &step->epsilon))
         return false;
     const Target *target = find_target(target_name);
     if (!target) return false;

@@ -5,7 +5,7 @@
 
 typedef float Floats __attribute__((vector_size(32)));
 typedef int32_t Ints __attribute__((vector_size(32)));
-enum { LANES = 8, PRODUCT_VECTORS = 2, ATTENTION_VECTORS = 2 };
+enum { LANES = 8, ATTENTION_VECTORS = 2 };
 
 #define INLINE static inline __attribute__((always_inline))
 

@@ -1,11 +1,11 @@
-// Vectors of 512 bits, in 32 registers. The includer supplies the dots.
+// Vectors of 512 bits, in 32 registers. The includer supplies the dots, and the product's shape.
 #include <immintrin.h>
 
 #include "step.h"
 
 typedef float Floats __attribute__((vector_size(64)));
 typedef int32_t Ints __attribute__((vector_size(64)));
-enum { LANES = 16, PRODUCT_ROWS = 8, PRODUCT_VECTORS = 3, ATTENTION_VECTORS = 4 };
+enum { LANES = 16, ATTENTION_VECTORS = 4 };
 
 #define INLINE static inline __attribute__((always_inline))
 

@@ -52,7 +52,7 @@ typedef struct {
     Kernel *kernels[KERNEL_COUNT];
 } Target;
 
-extern const Target AVX512_VNNI, AVX_VNNI, AVX512, AVX2;
+extern const Target AMX, AVX512_VNNI, AVX_VNNI, AVX512, AVX2;
 
 static inline Size smaller(Size a, Size b) { return a < b ? a : b; }
 static inline Size larger(Size a, Size b) { return a > b ? a : b; }

@@ -26,6 +26,7 @@ RecipePath = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Settings in YAML; options win over it.")
 ]
 LayersChoice = Literal["last", "second-to-last", "weighted-sum", "last-four"]
+OutputFormat = Literal["jsonl", "csv", "tsv", "xlsx", "parquet"]
 
 READING = "Reading files (detected if not given)"
 FileFormat = Annotated[Format | None, typer.Option("--format", rich_help_panel=READING)]

@@ -2,11 +2,10 @@
 
 import json
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from functools import partial
 from itertools import chain, islice, tee
 from pathlib import Path
-from typing import Annotated, Any, TextIO
+from typing import Annotated, Any
 
 import typer
 
@@ -15,14 +14,27 @@ from ..tasks.readers.options import ReadOptions
 from . import options
 from .console import ConsoleProgress
 
+_PEEKED_ROWS = 100  # in JSON, a row may lack a field that --keep-columns names
+
 
 def predict(
     name: options.Name,
     input_path: Annotated[
-        Path, typer.Option("--input", metavar="FILE", help="A file of inputs, or - for stdin.")
+        Path,
+        typer.Option("--input", metavar="FILE", help="A file, a folder of texts, or - for stdin."),
     ],
     output: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write here instead of to stdout.")
+        Path | None,
+        typer.Option(metavar="FILE", help="Not stdout. .csv, .tsv, .xlsx or .parquet is a table."),
+    ] = None,
+    output_format: Annotated[
+        options.OutputFormat | None, typer.Option(help="By default, as --output's suffix says.")
+    ] = None,
+    keep_columns: Annotated[
+        str | None,
+        typer.Option(
+            metavar="A,B", help="The input's columns to copy. A table has all by default."
+        ),
     ] = None,
     parameter: Annotated[
         list[str] | None,
@@ -37,31 +49,33 @@ def predict(
     text_column: options.TextColumn = None,
     pair_column: options.PairColumn = None,
 ) -> None:
-    """Write a JSON line for each row of a file, in order. A bad row gets an error line."""
+    """Write a result for each row of a file, in order. A bad row gets an error instead."""
     from ..runtime.health import load_live
     from ..tasks.readers.files import read_rows
+    from .results import choose_columns, choose_format, open_results
 
-    if output and output.exists() and input_path.exists() and output.samefile(input_path):
-        raise InputError("--output is the input file, which would be lost; choose another")
+    kind = choose_format(input_path, output, output_format)
     parameters = dict(map(_parse_parameter, parameter or []))
     reading = ReadOptions(file_format, encoding, not no_header, text_column, pair_column)
     progress = ConsoleProgress()
     total = failed = 0
     with load_live(name, repository, progress.note) as predictor:
-        predictor.pipeline.task.parameters_type.parse(parameters)
-        found = read_rows(input_path, predictor.manifest.settings, reading, progress.note)
-        # Reading one row now shows an unreadable file before the output is overwritten.
-        rows, pending = tee(chain(list(islice(found, 1)), found))
+        task = predictor.pipeline.task
+        cells = partial(task.cells, parameters=task.parameters_type.parse(parameters))
+        found = read_rows(input_path, task.settings, reading, progress.note)
+        # Reading now shows an unreadable file before the output is overwritten.
+        first = list(islice(found, _PEEKED_ROWS if keep_columns else 1))
+        kept = choose_columns(keep_columns, first, kind, input_path)
+        rows, pending = tee(chain(first, found))
         results = predictor.pipeline.stream(
             (row.input for row in pending), parameters, keep_going=True
         )
-        if output or not sys.stdout.isatty():
+        if output or kind != "jsonl" or not sys.stdout.isatty():
             results = progress.track(results, "Predicting", None)
-        with _open_output(output) as file:
+        with open_results(output, kind, kept, cells, input_path, progress.note) as write:
             for result, row in zip(results, rows, strict=True):
                 is_error = isinstance(result, MaskwellError)
-                outcome = {"error": f"{row.place}: {result}"} if is_error else {"result": result}
-                file.write(json.dumps({"row": row.number, **outcome}) + "\n")
+                write(row, result, f"{row.place}: {result}" if is_error else None)
                 total += 1
                 failed += is_error
     progress.note(f"Rows: {total:,}" + (f", of which {failed:,} failed" if failed else ""))
@@ -77,13 +91,3 @@ def _parse_parameter(text: str) -> tuple[str, Any]:
         return name, json.loads(value)
     except (ValueError, RecursionError):
         return name, value
-
-
-@contextmanager
-def _open_output(path: Path | None) -> Iterator[TextIO]:
-    if path is None:
-        yield sys.stdout
-        sys.stdout.flush()
-    else:
-        with path.open("w", encoding="utf-8") as file:
-            yield file

@@ -67,6 +67,7 @@ class Task(ABC, Generic[SettingsT, ParametersT, EncodedT]):
     probe_count = 12  # fewer, if each has many rows of logits
     route: ClassVar[str]  # the typed route, or gRPC call, that serves it
     input_schema: ClassVar[dict[str, Any]] = TEXT
+    example: ClassVar[Any] = "A warm, funny and moving film."  # an input to show a new user
     wraps_lone_result = False  # in a list, of which InferenceClient takes [0]
     #: Parameters whose results hold all that `score` needs.
     scoring_parameters: ClassVar[dict[str, Any]] = {}
@@ -121,6 +122,10 @@ class Task(ABC, Generic[SettingsT, ParametersT, EncodedT]):
     def decode(self, encoded: EncodedT, logits: Sequence[Floats], parameters: ParametersT) -> Any:
         """One input's result from each window's logits: [rows, outputs], a row per token or one."""
 
+    def cells(self, result: Any, parameters: ParametersT) -> dict[str, Any]:
+        """One result as a table's columns. A row need not have them all."""
+        return result if isinstance(result, dict) else {"result": result}
+
     def supervise(
         self, examples: Sequence[Example], parameters: ParametersT, notify: Notify
     ) -> list[Supervised]:
@@ -174,6 +179,15 @@ def softmax(logits: Floats) -> Floats:
 def sigmoid(logits: Floats) -> Floats:
     chances: Floats = np.exp(-np.logaddexp(0, -logits))
     return chances
+
+
+def ranked_cells(entries: Sequence[dict[str, Any]], parameters: Any) -> dict[str, Any]:
+    """The best entry; and `label_2`, `score_2` and so on if the caller gave `top_k`."""
+    cells = dict(entries[0])
+    if "top_k" in parameters.model_fields_set:
+        for rank, entry in enumerate(entries[1:], 2):
+            cells |= {f"{key}_{rank}": entry[key] for key in entry if key != "truncated"}
+    return cells
 
 
 def object_schema(**properties: Any) -> dict[str, Any]:

@@ -9,7 +9,17 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from .analysis import Analysis
-from .base import TEXT, Encoded, Example, Scores, Task, object_schema, sigmoid, softmax
+from .base import (
+    TEXT,
+    Encoded,
+    Example,
+    Scores,
+    Task,
+    object_schema,
+    ranked_cells,
+    sigmoid,
+    softmax,
+)
 from .errors import DataError, InputError
 from .metrics.labels import single_label_scores
 from .readers.cells import as_index, fold_label
@@ -150,6 +160,15 @@ class Classification(Task[ClassificationSettings, ClassificationParameters, Enco
             encoded.flagged({"label": self.settings.labels[index], "score": float(scores[index])})
             for index in np.argsort(-pooled, kind="stable")[: parameters.top_k]
         ]
+
+    def cells(self, result: LabelScores, parameters: ClassificationParameters) -> dict[str, Any]:
+        return ranked_cells(result, parameters)
+
+    def score_cells(self, result: LabelScores) -> dict[str, Any]:
+        """A column for each label, in the model's order."""
+        scores = {entry["label"]: entry["score"] for entry in result}
+        cells = {f"score_{label}": scores.get(label) for label in self.settings.labels}
+        return cells | ({"truncated": True} if "truncated" in result[0] else {})
 
     def pool(self, logits: Floats, encoded: Encoded) -> Any:
         """[windows, labels] to [labels]."""

@@ -124,6 +124,9 @@ class Features(Task[FeatureSettings, FeatureParameters, EncodedTokens]):
         vectors = vectors[..., : settings.text_width if is_as_saved else None]
         return (unit(vectors) if parameters.normalize else vectors).tolist()
 
+    def cells(self, result: Any, parameters: FeatureParameters) -> dict[str, Any]:
+        return {"embedding": np.array(result, np.float32)}
+
     def _prompt(self, parameters: FeatureParameters) -> str:
         prompts, name = self.settings.prompts, parameters.prompt_name
         if name is None:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import Field
 
-from .base import Agreement, Encoded, Task, softmax
+from .base import Agreement, Encoded, Task, ranked_cells, softmax
 from .errors import InputError, quote
 from .readers.reader import TextReader
 from .settings import TaskSettings
@@ -124,6 +124,14 @@ class FillMask(Task[FillMaskSettings, FillMaskParameters, EncodedMasks]):
                 ]
             )
         return results[0] if len(results) == 1 else results
+
+    def cells(self, result: Any, parameters: FillMaskParameters) -> dict[str, Any]:
+        """The columns of a second mask begin with `mask_2_`."""
+        first, *later = result if isinstance(result[0], list) else [result]
+        cells = ranked_cells(first, parameters)
+        for number, entries in enumerate(later, 2):
+            cells |= {f"mask_{number}_{k}": v for k, v in ranked_cells(entries, parameters).items()}
+        return cells
 
     def _filled(self, text: str, start: int, token: int) -> str:
         """The text as sent, with a piece that continues a word joined to that word."""

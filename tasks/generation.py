@@ -124,6 +124,7 @@ class GenerationReader(Reader):
 class Generation(Task[GenerationSettings, GenerationParameters, EncodedSource]):
     name, head, route = "generation", "decoder", "generate"
     settings_type, parameters_type = GenerationSettings, GenerationParameters
+    example: ClassVar = "Two children are playing with a dog on the beach."
     reader_type, decisions, probe_count, wraps_lone_result = GenerationReader, "tokens", 2, True
     recipe_keys = (
         *("languages", "both_directions", "back_translation"),
@@ -197,6 +198,9 @@ class Generation(Task[GenerationSettings, GenerationParameters, EncodedSource]):
         if len(logits[0]) >= self._rules(parameters).max_new_tokens:
             result["finish_reason"] = "length"
         return encoded.flagged(result)
+
+    def cells(self, result: Any, parameters: GenerationParameters) -> dict[str, Any]:
+        return {key: value for key, value in result.items() if key not in _RESULT_KEYS.values()}
 
     def text_of(self, ids: Sequence[int]) -> str:
         special = {self.settings.special.end, *self.encoder.single.fill([]).ids.tolist()}

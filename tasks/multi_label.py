@@ -9,7 +9,7 @@ import numpy as np
 
 from .analysis import Analysis
 from .base import Encoded, Example, Scores
-from .classification import Classification, LabelScores
+from .classification import Classification, ClassificationParameters, LabelScores
 from .errors import DataError, quote, quote_all
 from .metrics.labels import multi_label_scores
 from .readers.cells import as_float, as_index, fold_label, fold_name, is_blank
@@ -78,6 +78,11 @@ class MultiLabelReader(Reader):
 class MultiLabel(Classification):
     name, loss, reader_type = "multi-label", "binary-cross-entropy", MultiLabelReader
     main_score, function = "f1", "sigmoid"
+
+    def cells(self, result: LabelScores, parameters: ClassificationParameters) -> dict[str, Any]:
+        chosen = self.choice(result)
+        labels = "|".join(label for label in self.settings.labels if label in chosen)
+        return {"labels": labels} | self.score_cells(result)
 
     def pool(self, logits: Floats, encoded: Encoded) -> Any:
         return logits.max(axis=0)  # a label holds if any part shows it

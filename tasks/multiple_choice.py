@@ -4,13 +4,13 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from string import ascii_lowercase
-from typing import Any, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 from pydantic import Field
 
 from .analysis import Analysis
-from .base import TEXT, Encoded, Example, Scores, Task, object_schema, softmax
+from .base import TEXT, Encoded, Example, Scores, Task, object_schema, ranked_cells, softmax
 from .errors import DataError, InputError, quote, quote_all
 from .readers.cells import as_index, fold_label, fold_name
 from .readers.columns import TEXTS, Columns, Header
@@ -151,6 +151,7 @@ class ChoiceReader(Reader):
 class MultipleChoice(Task[TaskSettings, ChoiceParameters, EncodedChoices]):
     name, head, route = "multiple-choice", "choice", "choose"
     settings_type, parameters_type, reader_type = TaskSettings, ChoiceParameters, ChoiceReader
+    example: ClassVar = {"context": "She fills the kettle.", "choices": ["It boils.", "It barks."]}
     main_score = "accuracy"
     input_schema = object_schema(
         context=TEXT, question=TEXT, choices={"type": "array", "items": TEXT}
@@ -201,6 +202,9 @@ class MultipleChoice(Task[TaskSettings, ChoiceParameters, EncodedChoices]):
             encoded.flagged({"index": at, "choice": encoded.choices[at], "score": chances[at]})
             for at in sorted(range(len(chances)), key=lambda at: -chances[at])[: parameters.top_k]
         ]
+
+    def cells(self, result: ChoiceScores, parameters: ChoiceParameters) -> dict[str, Any]:
+        return ranked_cells(result, parameters)
 
     def score(self, examples: Sequence[Example], results: Sequence[ChoiceScores]) -> Scores:
         pairs = zip(examples, results, strict=True)

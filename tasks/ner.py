@@ -137,6 +137,7 @@ class NerReader(Reader):
 class Ner(Task[NerSettings, NerParameters, EncodedWords]):
     name, head, route = "ner", "token", "ner"
     settings_type, parameters_type, reader_type = NerSettings, NerParameters, NerReader
+    example: ClassVar = "Marie Curie moved from Warsaw to Paris."
     main_score, decisions, probe_count = "f1", "entities", 2
     recipe_keys = ("frozen", "document_context", "inside_words")
     format_1_parameters: ClassVar = {"split": "none"}
@@ -228,6 +229,10 @@ class Ner(Task[NerSettings, NerParameters, EncodedWords]):
                 }
             )
         return entities
+
+    def cells(self, result: Entities, parameters: NerParameters) -> dict[str, Any]:
+        shown = "; ".join(f"{each['word']} ({each['entity_group']})" for each in result)
+        return {"entities": shown, "spans": result}
 
     def supervise(
         self, examples: Sequence[Example], parameters: NerParameters, notify: Notify

@@ -11,7 +11,7 @@ import numpy as np
 from pydantic import Field
 
 from .analysis import Analysis
-from .base import TEXT, Encoded, Example, Scores, Task, object_schema, softmax
+from .base import TEXT, Encoded, Example, Scores, Task, object_schema, ranked_cells, softmax
 from .errors import DataError, InputError, quote
 from .metrics import squad as squad_metrics
 from .readers.cells import as_index, is_blank
@@ -113,6 +113,10 @@ class QaReader(Reader):
 class QuestionAnswering(Task[QaSettings, QaParameters, EncodedQuestion]):
     name, head, route = "qa", "span", "qa"
     settings_type, parameters_type, reader_type = QaSettings, QaParameters, QaReader
+    example: ClassVar = {
+        "question": "Where does the Nile end?",
+        "context": "The Nile ends in Egypt.",
+    }
     main_score, decisions, probe_count = "f1", "answers", 2
     input_schema = object_schema(question=TEXT, context=TEXT)
     # Keeping the best span beside its margin lets one run be scored at any threshold.
@@ -214,6 +218,9 @@ class QuestionAnswering(Task[QaSettings, QaParameters, EncodedQuestion]):
         ]
         answers = list(map(encoded.flagged, answers))
         return answers if parameters.top_k > 1 else answers[0]
+
+    def cells(self, result: Any, parameters: QaParameters) -> dict[str, Any]:
+        return ranked_cells(result if parameters.top_k > 1 else [result], parameters)
 
     def supervise(
         self, examples: Sequence[Example], parameters: QaParameters, notify: Notify

@@ -10,7 +10,7 @@ import numpy as np
 
 from .analysis import Analysis
 from .base import Agreement, Example, Scores
-from .classification import Classification, LabelScores
+from .classification import Classification, ClassificationParameters, LabelScores
 from .errors import DataError, quote
 from .metrics.labels import correlations
 from .readers.cells import as_float, fold_label, fold_name
@@ -61,6 +61,11 @@ class RegressionReader(Reader):
 class Regression(Classification):
     name, loss, reader_type = "regression", "squared-error", RegressionReader
     main_score, function = "pearson", "none"
+
+    def cells(self, result: LabelScores, parameters: ClassificationParameters) -> dict[str, Any]:
+        if len(self.settings.labels) > 1:
+            return self.score_cells(result)
+        return {key: value for key, value in result[0].items() if key != "label"}
 
     def target(self, answer: float) -> Floats:
         return np.array([answer], np.float32)

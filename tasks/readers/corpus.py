@@ -11,6 +11,7 @@ from ..errors import DataError
 from ..settings import TaskSettings
 from .decoding import check_decoded
 from .files import read_rows
+from .folders import RECORD_SUFFIXES, list_files
 from .lines import Lines, binary_format, open_lines
 from .options import Notify, ReadOptions
 from .workbooks import split_sheet
@@ -18,7 +19,6 @@ from .workbooks import split_sheet
 Marking = Literal["blank-lines", "headings", "doc-tags", "lines", "records"]
 
 _ANY_TEXT = TaskSettings(task="features", max_length=1)
-_RECORD_SUFFIXES = {".csv", ".tsv", ".tab", ".json", ".jsonl", ".ndjson"}
 _DOC_TAG = re.compile(r"\s*(<doc( [^\n]*)?>|</doc>)\s*", re.IGNORECASE)
 _HEADING = re.compile(r"\s*= [^=].* =\s*")  # a section's has two or more signs
 _ESCAPED_SIGN = re.compile(" @([-.,])@ ")  # WikiText's "guest @-@ starring"
@@ -40,12 +40,10 @@ class CorpusOptions:
 
 
 def find_files(paths: Sequence[Path]) -> list[Path]:
-    """Folders are searched in order of name, leaving out what is hidden."""
     files: list[Path] = []
     for path in paths:
         if path.is_dir():
-            found = (each for each in sorted(path.rglob("*")) if each.is_file())
-            files += [each for each in found if "/." not in f"/{each.relative_to(path)}"]
+            files += list_files(path)
         elif split_sheet(path)[0].is_file():
             files.append(path)
         else:
@@ -67,7 +65,7 @@ def _paragraphs(path: Path, options: CorpusOptions, notify: Notify) -> Iterator[
     """Each with a number that it shares with the rest of its document."""
     reading, marking = options.reading, options.marking
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    is_table = suffix in _RECORD_SUFFIXES or reading.text_column or reading.format
+    is_table = suffix in RECORD_SUFFIXES or reading.text_column or reading.format
     if marking is None and (is_table or binary_format(split_sheet(path)[0])):
         marking = "records"
     if marking != "records":

@@ -15,7 +15,7 @@ from .columns import Columns
 from .entities import TagError
 from .formats import read_records
 from .gold import LeftOut, settle
-from .options import Notify, ReadOptions, Row
+from .options import Notify, ReadOptions, Record, Row
 from .rows import choose_columns, rows_of
 from .tools import read_export
 
@@ -42,6 +42,8 @@ def read_rows(
     reader, left_out, any_kept = reader_for(settings), LeftOut(), False
     try:
         records = read_records(path, reader, options, labelled, check_header, notify)
+        if not labelled:
+            records = map(_with_source, records)
         records = read_export(records, reader, options.label_column, labelled)
         for record in reader.split(records):
             try:
@@ -55,10 +57,18 @@ def read_rows(
             if not rows:
                 left_out.add(record.skipped or "unlabelled", record.place)
             any_kept |= bool(rows)
+            if not labelled:
+                source = _with_source(record).source
+                rows = [row._replace(source=source) for row in rows]
             yield from rows
         left_out.report(any_kept, notify)
     except DataError as error:
         raise DataError(f"{path}: {error}") from None
+
+
+def _with_source(record: Record) -> Record:
+    is_known = record.source is not None or isinstance(record.fields, DataError)
+    return record if is_known else record._replace(source=record.fields)  # type: ignore[arg-type]
 
 
 def read_examples(

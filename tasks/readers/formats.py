@@ -8,6 +8,7 @@ from ..errors import DataError
 from .aligned import read_aligned, split_aligned
 from .conll import read_conll
 from .conll_layout import looks_like_conll
+from .folders import FIELDS, read_folder
 from .json_files import is_json_lines, read_json, read_json_lines
 from .line_formats import find_parser, plain_text, read_lines
 from .lines import Lines, binary_format, open_lines
@@ -40,6 +41,10 @@ def read_records(
 ) -> Iterator[Record]:
     if reader.reads_aligned and (aligned := split_aligned(path)):
         yield from read_aligned(aligned, options.encoding, notify)
+        return
+    if path.is_dir():
+        check_header(FIELDS)
+        yield from read_folder(path, options.encoding, notify)
         return
     checker = check_header if options.header else None
     file, sheet = split_sheet(path)

@@ -33,6 +33,7 @@ class Record(NamedTuple):
     skipped: str | None = None  # why its tool says that it has no label, such as "rejected"
     item: Any = None  # shared by the annotations of one text
     lines: Sequence[int] = ()  # of its words, if each has its own
+    source: dict[str, Any] | None = None  # its fields as the file has them, if they differ
 
 
 class Row(NamedTuple):
@@ -43,6 +44,7 @@ class Row(NamedTuple):
     document: str | None = None  # the article or document that it comes from, if the file says
     item: Any = None
     lines: Sequence[int] = ()
+    source: dict[str, Any] | None = None  # of an unlabelled row: its record's fields
 
 
 class Example(NamedTuple):

@@ -34,6 +34,16 @@ def read_parquet(path: Path, check_header: CheckHeader) -> Iterator[Record]:
         raise DataError(f"it is not whole Parquet ({error}); save or download it again") from None
 
 
+def column_types(path: Path) -> dict[str, Any]:
+    """Arrow's, of the columns that are read as they are stored."""
+    import pyarrow.parquet
+
+    with path.open("rb") as raw:
+        schema = pyarrow.parquet.read_schema(raw)
+    named = _label_names(schema.metadata or {})
+    return {field.name: field.type for field in schema if field.name not in named}
+
+
 def _check_depth(fields: list[Any]) -> None:
     for _ in range(MAX_NESTING):
         fields = [x.type.field(at) for x in fields for at in range(x.type.num_fields)]

@@ -16,10 +16,6 @@ PACKAGES = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importl
     "root_packages"
 ]
 CLASSES = {x.__name__ for t in TYPES.values() for x in (t, t.settings_type, t.parameters_type)}
-# These have yet to ask the task.
-REMAINING = {
-    "cli/launch.py",
-}
 
 
 def names_in(node):
@@ -63,7 +59,7 @@ def test_no_source_tests_which_task_it_has():
         for path in (ROOT / package.removeprefix("maskwell.")).rglob("*.py")
         if any(map(is_a_test_of_the_task, ast.walk(ast.parse(path.read_bytes()))))
     }
-    assert found - REMAINING == {"tasks/names.py"}
+    assert found == {"tasks/names.py"}
 
 
 def test_no_modules_import_each_other():

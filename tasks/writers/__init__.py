@@ -1,0 +1,1 @@
+"""Results as tables that people open: CSV, TSV, Excel and Parquet."""

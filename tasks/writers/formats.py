@@ -1,0 +1,145 @@
+"""Each format's own rules. In none can a cell become a formula."""
+
+import csv
+import io
+import json
+import math
+import re
+from collections.abc import Callable, Mapping
+from datetime import date, time
+from functools import partial
+from itertools import chain
+from typing import IO, Any
+
+import numpy as np
+
+from ..errors import DataError
+from ..readers.options import Notify
+from .table import Column, Table, kind_of_cell
+
+# A spreadsheet may trim a cell first, and some take the full-width signs too.
+_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
+_NUMBER = re.compile(r"\s*[+-]([0-9]+([.,][0-9]+)*|\.[0-9]+)([eE][+-]?[0-9]+)?%?\s*|-")
+_SHEET_ROWS, _SHEET_COLUMNS, _CELL_CHARS = 1 << 20, 1 << 14, 32_767  # Excel's limits
+_ROW_GROUP_BYTES = 1 << 22
+
+
+def to_json(value: Any) -> Any:
+    """For `json.dumps`, of what Parquet or a task can put in a cell."""
+    if isinstance(value, np.ndarray):
+        return value.tolist()
+    return value.isoformat() if isinstance(value, date | time) else str(value)
+
+
+def as_text(value: Any) -> str:
+    if isinstance(value, list | tuple | dict | np.ndarray | bool):
+        text = json.dumps(value, ensure_ascii=False, default=to_json)
+    else:
+        text = "" if value is None else to_json(value)
+    # JSON can spell half of a character, and no table can hold it.
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
+
+
+def write_separated(separator: str, table: Table, file: IO[bytes], notify: Notify) -> None:
+    marked = 0
+
+    def inert(value: Any) -> str:
+        nonlocal marked
+        text = as_text(value)
+        if not _FORMULA.match(text) or _NUMBER.fullmatch(text):
+            return text
+        marked += 1
+        return f"'{text}"
+
+    # Excel knows UTF-8 by its byte-order mark, which a program in a pipe would not expect.
+    stream = io.TextIOWrapper(file, "utf-8-sig" if file.seekable() else "utf-8", newline="")
+    rows = chain([[column.name for column in table.columns]], table.rows())
+    csv.writer(stream, delimiter=separator).writerows(map(inert, row) for row in rows)
+    stream.detach()
+    if marked:
+        notify(
+            f"{marked:,} cells begin as formulas do, and got a ' in front; .xlsx and .parquet "
+            "keep them as they are"
+        )
+
+
+def write_workbook(table: Table, file: IO[bytes], notify: Notify) -> None:
+    import xlsxwriter
+
+    names, cut = [column.name for column in table.columns], 0
+    if len(names) > _SHEET_COLUMNS:
+        raise DataError(f"a sheet holds {_SHEET_COLUMNS:,} columns; choose with --keep-columns")
+    with xlsxwriter.Workbook(file, {"constant_memory": True, "use_zip64": True}) as book:
+        bold = book.add_format({"bold": True})
+
+        def new_sheet() -> Any:
+            sheet = book.add_worksheet()
+            sheet.freeze_panes(1, 0)
+            sheet.set_row(0, None, bold)
+            for column, name in enumerate(names):
+                _write_cell(sheet, 0, column, name)
+            return sheet
+
+        sheet, number = new_sheet(), 0
+        for row in table.rows():
+            if (number := number + 1) == _SHEET_ROWS:
+                sheet, number = new_sheet(), 1
+            cut += sum(_write_cell(sheet, number, *cell) for cell in enumerate(row))
+    if (count := len(book.worksheets())) > 1:
+        notify(f"a sheet holds {_SHEET_ROWS - 1:,} rows, so there are {count} sheets")
+    if cut:
+        notify(
+            f"{cut:,} cells are cut to Excel's {_CELL_CHARS:,} characters; .csv keeps them whole"
+        )
+
+
+def _write_cell(sheet: Any, row: int, column: int, value: Any) -> bool:
+    """Whether it was cut. `sheet.write` would guess at formulas, links and numbers."""
+    if isinstance(value, bool):
+        sheet.write_boolean(row, column, value)
+    elif kind_of_cell(value) in ("int", "float") and abs(value) < 1e15:  # Excel's 15 digits
+        sheet.write_number(row, column, value)
+    elif (text := as_text(value)) and not (isinstance(value, float) and math.isnan(value)):
+        kept = text.encode("utf-16-le")[: 2 * _CELL_CHARS].decode("utf-16-le", "ignore")
+        if kept.startswith("<r>") and kept.endswith("</r>"):  # XlsxWriter would take it for XML
+            sheet.write_rich_string(row, column, kept[0], kept[1], kept[2:])
+        else:
+            sheet.write_string(row, column, kept)
+        return kept != text
+    return False
+
+
+def write_parquet(table: Table, file: IO[bytes], input_types: Mapping[str, Any]) -> None:
+    """`input_types` are those of an input that was Parquet too."""
+    import pyarrow
+    import pyarrow.parquet
+
+    plans = [_plan(column, input_types) for column in table.columns]
+    schema = pyarrow.schema([field for field, _ in plans])
+    with pyarrow.parquet.ParquetWriter(file, schema) as writer:
+        for batch in table.batches(_ROW_GROUP_BYTES):
+            arrays = [
+                pyarrow.array([x if x is None else convert(x) for x in cells], field.type)
+                for (field, convert), cells in zip(plans, zip(*batch, strict=True), strict=True)
+            ]
+            writer.write_batch(pyarrow.record_batch(arrays, schema=schema))
+
+
+def _plan(column: Column, input_types: Mapping[str, Any]) -> tuple[Any, Callable[[Any], Any]]:
+    """Its field, and how a cell gets that type. Cells of mixed kinds become text."""
+    import pyarrow
+
+    field = partial(pyarrow.field, as_text(column.name))
+    if column.is_input and column.name in input_types:
+        return field(input_types[column.name]), lambda cell: cell
+    vector = pyarrow.list_(pyarrow.float32())
+    choices: list[tuple[set[str], Any, Callable[[Any], Any]]] = [
+        ({"bool"}, pyarrow.bool_(), bool),
+        ({"int", "long"}, pyarrow.int64(), int),
+        ({"int", "float"}, pyarrow.float64(), float),
+        ({"vector"}, vector, np.asarray),
+        ({"matrix"}, pyarrow.list_(vector), list),
+    ]
+    kinds = column.kinds - {"NoneType"}
+    fitting = ((field(kind), convert) for held, kind, convert in choices if kinds and kinds <= held)
+    return next(fitting, (field(pyarrow.string()), as_text))

@@ -1,0 +1,77 @@
+"""Rows on their way to a table. They wait on disk, as only the last one settles the columns."""
+
+import pickle
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+
+ERROR = "error"
+_PREFIX = "predicted_"
+_EXACT = 2**53  # up to here, a float holds every whole number
+
+
+class Column(NamedTuple):
+    name: str
+    kinds: set[str]  # of its cells, as `kind_of_cell` names them
+    is_input: bool
+
+
+def kind_of_cell(value: Any) -> str:
+    if type(value) is int and abs(value) > _EXACT:
+        return "long" if abs(value) < 2**63 else "huge"
+    if isinstance(value, np.ndarray):
+        return "vector" if value.ndim == 1 else "matrix"
+    return type(value).__name__
+
+
+class Table:
+    """The input's columns, then the result's, then the error."""
+
+    def __init__(self, spool: IO[bytes]) -> None:
+        self._spool, self._count = spool, 0
+        self._given: dict[str, set[str]] = defaultdict(set)
+        self._added: dict[str, set[str]] = defaultdict(set)
+
+    def add(self, given: Mapping[str, Any], added: Mapping[str, Any], error: str | None) -> None:
+        for kinds, cells in ((self._given, given), (self._added, added)):
+            for name, value in cells.items():
+                kinds[name].add(kind_of_cell(value))
+        pickle.dump((given, added, error), self._spool, pickle.HIGHEST_PROTOCOL)
+        self._count += 1
+
+    @property
+    def columns(self) -> list[Column]:
+        """If the input has one of the result's names, they all get a prefix."""
+        added = self._apart(list(self._added))
+        [error] = self._apart([ERROR])
+        return [
+            *(Column(name, kinds, True) for name, kinds in self._given.items()),
+            *(
+                Column(x, kinds, False)
+                for x, kinds in zip(added, self._added.values(), strict=True)
+            ),
+            Column(error, {"str"}, False),
+        ]
+
+    def rows(self) -> Iterator[list[Any]]:
+        self._spool.seek(0)
+        for _ in range(self._count):
+            given, added, error = pickle.load(self._spool)  # our own file, which has no name
+            yield [*map(given.get, self._given), *map(added.get, self._added), error]
+
+    def batches(self, size_bytes: int) -> Iterator[list[list[Any]]]:
+        batch, start = [], 0
+        for row in self.rows():
+            batch.append(row)
+            if self._spool.tell() - start >= size_bytes:
+                yield batch
+                batch, start = [], self._spool.tell()
+        if batch:
+            yield batch
+
+    def _apart(self, names: list[str]) -> list[str]:
+        while not self._given.keys().isdisjoint(names):
+            names = [_PREFIX + name for name in names]
+        return names

@@ -8,31 +8,27 @@ import shlex
 import shutil
 import signal
 import socket
+import ssl
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from http.client import HTTPConnection, HTTPException
+from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from pathlib import Path
 from typing import Any
 
 from ..service.lifeline import LIFELINE_VARIABLE, lifeline
 from ..service.settings import STARTUP_ERROR_VARIABLE, ServerSettings
+from ..service.tls import CIPHERS
 from ..tasks.errors import InputError, MaskwellError, quote
+from ..tasks.registry import task_type
 from .console import ConsoleProgress, say
 
 _SERVICE = "maskwell.service.app:Maskwell"
 _POLL_INTERVAL_S = 0.1
 _PORT_WAIT_S = 3
-_EXAMPLES = {
-    "qa": {"question": "Where does the Nile end?", "context": "The Nile ends in Egypt."},
-    "multiple-choice": {"context": "She fills the kettle.", "choices": ["It boils.", "It barks."]},
-    "generation": "Two children are playing with a dog on the beach.",
-    "ner": "Marie Curie moved from Warsaw to Paris.",
-}
-_TEXT_EXAMPLE = "A warm, funny and moving film."
 
 
 def check_address(host: str, port: int, option: str = "--port") -> str:
@@ -87,6 +83,12 @@ def run_server(settings: ServerSettings) -> int:
         }
         arguments = ["-m", "bentoml", "serve", _SERVICE, "--working-dir", home, "--quiet"]
         arguments += ["--host", settings.host, "--port", str(settings.port)]
+        if settings.tls_cert:
+            arguments += [
+                f"--ssl-certfile={settings.tls_cert}",
+                f"--ssl-keyfile={settings.tls_key}",
+            ]
+            arguments += [f"--ssl-ciphers={CIPHERS}"]
         progress.note("Loading the models and checking their stored probes")
         with _child(arguments, environment) as process:
             while process.poll() is None:
@@ -133,7 +135,7 @@ def _exit_status(process: "subprocess.Popen[bytes]") -> int:
 def _list_models(host: str, settings: ServerSettings) -> dict[str, Any] | None:
     headers = {"Authorization": f"Bearer {settings.api_keys[0]}"} if settings.api_keys else {}
     try:
-        with closing(HTTPConnection(host, settings.port, timeout=1)) as connection:
+        with closing(_connect(host, settings)) as connection:
             connection.request("GET", "/models", headers=headers)
             listed = json.load(connection.getresponse())
             return {key: listed[key] for key in ("models", "broken")}
@@ -141,8 +143,18 @@ def _list_models(host: str, settings: ServerSettings) -> dict[str, Any] | None:
         return None
 
 
+def _connect(host: str, settings: ServerSettings) -> HTTPConnection:
+    if not settings.tls_cert:
+        return HTTPConnection(host, settings.port, timeout=1)
+    # This is our own child, and its certificate is for the name that others know it by.
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    return HTTPSConnection(host, settings.port, timeout=1, context=context)
+
+
 def _announce(host: str, settings: ServerSettings, listed: Mapping[str, Any]) -> None:
-    url, models = f"http://{host}:{settings.port}", listed["models"]
+    scheme = "https" if settings.tls_cert else "http"
+    url, models = f"{scheme}://{host}:{settings.port}", listed["models"]
     for each in listed["broken"]:
         ConsoleProgress().note(f"Warning: {each['problem']}")
     also = f", and gRPC at {host}:{settings.grpc_port}" if settings.grpc_port else ""
@@ -154,7 +166,7 @@ def _announce(host: str, settings: ServerSettings, listed: Mapping[str, Any]) ->
         say(f"{settings.repository} holds no models yet. Any that you export are served at once:")
         say(f"  {shlex.join(['curl', f'{url}/models'])}")
     for model in models:
-        example = _EXAMPLES.get(model["task"], _TEXT_EXAMPLE)
+        example = task_type(model["task"]).example
         if mask := model.get("mask_token"):
             example = f"Paris is the {mask} of France."
         body = json.dumps({"inputs": example})

@@ -24,6 +24,10 @@ def serve(
     ] = None,
     port: Annotated[int | None, typer.Option(show_default="3000")] = None,
     grpc_port: Annotated[int | None, typer.Option(help="Also serve gRPC.")] = None,
+    tls_cert: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="In PEM. HTTP and gRPC then take only TLS.")
+    ] = None,
+    tls_key: Annotated[Path | None, typer.Option(metavar="FILE", help="Its private key.")] = None,
     workers: Annotated[int | None, typer.Option(help="Processes.", show_default="1")] = None,
     triton: Annotated[
         str | None, typer.Option(metavar="HOST:PORT", help="Run the models in this Triton.")
@@ -52,6 +56,8 @@ def serve(
         host=host,
         port=port,
         grpc_port=grpc_port,
+        tls_cert=tls_cert,
+        tls_key=tls_key,
         workers=workers,
         triton=triton,
         redis=redis,
@@ -62,7 +68,10 @@ def serve(
     store = Repository(repository)
     if repository.exists() or not (models or settings.fine_tuning):  # else an export makes it
         store.check_exists()
-    settings = settings.model_copy(update={"host": check_address(settings.host, settings.port)})
+    found: dict[str, object] = {"host": check_address(settings.host, settings.port)}
+    if settings.tls_cert and settings.tls_key:  # the server runs in another folder
+        found |= {"tls_cert": settings.tls_cert.absolute(), "tls_key": settings.tls_key.absolute()}
+    settings = settings.model_copy(update=found)
     if settings.grpc_port:
         check_address(settings.host, settings.grpc_port, "--grpc-port")
     if settings.fine_tuning:

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -108,6 +109,11 @@ class Maskwell:
         try:
             if STARTUP_ERROR_VARIABLE not in os.environ:  # `maskwell serve` has checked it
                 Repository(_settings.repository).check_exists()
+            if _settings.tls_cert and "--ssl-certfile" not in sys.argv:
+                raise MaskwellError(
+                    "MASKWELL_TLS_CERT is set, and HTTP would have no TLS; use `maskwell serve`, "
+                    "or also give `bentoml serve` its --ssl-certfile and --ssl-keyfile"
+                )
             self.handlers = _StoppableHandlers(Catalog(_settings), _settings)
         except MaskwellError as error:
             _refuse_to_start(str(error))

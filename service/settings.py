@@ -16,6 +16,7 @@ from pydantic import (
 from ..runtime.repository.root import DEFAULT_REPOSITORY
 from ..runtime.settings import EnvironmentSettings
 from .redis_url import check_redis_url
+from .tls import check_pair
 
 # Set by `maskwell serve`: a file in which the worker says why it could not start. Once the server
 # is up, the file's folder is removed.
@@ -39,6 +40,8 @@ class ServerSettings(EnvironmentSettings):
     drain_s: NonNegativeFloat = 1  # after SIGTERM, /readyz fails this long before the ports close
     workers: PositiveInt = 1  # one process can feed every core, and holds each model once
     grpc_port: int | None = Field(default=None, ge=1, le=65535)
+    tls_cert: Path | None = None  # PEM, with any intermediate certificates after it
+    tls_key: Path | None = None
     api_key: str | None = Field(default=None, repr=False)  # several, with commas between
     admin_key: str | None = Field(default=None, repr=False)  # likewise
     access_log: bool = True
@@ -78,6 +81,7 @@ class ServerSettings(EnvironmentSettings):
             raise ValueError("triton must be the HOST:PORT of its gRPC, as in 127.0.0.1:8001")
         if self.rate_limit and not self.redis:
             raise ValueError("rate_limit is counted in Redis, so it needs --redis")
+        check_pair(self.tls_cert, self.tls_key)
         if self.grpc_port == self.port:
             raise ValueError("grpc_port must differ from port")
         return self

@@ -64,7 +64,13 @@ class GrpcServer:
         )
 
     async def start(self, host: str, port: int) -> None:
-        self._server.add_insecure_port(f"[{host}]:{port}" if ":" in host else f"{host}:{port}")
+        address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        settings = self._handlers.settings
+        if settings.tls_cert and settings.tls_key:
+            pair = settings.tls_key.read_bytes(), settings.tls_cert.read_bytes()
+            self._server.add_secure_port(address, grpc.ssl_server_credentials([pair]))
+        else:
+            self._server.add_insecure_port(address)
         self._reporting = asyncio.create_task(self._report_health())
         await self._server.start()
 

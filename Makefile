@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# Compiling every module of torch and the rest would take minutes, and few are ever imported.
-PIP := $(BIN)/python -m pip install --no-compile --constraint constraints.txt
+# uv does in seconds what takes pip minutes, and compiles no module that is never imported.
+INSTALL := $(BIN)/uv pip install --python $(BIN)/python --system-certs --constraint constraints.txt
+TORCH = $(shell grep '^torch==' constraints.txt)
 PACKAGES := api architectures checkpoints cli export runtime service tasks training
 MODELS ?= sentiment=distilbert-base-uncased-finetuned-sst-2-english \
 	qa=deepset/roberta-base-squad2 \
@@ -9,17 +10,18 @@ MODELS ?= sentiment=distilbert-base-uncased-finetuned-sst-2-english \
 # All three are built for CUDA 13; move them together.
 GPU_PACKAGES := 'onnxruntime-gpu[cuda,cudnn]==1.32.0' tensorrt-cu13==11.4.0.106 'cuda-bindings==13.*'
 
+.NOTPARALLEL:  # the steps share one .venv
 .PHONY: help setup serve platform test lint format bench load triton gpu gpu-check proto pins
 
 help:  ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile
 
-setup: .venv/.installed  ## Build .venv with the pinned versions
+setup: .venv/.with-dev  ## Build .venv for training, the tests and lint, at the pinned versions
 
-serve: setup  ## Export three public models and serve them; ARGS="--port 8000" adds options
+serve: .venv/.serving  ## Export three public models and serve them, with no torch; ARGS="--port 8000" adds options
 	$(BIN)/maskwell serve $(MODELS) $(ARGS)
 
-platform: setup  ## Start Redis, a fine-tuning worker and the server; ARGS go to the server
+platform: .venv/.with-train  ## Start Redis, a fine-tuning worker and the server; ARGS go to the server
 	PATH="$(abspath $(BIN)):$$PATH" exec docs/deploy/platform.sh $(ARGS)
 
 # Many tests wait for a server, so two files run at once.
@@ -36,7 +38,7 @@ format: setup  ## Format the code
 	$(BIN)/ruff check --fix-only --quiet .
 	$(BIN)/ruff format .
 
-bench: setup  ## Compare with the peers; DATA is a folder laid out as in docs/benchmarks.md
+bench: .venv/.with-dev .venv/.with-bench  ## Compare with the peers; DATA is a folder laid out as in docs/benchmarks.md
 	$(if $(DATA),,$(error Give the data folder: make bench DATA=path))
 	mkdir -p runs
 	$(BIN)/python -m loadtests.in_process sentiment $(DATA)/sst2/dev.tsv --json runs/sst2.json
@@ -50,16 +52,16 @@ bench: setup  ## Compare with the peers; DATA is a folder laid out as in docs/be
 	$(BIN)/python -m loadtests.over_http sentiment $(DATA)/sst2/dev.tsv
 	$(BIN)/python -m loadtests.memory sentiment $(DATA)/sst2/dev.tsv
 
-load: setup  ## Run locust against a server on loopback; the reports go to runs/load
+load: .venv/.with-dev .venv/.with-bench  ## Run locust against a server on loopback; the reports go to runs/load
 	$(BIN)/python -m loadtests.load $(ARGS)
 
-triton: setup  ## Fetch Triton and serve the repository at 127.0.0.1:8001
+triton: .venv/.serving  ## Fetch Triton and serve the repository at 127.0.0.1:8001
 	PATH="$(abspath $(BIN)):$$PATH" docs/deploy/triton.sh $(or $(MASKWELL_REPOSITORY),model_repository)
 
 # The two builds of onnxruntime write the same folder, so one must go first.
 gpu: setup  ## Swap in onnxruntime-gpu, and add TensorRT
 	$(BIN)/python -m pip uninstall --yes onnxruntime onnxruntime-gpu
-	$(PIP) $(GPU_PACKAGES)
+	$(INSTALL) $(GPU_PACKAGES)
 
 gpu-check: setup  ## Run every GPU path that this machine allows, and print a table
 	$(BIN)/python -m tests.gpu_check $(ARGS)
@@ -67,13 +69,26 @@ gpu-check: setup  ## Run every GPU path that this machine allows, and print a ta
 proto: setup  ## Compile service/maskwell.proto after you change it
 	$(BIN)/python -m grpc_tools.protoc -Iservice --descriptor_set_out=service/maskwell.binpb maskwell.proto
 
-pins:  ## Rewrite constraints.txt from what .venv holds
+pins: .venv/.with-dev .venv/.with-bench  ## Rewrite constraints.txt from what .venv holds
 	$(BIN)/python -m pip freeze --exclude-editable | sed 's/+cpu$$//' > constraints.txt
 
-.venv/.installed: pyproject.toml constraints.txt $(wildcard runtime/native/c/*)
+.venv/.serving: pyproject.toml constraints.txt $(wildcard runtime/native/c/*)
 	@$(PYTHON) -c 'import sys; sys.exit("Maskwell needs Python 3.11 or later; try make PYTHON=python3.11" if sys.version_info < (3, 11) else 0)'
-	$(PYTHON) -m venv .venv
-	$(PIP) --editable '.[bench,dev]'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt uv
+	$(INSTALL) --reinstall-package maskwell --editable .
+	touch $@
+
+# On Linux, the usual build brings several GB of CUDA libraries. The CPU build comes from pip's own
+# sources if they have it, and otherwise from PyTorch's, which uv knows.
+.venv/.torch: .venv/.serving
+	nvidia-smi --list-gpus >/dev/null 2>&1 || \
+		$(BIN)/python -m pip install --no-compile --no-deps '$(TORCH)+cpu' 2>/dev/null || \
+		$(INSTALL) --no-deps --torch-backend cpu torch
+	touch $@
+
+.venv/.with-%: .venv/.torch
+	$(INSTALL) --requirements pyproject.toml --extra $*
 	touch $@
 
 # mypy finds a package by its folder's name, and ours is the checkout itself.

@@ -47,7 +47,9 @@ def source(tmp_path_factory):
 @pytest.fixture(scope="module")
 def wheel(source, tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
-    subprocess.run([sys.executable, "-m", "build", "--outdir", folder, source], check=True)
+    subprocess.run(
+        [sys.executable, "-m", "build", "--installer=uv", "-o", folder, source], check=True
+    )
     return next(folder.glob("*.whl"))
 
 
@@ -69,8 +71,9 @@ def test_the_wheel_builds_with_no_compiler(source, tmp_path):
 
 
 def test_it_exports_predicts_evaluates_and_serves_without_torch(wheel, checkpoints, tmp_path):
-    venv.create(tmp_path / "env", with_pip=True)
+    venv.create(tmp_path / "env", symlinks=True)
     python, maskwell = [tmp_path / "env/bin/python"], [tmp_path / "env/bin/maskwell"]
+    pip, into = [sys.executable, "-m", "uv", "--system-certs", "pip"], ["--python", *python]
 
     def succeed(command, *arguments, **options):
         done = run(*arguments, command=command, cwd=tmp_path, **options)
@@ -78,14 +81,19 @@ def test_it_exports_predicts_evaluates_and_serves_without_torch(wheel, checkpoin
         return done.stdout
 
     # Without the pins, as users install it, so that a dependency's new release shows here.
-    succeed(python, "-m", "pip", "install", "--no-compile", wheel)
-    installed = succeed(python, "-m", "pip", "list", "--format=json")
+    succeed(pip, "install", *into, wheel)
+    installed = succeed(pip, "list", *into, "--format=json")
     assert not {"torch", "transformers"} & {package["name"] for package in json.loads(installed)}
+
+    files = (tmp_path / "env").rglob("*")
+    assert sum(path.lstat().st_size for path in files) < 10**9
 
     succeed(maskwell, "export", checkpoints / "multi-label", "--name", "mine")
     row = json.loads(succeed(maskwell, "predict", "mine", "--input", "-", input="Fine.\n"))
     table = "text,labels\nFine.,late\n"
     assert "f1" in succeed(maskwell, "evaluate", "mine", "--data", "-", input=table)
+    script = "from maskwell import api; api.finetune(task='ner', model='a', train=[], output='b')"
+    assert "needs the train extra" in run("-c", script, command=python, cwd=tmp_path).stderr
     with serving(command=maskwell, cwd=tmp_path) as server:
         reply = httpx.post(f"{server.url}/models/mine", json={"inputs": "Fine."})
     assert reply.json() == [row["result"]]

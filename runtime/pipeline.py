@@ -3,9 +3,11 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
+
+import numpy as np
 
 from ..tasks.base import AnyTask, Encoded
 from ..tasks.decoding import Greedy, Prompt
@@ -36,10 +38,11 @@ class Request:
     inputs: list[Encoded]
     parameters: Parameters
     listener: Callable[[int], None] | None = None  # hears each generated token, on another thread
+    references: list[Encoded] = field(default_factory=list)  # each input is related to these
 
     @property
     def windows(self) -> list[Window]:
-        return [window for encoded in self.inputs for window in encoded.windows]
+        return [window for encoded in self.references + self.inputs for window in encoded.windows]
 
 
 class Pipeline:
@@ -95,23 +98,31 @@ class Pipeline:
     def prepare(
         self, inputs: Sequence[Any], parameters: Mapping[str, Any], max_tokens: int | None = None
     ) -> Request:
-        request = Request([], self.task.parameters_type.parse(parameters))
+        parsed = self.task.parse_parameters(parameters)
         if max_tokens is not None:
-            max_tokens = self.task.token_limit(max_tokens, request.parameters)
-        tokens_left = max_tokens
+            max_tokens = self.task.token_limit(max_tokens, parsed)
+        try:
+            return self._encode(inputs, parsed, max_tokens)
+        except LimitError:
+            raise LimitError(
+                f"the request needs more than {max_tokens:,} tokens, overlapping windows "
+                "included; split it into smaller requests"
+            ) from None
+
+    def _encode(
+        self, inputs: Sequence[Any], parameters: Parameters, max_tokens: int | None
+    ) -> Request:
+        request = Request([], parameters, references=self.task.references(parameters, max_tokens))
+        tokens = sum(encoded.token_count for encoded in request.references)
         for index, item in enumerate(inputs):
             try:
-                encoded = self.task.encode(item, request.parameters, tokens_left)
+                tokens_left = None if max_tokens is None else max_tokens - tokens
+                request.inputs.append(self.task.encode(item, parameters, tokens_left))
             except LimitError:
-                raise LimitError(
-                    f"the request needs more than {max_tokens:,} tokens, overlapping windows "
-                    "included; split it into smaller requests"
-                ) from None
+                raise
             except InputError as error:
                 raise InputError(f"input {index}: {error}" if len(inputs) > 1 else error) from None
-            request.inputs.append(encoded)
-            if tokens_left is not None:
-                tokens_left -= encoded.token_count
+            tokens += request.inputs[-1].token_count
         return request
 
     def submit(self, request: Request, *, wait: bool = True, lane: int = 0) -> Future[list[Floats]]:
@@ -129,11 +140,15 @@ class Pipeline:
             future.cancel()  # after Ctrl-C, stop working for a caller who has left
 
     def decode(self, request: Request, logits: Sequence[Floats]) -> list[Any]:
-        rest = iter(logits)
-        return [
-            self.task.decode(encoded, list(islice(rest, len(encoded.windows))), request.parameters)
-            for encoded in request.inputs
-        ]
+        rest, task, parameters = iter(logits), self.task, request.parameters
+
+        def decoded(encoded: Encoded) -> Any:
+            return task.decode(encoded, list(islice(rest, len(encoded.windows))), parameters)
+
+        if not request.references:
+            return list(map(decoded, request.inputs))
+        references = np.stack(list(map(decoded, request.references)))
+        return [task.relate(each, decoded(each), references, parameters) for each in request.inputs]
 
     def stream(
         self, inputs: Iterable[Any], parameters: Mapping[str, Any], *, keep_going: bool = False
@@ -154,9 +169,9 @@ class Pipeline:
                 results = iter(self.decode(request, future.result()))
             return (next(results) if isinstance(row, Encoded) else row for row in chunk)
 
-        parsed = self.task.parameters_type.parse(parameters)
-        for chunk in self._chunks(inputs, parsed):
-            request = Request([row for row in chunk if isinstance(row, Encoded)], parsed)
+        empty = self.prepare([], parameters)
+        for chunk in self._chunks(inputs, empty.parameters):
+            request = replace(empty, inputs=[row for row in chunk if isinstance(row, Encoded)])
             running.append((chunk, request, self.submit(request)))
             if len(running) == 2:
                 yield from oldest_results()
@@ -164,7 +179,7 @@ class Pipeline:
             yield from oldest_results()
 
     def _one_by_one(self, request: Request) -> Iterator[Any]:
-        alone = [Request([encoded], request.parameters) for encoded in request.inputs]
+        alone = [replace(request, inputs=[encoded]) for encoded in request.inputs]
         for each, future in zip(alone, list(map(self.submit, alone)), strict=True):
             try:
                 yield self.decode(each, future.result())[0]

@@ -7,12 +7,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 from tokenizers import Tokenizer
 
 from ..tasks.base import AnyTask
-from ..tasks.errors import InputError
+from ..tasks.errors import InputError, MaskwellError
 from ..tasks.registry import build_task
-from ..tasks.text.tokens import TextEncoder
+from ..tasks.reranking import Reranking
+from ..tasks.text.tokens import Floats, TextEncoder
 from ..tasks.validation import kind_of
 from .errors import ModelError
 from .native.loader import open_native
@@ -41,10 +43,40 @@ class Predictor:
 
     def predict(self, inputs: Iterable[Any], **parameters: Any) -> list[Any]:
         """One result per input, in order. A bad input raises `InputError` before any work."""
-        if isinstance(inputs, str | bytes | Mapping) or not isinstance(inputs, Iterable):
-            raise InputError(f"predict takes a list, not {kind_of(inputs)}; wrap it: [input]")
-        request = self.pipeline.prepare(list(inputs), parameters)
+        request = self.pipeline.prepare(_listed(inputs, "predict"), parameters)
         return self.pipeline.decode(request, self.pipeline.run(request))
+
+    def embed(self, texts: Iterable[str], **parameters: Any) -> Floats:
+        """[texts, dimensions], as from sentence-transformers' `encode`."""
+        given = self._usual("embed") | parameters
+        chosen = self.pipeline.task.parse_parameters(given)
+        if chosen.compares or chosen.pooling == "none" or chosen.encoding_format != "float":
+            raise InputError("embed gives one vector for each text; for anything else, use predict")
+        found = self._streamed(_listed(texts, "embed"), given)
+        vectors = [np.array(vector, np.float32) for vector in found]
+        return np.stack(vectors) if vectors else np.empty((0, 0), np.float32)
+
+    def rerank(self, query: str, documents: Iterable[str], **options: Any) -> list[dict[str, Any]]:
+        """Each document's `index` and `score`, best first."""
+        usual, listed = self._usual("rerank"), _listed(documents, "rerank")
+        asked = Reranking.parse({"query": query, **options})
+        results = self._streamed(asked.pairs(listed), usual | asked.of_classification)
+        return asked.ranked(listed, list(results))
+
+    def _usual(self, ability: str) -> dict[str, Any]:
+        if (parameters := self.pipeline.task.abilities.get(ability)) is None:
+            raise InputError(
+                f"{self.name} is a {self.task} model that cannot {ability}; embed needs a "
+                "features model, and rerank a model with one output"
+            )
+        return parameters
+
+    def _streamed(self, inputs: Iterable[Any], parameters: Mapping[str, Any]) -> Iterator[Any]:
+        """A corpus's tokens and their vectors are never all held at once."""
+        for index, result in enumerate(self.pipeline.stream(inputs, parameters)):
+            if isinstance(result, MaskwellError):
+                raise InputError(f"input {index}: {result}")
+            yield result
 
     def close(self) -> None:
         """Stop the model's threads."""
@@ -55,6 +87,12 @@ class Predictor:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _listed(inputs: Iterable[Any], call: str) -> list[Any]:
+    if isinstance(inputs, str | bytes | Mapping) or not isinstance(inputs, Iterable):
+        raise InputError(f"{call} takes a list, not {kind_of(inputs)}; wrap it: [input]")
+    return list(inputs)
 
 
 def load(

@@ -19,7 +19,8 @@ from .errors import error_response
 from .handlers import Handlers
 from .lifeline import end_with_parent
 from .middleware import AccessMiddleware
-from .routes.inference import build_routes, reply, reply_with_stream, unless_disconnected
+from .routes.answering import reply, reply_with_stream, unless_disconnected
+from .routes.inference import build_routes
 from .routes.schemas import (
     Answer,
     ClassifyRequest,

@@ -20,7 +20,8 @@ from .routes.schemas import TYPED_REQUESTS
 
 _INFERENCE_SHAPE = 'send {"inputs": ..., "parameters": {...}}'
 # For feature extraction, InferenceClient puts these at the top level.
-_BESIDE_INPUTS = ("normalize", "prompt_name", "truncate", "truncation_direction")
+_BESIDE_INPUTS: tuple[str, ...] = ("normalize", "prompt_name", "truncate", "truncation_direction")
+_BESIDE_INPUTS += ("dimensions", "encoding_format")
 _UPLOADS = ("/fine-tunes", "/fine-tunes/preview")  # these have their own limit, and go to disk
 _BYTES_PER_VALUE = 32  # a value of two bytes takes this much memory and more once it is parsed
 _MIN_LIMIT_BYTES = 4 * 1024 * 1024  # the next two do not shrink with a lower limit on bodies

@@ -19,6 +19,7 @@ from .metrics import REQUEST_SECONDS, REQUESTS
 _SAFE_ID = re.compile(r"[\w-]{1,64}", re.ASCII)
 _SAFE_PATH_PART = re.compile(r"[\w.:-]{0,128}", re.ASCII)
 _MAX_PATH_PARTS = 8
+_UNLOGGED = ("tokens", "cut_inputs", "at_end")
 
 logger = logging.getLogger("maskwell")
 
@@ -31,6 +32,8 @@ class Call:
     model: str = ""
     version: str = ""
     inputs: int = 0
+    tokens: int = 0  # that the model reads
+    cut_inputs: int = 0
     outcome: str = "ok"  # or an error_type, or "cancelled"
     at_end: list[Callable[[], None]] = field(default_factory=list)  # after the reply's last byte
 
@@ -73,6 +76,10 @@ class NoteExchanges:
         return await self._app(scope, receive, note_and_send)
 
 
+def current_exchange() -> Exchange:
+    return _exchange.get(None) or Exchange()
+
+
 def current_call() -> Call:
     return _current.get(None) or Call()
 
@@ -96,8 +103,8 @@ def recording(protocol: str, given_id: str | None, is_logged: bool) -> Iterator[
         if call.outcome == "ok" and call.inputs:
             REQUEST_SECONDS.labels(call.model, call.version, protocol).observe(seconds)
         if is_logged:
-            fields = {name: value for name, value in vars(call).items() if name != "at_end"}
-            exchange = _exchange.get(None) or Exchange()
+            fields = {name: value for name, value in vars(call).items() if name not in _UNLOGGED}
+            exchange = current_exchange()
             asked: dict[str, Any] = vars(exchange) | {"path": _shown_path(exchange.path)}
             log("request", protocol=protocol, **asked, **fields, ms=round(1000 * seconds, 1))
 

@@ -11,7 +11,7 @@ from starlette.responses import Response
 
 from ..runtime.errors import ConflictError, ModelError, OverloadedError, UnknownModelError
 from ..tasks.errors import InputError, LimitError, MaskwellError
-from .calls import current_call, log
+from .calls import current_call, current_exchange, log
 
 CLIENT_LEFT = 499  # nobody reads it
 
@@ -76,7 +76,23 @@ def error_response(error: Exception) -> Response:
     if isinstance(error, ClientDisconnect):
         current_call().outcome = "cancelled"
         return Response(status_code=CLIENT_LEFT)
-    return failure(*classify_error(error))
+    return failure_for_path(*classify_error(error))
+
+
+def failure_for_path(
+    status: int, error_type: str, message: str, headers: Mapping[str, str] | None = None
+) -> Response:
+    """In the shape of the API that was called, even if the request never reached its route."""
+    path, theirs = current_exchange().path, 400 if status == 422 else status
+    if path.startswith("/v1/"):
+        kind = "server_error" if status >= 500 else "invalid_request_error"
+        kind = "rate_limit_error" if status == 429 else kind
+        of_openai = {"message": message, "type": kind, "param": None, "code": error_type}
+        return json_response({"error": of_openai}, theirs, headers)
+    if path.startswith("/v2/"):
+        of_cohere = {"id": current_call().request_id, "message": message, "error_type": error_type}
+        return json_response(of_cohere, theirs, headers)
+    return failure(status, error_type, message, headers)
 
 
 def classify_error(error: Exception) -> tuple[int, str, str, dict[str, str]]:

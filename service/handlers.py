@@ -3,10 +3,12 @@
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
-from typing import Any
+from dataclasses import replace
+from typing import Any, TypeVar
 
 from ..runtime.errors import OverloadedError, UnknownModelError
 from ..runtime.pipeline import Request
+from ..tasks.base import AnyTask
 from ..tasks.errors import InputError, LimitError
 from ..tasks.generation import GenerationParameters
 from .access import Keys
@@ -20,6 +22,8 @@ from .settings import ServerSettings
 from .shared_state import SharedState, result_keys, storable
 from .streaming import Tokens
 from .threads import INLINE_CHARS, Threads
+
+T = TypeVar("T")
 
 _CHARS_PER_TEXT = 128  # the fixed cost of a text, in characters
 _MAX_WAITING_CHARS = 32 * 1024 * 1024
@@ -57,13 +61,24 @@ class Handlers:
             raise DeadlineError("that version is still being loaded; retry shortly") from None
 
     async def find_for_route(self, route: str, name: str | None) -> Served:
-        fitting = [x.name for x in self.catalog.live.values() if x.pipeline.task.route == route]
+        """`route` is a task's own, or an ability."""
+        return await self.find_fitting(route, name, lambda x: route in (x.route, *x.abilities))
+
+    async def find_fitting(
+        self, route: str, name: str | None, fits: Callable[[AnyTask], bool]
+    ) -> Served:
+        """`name` may also be the Hub id that one live model was exported from."""
+        live = self.catalog.live.values()
+        fitting = [x.name for x in live if fits(x.pipeline.task)]
         if name is None and not fitting:
             raise UnknownModelError(f"this server has no model for /{route}; export one")
         if name is None and len(fitting) > 1:
             raise InputError(f"several models serve /{route}; set model to one of {fitting}")
+        if name and name.find("/") > 0:  # and no folder, whose path is not for clients to guess at
+            exports = [x.name for x in live if x.manifest.origin.source == name]
+            name = exports[0] if len(exports) == 1 else name
         model = await self.find(fitting[0] if name is None else name)
-        if model.pipeline.task.route != route:
+        if not fits(model.pipeline.task):
             raise InputError(f"{name} is a {model.task} model; /{route} takes one of {fitting}")
         return model
 
@@ -107,19 +122,24 @@ class Handlers:
     ) -> list[Any]:
         pipeline, metrics, task = model.pipeline, model.metrics, model.pipeline.task
         text_chars = [chars for item in inputs for chars in _text_chars(item)]
-        guess = guess_tokens(task, text_chars, task.parameters_type.parse(parameters))
+        guess = guess_tokens(task, text_chars, task.parse_parameters(parameters))
         guess = min(guess, self.settings.max_request_tokens)
         chars = sum(_CHARS_PER_TEXT + each for each in text_chars + _text_chars(dict(parameters)))
 
         with closing(Place(model.admission, guess, len(inputs), self.settings.max_wait_s)) as place:
             request, keys = await self._prepare(model, inputs, parameters, chars, not listener)
+            call = current_call()
+            call.tokens = queued_tokens(task, request)
+            call.cut_inputs = sum(encoded.truncated for encoded in request.inputs)
             # The cache comes after the checks, so that it never changes which requests are refused.
             results = await self._shared.cached(keys) if self._shared and keys else {}
             metrics.hits.inc(len(results))
             metrics.misses.inc(len(keys) - len(results))
             if not (missing := [index for index in range(len(inputs)) if index not in results]):
                 return [results[index] for index in range(len(inputs))]
-            request = Request([request.inputs[at] for at in missing], request.parameters, listener)
+            request = replace(
+                request, inputs=[request.inputs[x] for x in missing], listener=listener
+            )
             place.correct(queued_tokens(task, request), len(missing))
             try:
                 work = pipeline.submit(request, wait=False, lane=place.lane)
@@ -152,8 +172,6 @@ class Handlers:
         is_cached: bool,
     ) -> tuple[Request, list[str]]:
         """The tokens, and any keys of the results in the cache."""
-        if self._waiting_chars > _MAX_WAITING_CHARS and chars > INLINE_CHARS:
-            raise OverloadedError("too much text is waiting to be tokenised; retry shortly")
         pipeline = model.pipeline
 
         def prepare() -> tuple[Request, list[str]]:
@@ -164,9 +182,20 @@ class Handlers:
                 return request, []
             return request, result_keys(model.digest, request.parameters.model_dump_json(), inputs)
 
+        return await self._tokenise(prepare, chars)
+
+    async def tokenise(self, texts: Sequence[str], work: Callable[[], T]) -> T:
+        """For work that runs no model."""
+        current_call().inputs = len(texts)
+        self.check_count(len(texts))
+        return await self._tokenise(work, sum(_CHARS_PER_TEXT + len(text) for text in texts))
+
+    async def _tokenise(self, work: Callable[[], T], chars: int) -> T:
+        if self._waiting_chars > _MAX_WAITING_CHARS and chars > INLINE_CHARS:
+            raise OverloadedError("too much text is waiting to be tokenised; retry shortly")
         self._waiting_chars += chars
         try:
-            return await self._tokenising.run(prepare, chars)
+            return await self._tokenising.run(work, chars)
         finally:
             self._waiting_chars -= chars
 

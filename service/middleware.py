@@ -9,11 +9,12 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from .calls import recording
 from .errors import error_response
 from .handlers import Handlers
+from .routes.inference import ADAPTED_PATHS
 from .routes.page import page_file
 from .routes.schemas import TYPED_REQUESTS
 
-_HEALTH_PATHS = ("/livez", "/healthz", "/readyz")
-_PREDICTING_PATHS = ("/models/", *TYPED_REQUESTS)
+_HEALTH_PATHS = ("/livez", "/healthz", "/readyz", "/health")
+_PREDICTING_PATHS = ("/models/", *TYPED_REQUESTS, *ADAPTED_PATHS)
 _ROLLBACK_PATH = re.compile("/models/[^/]+/rollback")
 
 
@@ -21,7 +22,7 @@ def _is_prediction(scope: Scope) -> bool:
     """By prefix, so that no spelling of a path that a route accepts goes uncounted."""
     if scope["method"] != "POST" or _ROLLBACK_PATH.fullmatch(scope["path"]):
         return False
-    return bool(scope["path"].startswith(_PREDICTING_PATHS))
+    return scope["path"].startswith(_PREDICTING_PATHS) or not scope["path"].strip("/\n")
 
 
 class AccessMiddleware:

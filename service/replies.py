@@ -110,6 +110,12 @@ async def _next_turn(steps: Iterator[Any]) -> list[Any]:
 
 def _json_pieces(value: Any) -> Iterator[str]:
     """Joined, they equal `to_json(value)`. Results grow by their lists, so only those are cut."""
+    if isinstance(value, dict) and not _is_small(value):
+        for index, (name, item) in enumerate(value.items()):
+            yield f"{',' if index else '{'}{to_json(name)}:"
+            yield from _json_pieces(item)
+        yield "}"
+        return
     if not isinstance(value, list) or not value or isinstance(value[0], float):
         yield to_json(value)
         return

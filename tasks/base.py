@@ -1,7 +1,7 @@
 """The contract that training, evaluation, the fidelity gate and serving share with every task."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, Literal, NamedTuple, Self, TypeVar
 
@@ -95,6 +95,25 @@ class Task(ABC, Generic[SettingsT, ParametersT, EncodedT]):
     def from_probe(texts: list[str]) -> Any:
         """An input to warm up with, from the text or pair that a manifest stores."""
         return texts[0]
+
+    @property
+    def abilities(self) -> dict[str, dict[str, Any]]:
+        """What else this model does, such as to embed or rerank, each with its usual parameters."""
+        return {}
+
+    def parse_parameters(self, given: Mapping[str, Any]) -> ParametersT:
+        """Raises `InputError` for those that this model could take with no input."""
+        return self.parameters_type.parse(given)
+
+    def references(self, parameters: ParametersT, max_tokens: int | None = None) -> list[EncodedT]:
+        """What a request reads once, to `relate` each of its inputs to."""
+        return []
+
+    def relate(
+        self, encoded: EncodedT, decoded: Floats, references: Floats, parameters: ParametersT
+    ) -> Any:
+        """One input's result, from what `decode` gave for it and, in rows, for the references."""
+        return decoded
 
     @abstractmethod
     def encode(

@@ -1,6 +1,7 @@
 """A text or a pair to one of several labels. Multi-label and regression build on it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -20,7 +21,7 @@ from .base import (
     sigmoid,
     softmax,
 )
-from .errors import DataError, InputError
+from .errors import DataError, InputError, quote, quote_all
 from .metrics.labels import single_label_scores
 from .readers.cells import as_index, fold_label
 from .readers.gold import LeftOut
@@ -31,7 +32,8 @@ from .settings import TaskSettings
 from .text.samples import Samples
 from .text.tokens import Floats, Template, Window
 from .text.windows import check_budget, default_overlap, plan_windows, truncate
-from .validation import Parameters, check_fields, check_text
+from .validation import Direction, Parameters, check_fields, check_text
+from .zero_shot import HYPOTHESIS, ZeroShotParameters, by_entailment, candidate_cells, nli_outputs
 
 LabelScores = list[dict[str, Any]]
 
@@ -44,7 +46,7 @@ class ClassificationSettings(TaskSettings):
     sigmoid: bool = Field(default=False, description="A regression's output is a probability.")
 
 
-class ClassificationParameters(Parameters):
+class LabelParameters(Parameters):
     top_k: int | None = Field(default=None, ge=1, description="Labels to return; all by default.")
     function_to_apply: Literal["softmax", "sigmoid", "none"] | None = Field(
         default=None, description="Logits to scores; by default as the model was trained."
@@ -52,6 +54,11 @@ class ClassificationParameters(Parameters):
     long_text: Literal["truncate", "error", "windows"] = Field(
         default="truncate", description="What to do with a text longer than the model reads."
     )
+
+
+class ClassificationParameters(ZeroShotParameters, LabelParameters):
+    truncation_direction: Direction = "right"
+    max_pair_tokens: int | None = Field(default=None, ge=1, description="Cut text_pair here.")
 
 
 class ClassificationReader(Reader):
@@ -106,6 +113,32 @@ class Classification(Task[ClassificationSettings, ClassificationParameters, Enco
             for context, question, *_ in texts.passages
         ]
 
+    @cached_property
+    def _nli_outputs(self) -> tuple[int, int] | None:
+        return nli_outputs(self.settings.labels) if self.function == "softmax" else None
+
+    @property
+    def abilities(self) -> dict[str, dict[str, Any]]:
+        if len(self.settings.labels) == 1:
+            return {"rerank": {}}
+        return {"zero-shot": {}} if self._nli_outputs else {}
+
+    def parse_parameters(self, given: Mapping[str, Any]) -> ClassificationParameters:
+        parameters = super().parse_parameters(given)
+        if parameters.candidate_labels:
+            if not self._nli_outputs:
+                raise InputError(
+                    "candidate_labels needs an embedding model, or an NLI model, which has the "
+                    f"label 'entailment'; this one has {quote_all(self.settings.labels, most=5)}"
+                )
+            if parameters.function_to_apply or parameters.max_pair_tokens:
+                raise InputError(
+                    "candidate_labels takes no function_to_apply or max_pair_tokens; leave it out"
+                )
+            if parameters.long_text == "windows":
+                raise InputError("candidate_labels reads one window; leave out long_text")
+        return parameters
+
     def encode(
         self, item: object, parameters: ClassificationParameters, max_tokens: int | None = None
     ) -> Encoded:
@@ -113,23 +146,64 @@ class Classification(Task[ClassificationSettings, ClassificationParameters, Enco
             texts = [check_text(item, "the text")]
         else:
             texts = list(check_fields(item, _SHAPE, ("text",), ("text_pair",)).values())
-        enough = max_tokens if parameters.long_text == "windows" else self.settings.max_length
-        parts = self.encoder.encode_parts(texts, enough)
+        if parameters.candidate_labels:
+            return self._with_hypotheses(texts, parameters, max_tokens)
+        parts, step = self._read(texts, parameters, max_tokens)
+        is_cut = False
+        if (most := parameters.max_pair_tokens) and len(parts) > 1 and len(parts[1]) > most:
+            parts[1], is_cut = parts[1][::step][:most][::step], True
         template = self.encoder.single if len(parts) == 1 else self.encoder.pair
         room = self.settings.max_length - template.special_count
         length = sum(map(len, parts))
 
         if length > room and parameters.long_text == "windows":
-            return Encoded(self._slide(parts, template, max_tokens))
-        if length > room and parameters.long_text == "error":
+            return Encoded(self._slide(parts, template, max_tokens), truncated=is_cut)
+        self._check_fits(length + template.special_count, parameters)
+        kept = truncate([part[::step] for part in parts], room)
+        window = template.fill(*(part[::step] for part in kept))
+        check_budget(len(window), max_tokens)
+        return Encoded([window], truncated=is_cut or length > room)
+
+    def _read(
+        self, texts: list[str], parameters: ClassificationParameters, max_tokens: int | None
+    ) -> tuple[list[list[int]], int]:
+        """Enough of each text's tokens, and the step that runs from the end that is kept."""
+        longest = self.settings.max_length
+        if parameters.long_text == "windows":
+            return self.encoder.encode_parts(texts, max_tokens), 1
+        if parameters.truncation_direction.lower() == "right":
+            return self.encoder.encode_parts(texts, longest), 1
+        return [self.encoder.encode_end(text, longest) for text in texts], -1
+
+    def _check_fits(self, length: int, parameters: ClassificationParameters) -> None:
+        if length > self.settings.max_length and parameters.long_text == "error":
             raise InputError(
-                f"the text has at least {length + template.special_count} tokens and the model "
-                f"reads {self.settings.max_length}; shorten it, or set long_text to 'windows' or "
+                f"the text has at least {length} tokens and the model reads "
+                f"{self.settings.max_length}; shorten it, or set long_text to 'windows' or "
                 "'truncate'"
             )
-        window = template.fill(*truncate(parts, room))
-        check_budget(len(window), max_tokens)
-        return Encoded([window], truncated=length > room)
+
+    def _with_hypotheses(
+        self, texts: list[str], parameters: ClassificationParameters, max_tokens: int | None
+    ) -> Encoded:
+        """A window for each candidate, in which only the text is ever cut."""
+        if len(texts) > 1:
+            raise InputError("candidate_labels classifies one text; leave out text_pair")
+        [text], step = self._read(texts, parameters, max_tokens)
+        template, longest = self.encoder.pair, self.settings.max_length
+        windows, tokens, is_cut = [], 0, False
+        for hypothesis in parameters.hypotheses(HYPOTHESIS):
+            ids = self.encoder.encode(hypothesis).ids
+            if (room := longest - template.special_count - len(ids)) < longest // 4:
+                raise InputError(
+                    f"{quote(hypothesis)} takes {len(ids)} of the model's {longest} tokens, which "
+                    "leaves too few for the text; shorten the label or hypothesis_template"
+                )
+            self._check_fits(longest - room + len(text), parameters)
+            windows.append(template.fill(text[::step][:room][::step], ids))
+            check_budget(tokens := tokens + len(windows[-1]), max_tokens)
+            is_cut |= len(text) > room
+        return Encoded(windows, truncated=is_cut)
 
     def _slide(
         self, parts: list[list[int]], template: Template, max_tokens: int | None
@@ -153,6 +227,9 @@ class Classification(Task[ClassificationSettings, ClassificationParameters, Enco
     def decode(
         self, encoded: Encoded, logits: Sequence[Floats], parameters: ClassificationParameters
     ) -> LabelScores:
+        if parameters.candidate_labels and self._nli_outputs:
+            ranked = by_entailment(encoded, np.concatenate(logits), self._nli_outputs, parameters)
+            return ranked[: parameters.top_k]
         pooled = logits[0][0] if len(logits) == 1 else self.pool(np.concatenate(logits), encoded)
         usual = "sigmoid" if self.settings.sigmoid else self.function
         scores = _FUNCTIONS[parameters.function_to_apply or usual](pooled)
@@ -162,7 +239,9 @@ class Classification(Task[ClassificationSettings, ClassificationParameters, Enco
         ]
 
     def cells(self, result: LabelScores, parameters: ClassificationParameters) -> dict[str, Any]:
-        return ranked_cells(result, parameters)
+        return (candidate_cells if parameters.candidate_labels else ranked_cells)(
+            result, parameters
+        )
 
     def score_cells(self, result: LabelScores) -> dict[str, Any]:
         """A column for each label, in the model's order."""

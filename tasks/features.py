@@ -1,7 +1,7 @@
 """Texts to vectors: one for each token, or one for the text."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import Any, Literal, Self
 
@@ -10,12 +10,13 @@ from pydantic import Field, model_validator
 
 from .base import Agreement, Encoded, Task
 from .errors import InputError, quote, quote_all
-from .pooling import Dense, DenseLayer, Pooling, pool, unit
+from .pooling import Dense, DenseLayer, Pooling, packed, pool, times, unit
 from .readers.reader import TextReader
 from .settings import Layers, TaskSettings
 from .text.tokens import Floats, TextEncoder
-from .text.windows import WindowPlan, default_overlap, plan_windows
-from .validation import Parameters, check_text
+from .text.windows import WindowPlan, check_budget, default_overlap, plan_windows
+from .validation import Direction, check_text
+from .zero_shot import BARE_LABEL, ZeroShotParameters, by_cosine, candidate_cells
 
 # Every token's vector is held until the reply, and without pooling it is also written as JSON.
 _MAX_HELD_NUMBERS = 1 << 25
@@ -42,14 +43,22 @@ class FeatureSettings(TaskSettings):
         return self
 
 
-class FeatureParameters(Parameters):
+class FeatureParameters(ZeroShotParameters):
     pooling: Literal["none", Pooling] | None = Field(
         default=None, description="'none' gives a vector per token; by default as exported."
     )
     normalize: bool | None = Field(default=None, description="Scale each vector to length 1.")
     truncate: bool = Field(default=False, description="Read only one window of a long text.")
-    truncation_direction: Literal["left", "right", "Left", "Right"] = "right"
+    truncation_direction: Direction = "right"
     prompt_name: str | None = Field(default=None, description="Which saved prompt comes first.")
+    dimensions: int | None = Field(default=None, ge=1, description="Keep the first so many.")
+    encoding_format: Literal["float", "base64"] = "float"
+    source_sentence: str | None = Field(default=None, description="Give the cosine with this.")
+
+    @property
+    def compares(self) -> bool:
+        """Whether a result is made of cosines, and is no vector."""
+        return self.source_sentence is not None or self.candidate_labels is not None
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +66,11 @@ class EncodedTokens(Encoded):
     plan: WindowPlan
     lead: int  # tokens that open every window: special ones, and the prompt's
     skipped: int  # tokens that pooling leaves out
+    candidates: int  # each makes an entry of the result, and is charged as a token
+
+    @property
+    def token_count(self) -> int:
+        return sum(map(len, self.windows)) + self.candidates
 
 
 class Features(Task[FeatureSettings, FeatureParameters, EncodedTokens]):
@@ -71,19 +85,71 @@ class Features(Task[FeatureSettings, FeatureParameters, EncodedTokens]):
     @property
     def scoring_parameters(self) -> dict[str, Any]:  # type: ignore[override]
         """The vector that is served, where that is one for the text."""
-        return {"normalize": True} | (
-            {"pooling": "mean"} if self.settings.pooling == "none" else {}
-        )
+        return {"normalize": True} | self._one_vector
+
+    @property
+    def _one_vector(self) -> dict[str, Any]:
+        return {"pooling": "mean"} if self.settings.pooling == "none" else {}
+
+    @property
+    def abilities(self) -> dict[str, dict[str, Any]]:
+        as_sentence_transformers = {"truncate": True} | self._one_vector
+        return {
+            "embed": as_sentence_transformers,
+            "similarity": {"truncate": True},
+            "zero-shot": {},
+        }
+
+    def parse_parameters(self, given: Mapping[str, Any]) -> FeatureParameters:
+        parameters, settings = super().parse_parameters(given), self.settings
+        self.saved_prompt(parameters.prompt_name)
+        if parameters.candidate_labels and parameters.source_sentence is not None:
+            raise InputError("give candidate_labels or source_sentence, and not both")
+        if parameters.compares and parameters.pooling == "none":
+            raise InputError("texts are compared by one vector each; leave out pooling")
+        is_as_saved = self._pooling(parameters) == settings.pooling
+        width = (is_as_saved and settings.text_width) or settings.width
+        if (parameters.dimensions or 0) > width:
+            raise InputError(f"this model's vectors have {width} dimensions; ask for no more")
+        return parameters
+
+    def _pooling(
+        self, parameters: FeatureParameters
+    ) -> Pooling | tuple[Pooling, ...] | Literal["none"]:
+        pooling = parameters.pooling or self.settings.pooling
+        return "mean" if pooling == "none" and parameters.compares else pooling
+
+    def references(
+        self, parameters: FeatureParameters, max_tokens: int | None = None
+    ) -> list[EncodedTokens]:
+        source = parameters.source_sentence
+        found, tokens = [], 0
+        for text in parameters.hypotheses(BARE_LABEL) if source is None else [source]:
+            found.append(replace(self.encode(text, parameters, max_tokens), candidates=0))
+            check_budget(tokens := tokens + found[-1].token_count, max_tokens)
+        return found
+
+    def relate(
+        self,
+        encoded: EncodedTokens,
+        decoded: Floats,
+        references: Floats,
+        parameters: FeatureParameters,
+    ) -> Any:
+        cosines = times(references, decoded)
+        if parameters.candidate_labels:
+            return by_cosine(encoded, cosines, parameters)
+        return encoded.flagged({"score": float(cosines[0])})
 
     def token_limit(self, limit: int, parameters: FeatureParameters) -> int:
-        is_pooled = (parameters.pooling or self.settings.pooling) != "none"
+        is_pooled = self._pooling(parameters) != "none"
         numbers = _MAX_HELD_NUMBERS if is_pooled else _MAX_SENT_NUMBERS
         return min(limit, numbers // self.settings.width)
 
     def encode(
         self, item: object, parameters: FeatureParameters, max_tokens: int | None = None
     ) -> EncodedTokens:
-        prompt, template = self._prompt(parameters), self.encoder.single
+        prompt, template = self.saved_prompt(parameters.prompt_name), self.encoder.single
         text = prompt + check_text(item, "an input")
         room = self.settings.max_length - template.special_count
         ids = self.encoder.encode(text, room if parameters.truncate else max_tokens).ids
@@ -92,7 +158,7 @@ class Features(Task[FeatureSettings, FeatureParameters, EncodedTokens]):
         shared = takewhile(lambda pair: pair[0] == pair[1], zip(alone, ids, strict=False))
         opening = [token for token, _ in shared][: room - 1]
         ids, room = ids[len(opening) :], room - len(opening)
-        if parameters.truncate and len(ids) > room:
+        if is_cut := parameters.truncate and len(ids) > room:
             is_right = parameters.truncation_direction.lower() == "right"
             ids = ids[:room] if is_right else self.encoder.encode_end(text, room)
         reserved = template.special_count + len(opening)
@@ -102,17 +168,22 @@ class Features(Task[FeatureSettings, FeatureParameters, EncodedTokens]):
         before = template.specials_before_last_text
         skipped = before + len(alone) if prompt and not self.settings.pools_prompt else 0
         skipped = min(skipped, len(windows[-1]) - 1)
-        return EncodedTokens(windows, plan, before + len(opening), skipped)
+        lead, candidates = before + len(opening), len(parameters.candidate_labels or ())
+        encoded = EncodedTokens(windows, plan, lead, skipped, candidates, truncated=is_cut)
+        check_budget(encoded.token_count, max_tokens)
+        return encoded
 
     def decode(
         self, encoded: EncodedTokens, logits: Sequence[Floats], parameters: FeatureParameters
     ) -> Any:
         settings, template, lead = self.settings, self.encoder.single, encoded.lead
-        after = template.special_count - template.specials_before_last_text
-        inner = encoded.plan.merge(logits, lead)
-        vectors = np.concatenate([logits[0][:lead], inner, logits[-1][len(logits[-1]) - after :]])
+        vectors = logits[0]
+        if len(logits) > 1:
+            after = template.special_count - template.specials_before_last_text
+            inner, last = encoded.plan.merge(logits, lead), logits[-1]
+            vectors = np.concatenate([vectors[:lead], inner, last[len(last) - after :]])
 
-        pooling = parameters.pooling or settings.pooling
+        pooling = self._pooling(parameters)
         if pooling != "none":
             modes = pooling if isinstance(pooling, tuple) else (pooling,)
             vectors = np.concatenate([pool(x, vectors, logits, encoded.skipped) for x in modes])
@@ -122,13 +193,21 @@ class Features(Task[FeatureSettings, FeatureParameters, EncodedTokens]):
         if settings.normalize and parameters.normalize is None:
             vectors = unit(vectors)  # before the cut, as in sentence-transformers
         vectors = vectors[..., : settings.text_width if is_as_saved else None]
-        return (unit(vectors) if parameters.normalize else vectors).tolist()
+        vectors = vectors[..., : parameters.dimensions]
+        if parameters.compares:
+            return unit(vectors)
+        vectors = unit(vectors) if parameters.normalize else vectors
+        return packed(vectors) if parameters.encoding_format == "base64" else vectors.tolist()
 
     def cells(self, result: Any, parameters: FeatureParameters) -> dict[str, Any]:
-        return {"embedding": np.array(result, np.float32)}
+        if parameters.candidate_labels:
+            return candidate_cells(result, parameters)
+        if parameters.compares:
+            return super().cells(result, parameters)
+        return {"embedding": result if isinstance(result, str) else np.array(result, np.float32)}
 
-    def _prompt(self, parameters: FeatureParameters) -> str:
-        prompts, name = self.settings.prompts, parameters.prompt_name
+    def saved_prompt(self, name: str | None) -> str:
+        prompts = self.settings.prompts
         if name is None:
             name = self.settings.default_prompt
         elif name not in prompts:

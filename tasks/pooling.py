@@ -86,13 +86,13 @@ class Dense:
         self._residual = unpacked(saved.residual_weight, *shape) if saved.residual_weight else None
 
     def __call__(self, vector: Floats) -> Floats:
-        output = _ACTIVATIONS[self._saved.activation](_times(self._weight, vector) + self._bias)
+        output = _ACTIVATIONS[self._saved.activation](times(self._weight, vector) + self._bias)
         if not self._saved.has_residual:
             return output
-        return output + (vector if self._residual is None else _times(self._residual, vector))
+        return output + (vector if self._residual is None else times(self._residual, vector))
 
 
-def _times(matrix: Floats, vector: Floats) -> Floats:
+def times(matrix: Floats, vector: Floats) -> Floats:
     """Not by BLAS, whose threads would spin on the cores that run the model."""
     product: Floats = np.einsum("oi,i->o", matrix, vector)
     return product

@@ -1,11 +1,14 @@
 """Checks on inputs and parameters, made before anything is tokenised or queued."""
 
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from .errors import InputError, explain, quote_all
+
+#: The end of a long text that is cut off. TEI writes it with a capital.
+Direction = Literal["left", "right", "Left", "Right"]
 
 _JSON_NAMES: dict[type, str] = {
     bool: "a boolean",

@@ -47,6 +47,7 @@ class Served:
             "precision": self.manifest.precision,
             "runner": self.pipeline.runner.name,
             **({"problem": problem} if (problem := self.pipeline.problem) else {}),
+            **({"abilities": [*able]} if (able := self.pipeline.task.abilities) else {}),
             **self.manifest.settings.model_dump(include=shown),
         }
 

@@ -1,10 +1,11 @@
 """The OpenAPI document: BentoML's for the typed routes, and ours for the mounted ones."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ...tasks.base import TEXT, object_schema
 from ..catalog.served import Served
+from .answering import Adapter
 
 
 def _json(schema: Any) -> dict[str, Any]:
@@ -17,9 +18,17 @@ _REPLIES = {
 }
 
 
-def document(of_bentoml: dict[str, Any], models: Mapping[str, Served]) -> dict[str, Any]:
+def document(
+    of_bentoml: dict[str, Any], models: Mapping[str, Served], adapters: Sequence[Adapter]
+) -> dict[str, Any]:
     paths = {f"/models/{name}": {"post": _operation(model)} for name, model in models.items()}
     paths["/models"] = {"get": {"summary": "The served models.", "responses": _REPLIES}}
+    for path, answer, body in adapters:
+        if body:
+            schema = _json(_as_openapi_3_0(body.model_json_schema()))
+            operation = {"summary": answer.__doc__, "requestBody": {"required": True, **schema}}
+            replies = _REPLIES | {"default": {"description": "That API's error.", **_json({})}}
+            paths[path] = {"post": operation | {"responses": replies}}
     return of_bentoml | {"paths": of_bentoml["paths"] | paths}
 
 

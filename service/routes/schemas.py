@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel, Field
 
-from ...tasks.classification import ClassificationParameters
+from ...tasks.classification import ClassificationParameters, LabelParameters
 from ...tasks.generation import GenerationParameters
 from ...tasks.ner import NerParameters
 from ...tasks.qa import QaParameters
@@ -24,9 +24,14 @@ class _Question(BaseModel):
     context: str
 
 
-# Pydantic lists the last base's fields first, which makes the input the client's first argument.
-class ClassifyRequest(ClassificationParameters, _TextOrPair):
+class _Named(LabelParameters):
     model: str | None = _MODEL
+
+
+# Pydantic lists the last base's fields first. That makes the input the client's first argument,
+# and keeps `model` where callers have it.
+class ClassifyRequest(ClassificationParameters, _Named, _TextOrPair):
+    pass
 
 
 class QaRequest(QaParameters, _Question):

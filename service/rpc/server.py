@@ -14,6 +14,7 @@ from grpc_reflection.v1alpha import reflection
 
 from ...tasks.errors import InputError
 from ...tasks.generation import Generation
+from ...tasks.reranking import Reranking
 from ..bodies import check_values
 from ..calls import begin_exchange, recording
 from ..catalog.served import Served
@@ -102,6 +103,8 @@ class GrpcServer:
             return grpc.unary_stream_rpc_method_handler(partial(self._stream, reply), *coding)
         if method.name == "ListModels":
             return grpc.unary_unary_rpc_method_handler(partial(self._list, reply), *coding)
+        if method.name == "Rerank":
+            return grpc.unary_unary_rpc_method_handler(partial(self._rerank, reply), *coding)
         return grpc.unary_unary_rpc_method_handler(
             partial(self._predict, method.name, reply), *coding
         )
@@ -112,6 +115,14 @@ class GrpcServer:
             model, inputs, parameters = await self._read(route, request)
             results = await self._handlers.predict(model, inputs, parameters)
             return await protobuf_reply(reply, results)
+
+    async def _rerank(self, reply: Any, request: Any, context: Any) -> Any:
+        async with self._call("Rerank", context):
+            model, documents, options = await self._read("rerank", request)
+            asked = Reranking.parse(options)
+            pairs = list(asked.pairs(documents))
+            results = await self._handlers.predict(model, pairs, asked.of_classification)
+            return await protobuf_reply(reply, asked.ranked(documents, results))
 
     async def _stream(self, event: Any, request: Any, context: Any) -> None:
         async with self._call("GenerateStream", context):
@@ -133,7 +144,7 @@ class GrpcServer:
         model = await self._handlers.find_for_route(route, request.model or None)
         self._handlers.check_count(len(request.inputs))  # before a million empty ones are converted
         check_values(count_repeated(request), self._handlers.settings.max_body_bytes)
-        parameters = plain(request)
+        parameters = model.pipeline.task.abilities.get(route, {}) | plain(request)
         del parameters["model"]
         return model, parameters.pop("inputs"), parameters
 

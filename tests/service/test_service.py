@@ -154,7 +154,7 @@ BAD_REQUESTS = {
     "windows": ("/models/ner", body("a " * 600, stride=509), 413, "more than 5,000 tokens"),
     "size": ("/models/ner", body("a" * 200_000), 413, "200,000 bytes"),
     "model": ("/models/<b>/x", body("a"), 404, "this server has classification"),
-    "route": ("/predict", body("a"), 404, "POST /models/NAME"),
+    "route": ("/infer", body("a"), 404, "POST /models/NAME"),
     "typed size": ("/ner", "a" * 200_001, 413, "200,000 bytes"),
     "typed nesting": ("/ner", "[" * 100_000, 400, "nested too deeply"),
     "typed surrogate": ("/ner", '{"text": "secret \\ud83d"}', 422, "lone surrogate"),

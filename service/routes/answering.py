@@ -1,0 +1,133 @@
+"""What the prediction routes of every API share."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar, cast
+
+from pydantic import Field
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from ...tasks.errors import InputError
+from ...tasks.generation import Generation
+from ...tasks.reranking import Reranking
+from ...tasks.validation import Parameters
+from ..bodies import parse_object
+from ..calls import current_call
+from ..catalog.served import Served
+from ..errors import error_response
+from ..handlers import Handlers
+from ..replies import json_reply
+from ..streaming import EventStream
+
+T = TypeVar("T")
+
+
+class Body(Parameters):
+    """A request in another product's API."""
+
+    model: str | None = Field(default=None, description="May be left out when one model fits.")
+
+
+class Asked(NamedTuple):
+    """A request, and the handlers that answer it."""
+
+    request: Request
+    handlers: Handlers
+    content: dict[str, Any]  # a POST's body, or else the query
+
+    @property
+    def name(self) -> str | None:
+        """Of the model, from the address or else from the content."""
+        in_path, given = self.request.path_params.get("name"), self.content.get("model")
+        if not isinstance(given, str | None):
+            raise InputError("model must be a string; give a model's name, or leave it out")
+        if in_path and given and given != in_path:
+            raise InputError("model is not the one that the address names; leave it out")
+        return in_path or given or None
+
+    async def find(self, route: str) -> Served:
+        return await self.handlers.find_for_route(route, self.name)
+
+    async def predict(
+        self, model: Served, inputs: Sequence[Any], parameters: Mapping[str, Any]
+    ) -> list[Any]:
+        work = self.handlers.predict(model, inputs, parameters)
+        return await unless_disconnected(self.request, work)
+
+    async def perform(
+        self, ability: str, inputs: Sequence[Any], parameters: Mapping[str, Any]
+    ) -> tuple[Served, list[Any]]:
+        model = await self.find(ability)
+        given = {name: value for name, value in parameters.items() if value is not None}
+        usual = model.pipeline.task.abilities[ability]
+        return model, await self.predict(model, inputs, usual | given)
+
+    async def rerank(
+        self, documents: list[str], **options: Any
+    ) -> tuple[Served, list[dict[str, Any]]]:
+        self.handlers.check_count(len(documents))
+        asked = Reranking.parse(options)
+        pairs = list(asked.pairs(documents))
+        model, results = await self.perform("rerank", pairs, asked.of_classification)
+        return model, asked.ranked(documents, results)
+
+
+class Adapter(NamedTuple):
+    """A route of another product's API. One that takes a body is a POST."""
+
+    path: str
+    answer: Callable[[Asked], Awaitable[Response]]
+    body: type[Parameters] | None = None
+
+    def route(self, handlers: Callable[[], Handlers], prefix: str = "") -> Route:
+        async def endpoint(request: Request) -> Response:
+            try:
+                content: dict[str, Any] = dict(request.query_params)
+                if self.body:
+                    remedy = f"send an object with {', '.join(self.body.model_fields)}"
+                    content = parse_object(await request.body(), remedy)
+                return await self.answer(Asked(request, handlers(), content))
+            except Exception as error:
+                return error_response(error)
+
+        return Route(prefix + self.path, endpoint, methods=["POST" if self.body else "GET"])
+
+
+def as_list(texts: str | list[str]) -> list[str]:
+    return [texts] if isinstance(texts, str) else texts
+
+
+def reply(model: Served, content: Any) -> Response:
+    return json_reply(content, _headers(model))
+
+
+async def reply_with_stream(
+    request: Request, handlers: Handlers, model: Served, item: Any, parameters: Mapping[str, Any]
+) -> Response:
+    tokens = handlers.stream(model, item, parameters)
+    first = await unless_disconnected(request, anext(tokens))
+    return EventStream(cast(Generation, model.pipeline.task), first, tokens, _headers(model))
+
+
+def _headers(model: Served) -> dict[str, str]:
+    headers = {"X-Model-Name": model.name, "X-Model-Version": str(model.version)}
+    # A vector has no room for the mark that other results carry.
+    return headers | (
+        {"X-Truncated-Inputs": str(cut)} if (cut := current_call().cut_inputs) else {}
+    )
+
+
+async def unless_disconnected(request: Request, work: Awaitable[T]) -> T:
+    """Do `work`, but drop it if the client leaves. The request's body must have been read."""
+    task = asyncio.ensure_future(work)
+    departure = asyncio.ensure_future(request.receive())  # after the body, only that can come
+    try:
+        await asyncio.wait((task, departure), return_when=asyncio.FIRST_COMPLETED)
+        if not task.done():
+            raise ClientDisconnect
+        return task.result()
+    finally:
+        task.cancel()
+        departure.cancel()

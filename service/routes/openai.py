@@ -1,0 +1,60 @@
+"""OpenAI's embeddings API. Its errors get their shape in `errors.py`."""
+
+from datetime import datetime
+from typing import Any, Literal
+
+from pydantic import Field
+from starlette.responses import Response
+
+from ...tasks.errors import InputError
+from ..calls import current_call
+from ..catalog.served import Served
+from ..errors import json_response
+from .answering import Adapter, Asked, Body, as_list, reply
+
+
+class _Embeddings(Body):
+    input: str | list[str]
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = Field(default=None, ge=1)
+    user: str | None = Field(default=None, description="Not used.")
+    prompt_name: str | None = Field(default=None, description="Which saved prompt comes first.")
+    truncate: bool = Field(default=True, description="False reads all of a long text, in windows.")
+
+
+async def _embeddings(asked: Asked) -> Response:
+    """A vector of length 1 for each text, as from OpenAI."""
+    given = asked.content.get("input")
+    if isinstance(given, list) and given and isinstance(given[0], int | list):
+        raise InputError(
+            "input holds token ids, which mean nothing outside OpenAI's tokenizer; send text. In "
+            "LangChain, pass check_embedding_ctx_length=False"
+        )
+    body = _Embeddings.parse(asked.content)
+    parameters = body.model_dump(exclude={"model", "input", "user"}) | {"normalize": True}
+    model, vectors = await asked.perform("embed", as_list(body.input), parameters)
+    data = [{"object": "embedding", "index": at, "embedding": x} for at, x in enumerate(vectors)]
+    usage = dict.fromkeys(("prompt_tokens", "total_tokens"), current_call().tokens)
+    return reply(model, {"object": "list", "data": data, "model": model.name, "usage": usage})
+
+
+async def _models(asked: Asked) -> Response:
+    models = asked.handlers.catalog.live.values()
+    return json_response({"object": "list", "data": list(map(_described, models))})
+
+
+async def _model(asked: Asked) -> Response:
+    model = await asked.handlers.find_fitting("v1/models", asked.name, lambda _: True)
+    return reply(model, _described(model))
+
+
+def _described(model: Served) -> dict[str, Any]:
+    created = int(datetime.fromisoformat(model.manifest.origin.exported_at).timestamp())
+    return {"id": model.name, "object": "model", "created": created, "owned_by": "maskwell"}
+
+
+ADAPTERS = [
+    Adapter("/v1/embeddings", _embeddings, _Embeddings),
+    Adapter("/v1/models", _models),
+    Adapter("/v1/models/{name:path}", _model),
+]

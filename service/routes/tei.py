@@ -1,0 +1,173 @@
+"""The API of Hugging Face's Text Embeddings Inference, at the root and under /models/NAME."""
+
+from importlib import metadata
+from typing import Any, cast
+
+from pydantic import Field
+from starlette.responses import Response
+
+from ...runtime.errors import ModelError
+from ...tasks.base import AnyTask
+from ...tasks.errors import InputError
+from ...tasks.features import Features
+from ...tasks.text.listing import list_tokens
+from ...tasks.validation import Direction
+from .answering import Adapter, Asked, Body, as_list, reply
+from .huggingface import Similarity, infer, similarity
+
+_DTYPES = {"fp32": "float32", "fp16": "float16"}
+
+
+class _Cutting(Body):
+    truncate: bool = True  # as TEI's --auto-truncate is by default
+    truncation_direction: Direction = "right"
+
+
+class _Embed(_Cutting):
+    inputs: str | list[str]
+    normalize: bool = True
+    prompt_name: str | None = None
+    dimensions: int | None = Field(default=None, ge=1)
+
+
+class _Rerank(_Cutting):
+    query: str
+    texts: list[str]
+    raw_scores: bool = False
+    return_text: bool = False
+
+
+class _Predict(_Cutting):
+    inputs: str | list[str] | list[list[str]]
+    raw_scores: bool = False
+
+
+class _Tokenize(Body):
+    inputs: str | list[str]
+    add_special_tokens: bool = True
+    prompt_name: str | None = None
+
+
+async def _embed(asked: Asked) -> Response:
+    """A vector for each text, as from TEI."""
+    body = _Embed.parse(asked.content)
+    parameters = body.model_dump(exclude={"model", "inputs"})
+    return reply(*await asked.perform("embed", as_list(body.inputs), parameters))
+
+
+async def _rerank(asked: Asked) -> Response:
+    """Texts in order of how well they answer a query, as from TEI."""
+    body = _Rerank.parse(asked.content)
+    return reply(*await asked.rerank(body.texts, **body.model_dump(exclude={"model", "texts"})))
+
+
+async def _predict(asked: Asked) -> Response:
+    """The labels of a text, a [text, pair] or a list of such lists, as from TEI."""
+    body, model = _Predict.parse(asked.content), await asked.find("classify")
+    is_batch = isinstance(body.inputs, list) and all(isinstance(x, list) for x in body.inputs)
+    rows = cast(list[Any], body.inputs if is_batch else [as_list(cast(Any, body.inputs))])
+    if any(len(row) not in (1, 2) for row in rows):
+        raise InputError(
+            'a list of strings is one text or one pair; send a batch as [["a"], ["b"]]'
+        )
+    inputs = [dict(zip(("text", "text_pair"), row, strict=False)) for row in rows]
+    function = "sigmoid" if "rerank" in model.pipeline.task.abilities else None
+    parameters = {
+        "function_to_apply": "none" if body.raw_scores else function,
+        "long_text": "truncate" if body.truncate else "error",
+        "truncation_direction": body.truncation_direction,
+    }
+    results = await asked.predict(model, inputs, parameters)
+    return reply(model, results if is_batch else results[0])
+
+
+async def _tokenize(asked: Asked) -> Response:
+    """Each text's tokens, with their offsets in bytes, as from TEI."""
+    body, handlers = _Tokenize.parse(asked.content), asked.handlers
+    model = await handlers.find_fitting("tokenize", asked.name, lambda _: True)
+    task, prompt, texts = model.pipeline.task, "", as_list(body.inputs)
+    if "embed" in task.abilities:
+        prompt = cast(Features, task).saved_prompt(body.prompt_name)
+    elif body.prompt_name is not None:
+        raise InputError("only an embedding model has saved prompts; leave out prompt_name")
+
+    def work() -> list[list[dict[str, Any]]]:
+        most = handlers.settings.max_request_tokens
+        return list_tokens(task.encoder, [prompt + x for x in texts], body.add_special_tokens, most)
+
+    return reply(model, await handlers.tokenise(texts, work))
+
+
+async def _info(asked: Asked) -> Response:
+    model = await asked.handlers.find_fitting("info", asked.name, lambda _: True)
+    settings, task, precision = (
+        asked.handlers.settings,
+        model.pipeline.task,
+        model.manifest.precision,
+    )
+    info = {
+        "model_id": model.name,
+        "model_sha": model.manifest.origin.revision,
+        "model_dtype": _DTYPES.get(precision, precision),
+        "model_type": _model_type(task),
+        "max_concurrent_requests": settings.max_connections,
+        "max_input_length": task.settings.max_length,
+        "max_batch_tokens": settings.max_request_tokens,
+        "max_batch_requests": None,
+        "max_client_batch_size": settings.max_request_inputs,
+        "auto_truncate": True,
+        "tokenization_workers": 1,
+        "version": metadata.version("maskwell"),
+    }
+    return reply(model, info)
+
+
+def _model_type(task: AnyTask) -> dict[str, Any]:
+    if (usual := task.abilities.get("embed")) is not None:
+        pooling = usual.get("pooling", task.settings.pooling)
+        return {"embedding": {"pooling": "+".join(as_list(pooling))}}
+    if task.route != "classify":
+        return {task.name: {}}
+    labels = dict(enumerate(task.settings.labels))
+    both_ways = {"id2label": labels, "label2id": {label: at for at, label in labels.items()}}
+    return {"reranker" if "rerank" in task.abilities else "classifier": both_ways}
+
+
+async def _health(asked: Asked) -> Response:
+    """At the root it needs no key, so it names no model."""
+    name = asked.request.path_params.get("name")
+    if name and (problem := (await asked.handlers.find(name)).pipeline.problem):
+        raise ModelError(problem)
+    return Response(status_code=200 if name or asked.handlers.is_ready else 503)
+
+
+async def _by_model(asked: Asked) -> Response:
+    """TEI's root does what its model is for. InferenceClient posts there."""
+    content = asked.content
+    if "query" in content:
+        return await _rerank(asked)
+    if isinstance(inputs := content.get("inputs"), dict) and "source_sentence" in inputs:
+        return await similarity(asked)
+    model = await asked.handlers.find_fitting("", asked.name, _embeds_or_classifies)
+    if "parameters" in content:
+        return await infer(asked.request, asked.handlers, model)
+    asked = asked._replace(content=content | {"model": model.name})
+    return await (_embed if "embed" in model.pipeline.task.abilities else _predict)(asked)
+
+
+def _embeds_or_classifies(task: AnyTask) -> bool:
+    return "embed" in task.abilities or (
+        task.route == "classify" and "rerank" not in task.abilities
+    )
+
+
+ROOT = Adapter("/", _by_model, _Embed)
+ADAPTERS = [
+    Adapter("/embed", _embed, _Embed),
+    Adapter("/rerank", _rerank, _Rerank),
+    Adapter("/similarity", similarity, Similarity),
+    Adapter("/predict", _predict, _Predict),
+    Adapter("/tokenize", _tokenize, _Tokenize),
+    Adapter("/info", _info),
+    Adapter("/health", _health),
+]

@@ -1,0 +1,47 @@
+"""Documents in order of how well they answer a query, by a model with one output."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from pydantic import Field
+
+from .base import sigmoid
+from .validation import Direction, Parameters, check_text
+
+_MAX_QUERY_CHARS = 16_384  # it is tokenised again with each document
+
+
+class Reranking(Parameters):
+    query: str = Field(max_length=_MAX_QUERY_CHARS)
+    top_n: int | None = Field(default=None, ge=1, description="Results to return; all by default.")
+    raw_scores: bool = Field(default=False, description="Logits, in place of their sigmoid.")
+    return_text: bool = False
+    max_tokens_per_doc: int | None = Field(default=None, ge=1)
+    truncate: bool = Field(default=True, description="False refuses a pair that is too long.")
+    truncation_direction: Direction = "right"
+
+    def pairs(self, documents: Iterable[Any]) -> Iterator[dict[str, Any]]:
+        for index, document in enumerate(documents):
+            yield {"text": self.query, "text_pair": check_text(document, f"document {index}")}
+
+    @property
+    def of_classification(self) -> dict[str, Any]:
+        """The parameters to classify those pairs with."""
+        return {
+            "function_to_apply": "none",
+            "long_text": "truncate" if self.truncate else "error",
+            "truncation_direction": self.truncation_direction,
+            "max_pair_tokens": self.max_tokens_per_doc,
+        }
+
+    def ranked(self, documents: Sequence[str], results: Sequence[Any]) -> list[dict[str, Any]]:
+        """Best first. The order is the logits', since the sigmoids of large ones are all 1."""
+        logits = np.array([only["score"] for [only] in results], np.float32)
+        scores = logits if self.raw_scores else sigmoid(logits)
+        return [
+            {"index": index, "score": float(scores[index])}
+            | ({"text": documents[index]} if self.return_text else {})
+            | ({"truncated": True} if "truncated" in results[index][0] else {})
+            for index in np.argsort(-logits, kind="stable")[: self.top_n].tolist()
+        ]

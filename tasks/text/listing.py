@@ -1,0 +1,35 @@
+"""Texts' tokens, for a caller to read."""
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from typing import Any
+
+from ..errors import LimitError
+from .tokens import TextEncoder
+
+
+def list_tokens(
+    encoder: TextEncoder, texts: Sequence[str], has_specials: bool, max_tokens: int
+) -> list[list[dict[str, Any]]]:
+    """`start` and `stop` count bytes of UTF-8."""
+    ids = encoder.single.fill([]).ids.tolist() if has_specials else []
+    specials = [
+        {"id": token, "text": encoder.decode([token]), "special": True, "start": None, "stop": None}
+        for token in ids
+    ]
+    lead, listed, left = encoder.single.specials_before_last_text, [], max_tokens
+    for text in texts:
+        encoding = encoder.encode(text, left)
+        if (left := left - len(encoding) - len(specials)) < 0:
+            raise LimitError(
+                f"the request has more than {max_tokens:,} tokens; split it into smaller requests"
+            )
+        places = sorted({0}.union(*encoding.offsets))
+        sizes = (len(text[start:stop].encode()) for start, stop in pairwise(places))
+        byte = dict(zip(places, accumulate(sizes, initial=0), strict=True))
+        own = [
+            {"id": token, "text": text[a:b], "special": False, "start": byte[a], "stop": byte[b]}
+            for token, (a, b) in zip(encoding.ids, encoding.offsets, strict=True)
+        ]
+        listed.append([*specials[:lead], *own, *specials[lead:]])
+    return listed

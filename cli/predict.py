@@ -61,7 +61,7 @@ def predict(
     total = failed = 0
     with load_live(name, repository, progress.note) as predictor:
         task = predictor.pipeline.task
-        cells = partial(task.cells, parameters=task.parameters_type.parse(parameters))
+        cells = partial(task.cells, parameters=task.parse_parameters(parameters))
         found = read_rows(input_path, task.settings, reading, progress.note)
         # Reading now shows an unreadable file before the output is overwritten.
         first = list(islice(found, _PEEKED_ROWS if keep_columns else 1))

@@ -10,11 +10,9 @@ from typing import IO, Any, get_args
 
 from ..tasks.errors import DataError, InputError, quote, quote_all
 from ..tasks.readers.columns import Header
-from ..tasks.readers.lines import binary_format
 from ..tasks.readers.options import Notify, Row
-from ..tasks.readers.parquet import column_types
 from ..tasks.readers.workbooks import split_sheet
-from ..tasks.writers.formats import to_json, write_parquet, write_separated, write_workbook
+from ..tasks.writers.formats import to_json, write_table
 from ..tasks.writers.table import Table
 from .options import OutputFormat
 
@@ -92,14 +90,8 @@ def open_results(
         yield lambda row, result, error: table.add(
             copied(row), {} if error else cells(result), error
         )
-        types = column_types(source) if binary_format(source) == "Parquet" else {}
         with _open(output, "wb") as file:
-            if kind == "parquet":
-                write_parquet(table, file, types)
-            elif kind == "xlsx":
-                write_workbook(table, file, notify)
-            else:
-                write_separated("," if kind == "csv" else "\t", table, file, notify)
+            write_table(kind, table, file, source, notify)
             file.flush()
 
 

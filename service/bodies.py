@@ -23,6 +23,7 @@ _INFERENCE_SHAPE = 'send {"inputs": ..., "parameters": {...}}'
 _BESIDE_INPUTS: tuple[str, ...] = ("normalize", "prompt_name", "truncate", "truncation_direction")
 _BESIDE_INPUTS += ("dimensions", "encoding_format")
 _UPLOADS = ("/fine-tunes", "/fine-tunes/preview")  # these have their own limit, and go to disk
+_TABLE_PATH = re.compile("/models/[^/]+/table")  # its body is a form, whose commas are no values
 _BYTES_PER_VALUE = 32  # a value of two bytes takes this much memory and more once it is parsed
 _MIN_LIMIT_BYTES = 4 * 1024 * 1024  # the next two do not shrink with a lower limit on bodies
 _BODIES_AT_ONCE = 16
@@ -71,7 +72,8 @@ class CheckBodies:
             if body is None:
                 current_call().outcome = "cancelled"
                 return await Response(status_code=CLIENT_LEFT)(scope, receive, send)
-            _check_json_values(body, self._max_bytes)
+            if not _TABLE_PATH.fullmatch(scope["path"]):
+                _check_json_values(body, self._max_bytes)
             if schema := TYPED_REQUESTS.get(scope["path"]):
                 body = _checked_typed_body(body, schema)
                 MutableHeaders(scope=scope)["content-type"] = "application/json"

@@ -37,14 +37,14 @@ async def check_files(draft: Job) -> dict[str, Any]:
         if process.returncode is None:
             process.kill()
     if process.returncode:
-        raise _crash(process.returncode, complaints.decode(errors="replace"))
+        raise crash_error(process.returncode, complaints.decode(errors="replace"))
     verdict: dict[str, Any] = json.loads(output)
     if "error" in verdict:
         raise InputError(verdict["error"])
     return verdict
 
 
-def _crash(status: int, stderr: str) -> Exception:
+def crash_error(status: int, stderr: str) -> Exception:
     """Only the exception's type and frames are logged, as its message can quote the user's text."""
     frames = _FRAME.findall(stderr)
     kind = frames[-1][3] if frames else ""

@@ -30,7 +30,7 @@ _REQUIRED, _FILES = ("task", "model", "deploy", "train"), ("train", "dev")
 _FIELDS = (*_REQUIRED, "dev", *JobSettings.model_fields)
 _UNUSED_BY_PREVIEWS = {"model": "unused", "deploy": "unused"}
 _HUB_ID = re.compile(r"([A-Za-z0-9][\w.-]{0,95}/)?[A-Za-z0-9][\w.-]{0,95}", re.ASCII)
-_SUFFIX = re.compile(r"(\.[a-z0-9]{1,8})?(\.gz)?$")
+SUFFIX = re.compile(r"(\.[a-z0-9]{1,8})?(\.gz)?$")
 _MAX_FIELD_BYTES = 4096
 _MAX_NAME_CHARS = 200
 _EXAMPLE = "as in: curl -F task=classification -F model=HUB_ID -F deploy=NAME -F train=@FILE"
@@ -127,7 +127,7 @@ def _record(fields: dict[str, Any], uploads: dict[Any, UploadFile]) -> JobRecord
     files = {}
     for part, upload in uploads.items():
         name = PurePosixPath(upload.filename or "").name[-_MAX_NAME_CHARS:]
-        suffix = next(_SUFFIX.finditer(name.lower()))[0]  # the readers go by it
+        suffix = next(SUFFIX.finditer(name.lower()))[0]  # the readers go by it
         files[part] = Upload(name=name.encode(errors="replace").decode(), stored_as=part + suffix)
     task, model, deploy = (fields.pop(name) for name in ("task", "model", "deploy"))
     try:

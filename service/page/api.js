@@ -56,9 +56,11 @@ export const fetchJson = async (path, options) => (await send(path, options)).js
 export const fetchText = async (path, options) => (await send(path, options)).text();
 
 /** A link could not carry the key. A browser keeps a large blob on its disk. */
-export async function download(path, name) {
+export const download = async (path, name) => save(await (await send(path)).blob(), name);
+
+export function save(blob, name) {
   const link = document.createElement("a");
-  link.href = URL.createObjectURL(await (await send(path)).blob());
+  link.href = URL.createObjectURL(blob);
   link.download = name;
   link.click();
   setTimeout(() => URL.revokeObjectURL(link.href), DOWNLOAD_START_MS);

@@ -65,7 +65,7 @@ export async function predict(model, request, shouldReveal) {
     if (hasStreamed && shouldReveal) revealPanel();
     const reply = await (body.stream ? showPieces(response) : response.json());
     const elapsed = `${Math.round(performance.now() - started).toLocaleString()} ms`;
-    replaceContent(result, showResult(model, body.inputs, reply));
+    replaceContent(result, showResult(model, request.ability, body.inputs, reply));
     revealMark(result);
     showJson(reply);
     setText(byId("answered-by"), dotted(source, elapsed));

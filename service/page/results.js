@@ -10,13 +10,13 @@ const HUES = [150, 220, 35, 285, 185, 5, 85, 325];
 const PREVIEW_NUMBERS = 6;
 
 /** Rows of a label, a bar and its share. */
-function scoreBars(rows) {
+function scoreBars(rows, show = percent) {
   const item = ({ label, score, hue }) => {
     const bar = element("span", { class: "meter", "aria-hidden": "true" }, element("span", {}));
-    bar.firstChild.style.width = percent(score);
+    bar.firstChild.style.width = percent(Math.max(score, 0)); // a cosine can be negative
     if (hue !== undefined) bar.style.setProperty("--hue", hue);
     const name = element("span", { class: "label" }, label);
-    return element("li", {}, name, bar, element("span", { class: "value" }, percent(score)));
+    return element("li", {}, name, bar, element("span", { class: "value" }, show(score)));
   };
   return element("ul", { class: "scores" }, rows.map(item));
 }
@@ -81,7 +81,23 @@ function generated(reply) {
   ];
 }
 
+const decimals = (score) => score.toFixed(3);
+
+function similarities(found, sentences) {
+  const rows = found.map(({ score }, index) => ({ label: sentences[index], score }));
+  rows.sort((a, b) => b.score - a.score);
+  return [scoreBars(rows, decimals), hint("Each score is a cosine, from -1 to 1.")];
+}
+
+function ranking(found) {
+  const rows = found.map(({ text, score }) => ({ label: text, score }));
+  return scoreBars(rows, decimals);
+}
+
 const VIEWS = {
+  similarity: similarities,
+  rerank: ranking,
+  "zero-shot": (ranked) => scoreBars(ranked),
   classification: labels,
   "multi-label": labels,
   regression: quantities,
@@ -93,8 +109,9 @@ const VIEWS = {
   generation: generated,
 };
 
-export function showResult(model, inputs, reply) {
+export function showResult(model, ability, inputs, reply) {
   const isTruncated = [reply].flat(2).some((each) => each.truncated);
   const warning = `The input was truncated: this model reads ${model.max_length} tokens at most.`;
-  return [isTruncated && notice(warning, "warning"), VIEWS[model.task](reply, inputs, model)];
+  const view = VIEWS[ability || model.task];
+  return [isTruncated && notice(warning, "warning"), view(reply, inputs, model)];
 }

@@ -1,6 +1,7 @@
 // Each task's form: its `controls`, `read(model)` for the request that they make, and an optional
 // `update(model)` for controls that follow the others. The model is passed anew each time, since a
-// new version can go live while the user types.
+// new version can go live while the user types. A request that is not in the Inference shape has its
+// own `route` and `body`.
 
 import { element, redraw, setText } from "./dom.js";
 
@@ -9,6 +10,9 @@ const PASSAGE =
   "Marie Curie was born in Warsaw in 1867 and moved to Paris to study at the Sorbonne. " +
   "With Pierre Curie she discovered polonium, which she named after Poland. In 1903 the " +
   "Royal Swedish Academy of Sciences gave them the prize in physics, with Henri Becquerel.";
+const PASSAGES =
+  "The Nile flows north, and ends in Egypt.\nPolonium is named after Poland.\n" +
+  "Marie Curie moved to Paris to study at the Sorbonne.";
 
 const field = (label, control, help) =>
   element(
@@ -26,6 +30,8 @@ const checkbox = (name, checked) => element("input", { name, type: "checkbox", c
 const count = (name, max) =>
   element("input", { name, type: "number", min: 1, max, placeholder: "default" });
 const countOf = (input) => (input.value && !input.disabled ? input.valueAsNumber : undefined);
+
+const lines = (area) => area.value.split("\n").filter((line) => line.trim());
 
 const TWO_TEXTS = {
   labels: ["Text", "Second text (optional)", "For a model that compares two texts."],
@@ -111,7 +117,7 @@ function multipleChoice() {
       inputs: {
         context: context.value,
         question: question.value || undefined,
-        choices: choices.value.split("\n").filter((line) => line.trim()),
+        choices: lines(choices),
       },
     }),
   };
@@ -171,6 +177,64 @@ function generation() {
   };
 }
 
+function similarity() {
+  const source = textArea("source_sentence", 2, "Where did Marie Curie study?");
+  const sentences = textArea("sentences", 6, PASSAGES);
+  return {
+    controls: [field("Sentence", source), field("Others, one on each line", sentences)],
+    read: () => ({ inputs: lines(sentences), parameters: { source_sentence: source.value } }),
+  };
+}
+
+function reranking() {
+  const query = textArea("query", 2, "Where did Marie Curie study?");
+  const texts = textArea("sentences", 6, PASSAGES);
+  return {
+    controls: [field("Query", query), field("Passages, one on each line", texts)],
+    read: () => ({
+      route: "/rerank",
+      body: { query: query.value, texts: lines(texts), return_text: true },
+      parameters: { function_to_apply: "sigmoid" }, // for a file of queries and passages
+    }),
+  };
+}
+
+function zeroShot({ labels: isNli }) {
+  const text = textArea("text", 4, "My card was charged twice for the same order.");
+  const labels = textArea("candidate_labels", 4, "billing\ndelivery\na technical fault");
+  const placeholder = isNli ? "This example is {}." : "{}";
+  const template = element("input", { name: "hypothesis_template", placeholder });
+  const several = checkbox("multi_label", false);
+  return {
+    controls: [
+      field("Text", text),
+      field("Labels, one on each line", labels),
+      field("Template (optional)", template, "Each label takes the place of its {}."),
+      option("Several labels can hold at once", several),
+    ],
+    read: () => ({
+      inputs: text.value,
+      parameters: {
+        candidate_labels: lines(labels).map((label) => label.trim()),
+        hypothesis_template: template.value || undefined,
+        multi_label: several.checked || undefined,
+      },
+    }),
+  };
+}
+
+const ABILITIES = {
+  similarity: ["Similarity of sentences", similarity],
+  rerank: ["Reranking passages for a query", reranking],
+  "zero-shot": ["Classifying by your own labels", zeroShot],
+};
+
+/** Values and names. The empty value is the model's own task. */
+export const abilityChoices = ({ task, abilities = [] }) => [
+  ["", `Its own task: ${task}`],
+  ...abilities.filter((each) => each in ABILITIES).map((each) => [each, ABILITIES[each][0]]),
+];
+
 const FORMS = {
   classification,
   "multi-label": classification,
@@ -183,4 +247,4 @@ const FORMS = {
   generation,
 };
 
-export const taskForm = (model) => FORMS[model.task](model);
+export const taskForm = (model, ability) => (ABILITIES[ability]?.[1] ?? FORMS[model.task])(model);

@@ -7,7 +7,8 @@ import { rememberText, restoreTexts } from "./drafts.js";
 import { dotted, modelFacts } from "./format.js";
 import { Poller } from "./poller.js";
 import { clearResult, compareWith, forgetError, predict, stopPredicting } from "./prediction.js";
-import { taskForm } from "./task_forms.js";
+import { clearTable, runTable } from "./table_form.js";
+import { abilityChoices, taskForm } from "./task_forms.js";
 
 const POLL_MS = 5000;
 const AWAITED_POLL_MS = 1000; // a model that was just promoted may still be loading
@@ -18,7 +19,7 @@ const form = byId("request");
 const poller = new Poller(refresh, (error) => setText(byId("try-problem"), explain(error)));
 let wanted = { name: "", version: "" };
 let listed = []; // the models, as of the last reply
-let current = null; // the model on show, and its task's form
+let current = null; // the model on show, the ability being tried, and its form
 
 export function show(subject) {
   const [name, version = ""] = subject.split(":");
@@ -71,14 +72,19 @@ async function refresh(signal) {
 const isOnShow = (model) => model.name === current?.model.name && model.task === current.model.task;
 
 function present(model) {
+  const choices = abilityChoices(model);
+  redraw(byId("ability"), choices, () => choices.map(([value, name]) => new Option(name, value)));
+  byId("ability-field").hidden = choices.length < 2;
+  const ability = byId("ability").value;
   let fields = current?.fields;
-  if (!isOnShow(model)) {
-    fields = taskForm(model);
+  if (!isOnShow(model) || ability !== current.ability) {
+    fields = taskForm(model, ability);
     replaceContent(byId("task-fields"), fields.controls);
     restoreTexts(byId("task-fields"));
     clearResult();
+    clearTable();
   }
-  current = { model, fields };
+  current = { model, ability, fields };
   if (byId("model").value !== model.name) byId("model").value = model.name;
   setText(byId("model-facts"), dotted(modelFacts(model), model.problem));
   showRequest();
@@ -86,12 +92,14 @@ function present(model) {
 
 /** The version is read from its field, so a request never waits for the address to catch up. */
 function request() {
-  const { model, fields } = current;
-  const { inputs, parameters = {}, stream } = fields.read(model);
-  const given = Object.entries(parameters).filter(([, value]) => value !== undefined);
-  const body = { inputs, parameters: given.length ? Object.fromEntries(given) : undefined, stream };
+  const { model, ability, fields } = current;
+  const { inputs, parameters: all = {}, stream, route = "", body } = fields.read(model);
+  const given = Object.entries(all).filter(([, value]) => value !== undefined);
+  const parameters = given.length ? Object.fromEntries(given) : undefined;
   const pinned = byId("version").value;
-  return { path: modelPath(model.name, pinned), body, pinned };
+  const base = modelPath(model.name, pinned);
+  const sent = body ?? { inputs, parameters, stream };
+  return { path: base + route, body: sent, pinned, ability, modelPath: base, parameters };
 }
 
 function showRequest() {
@@ -124,6 +132,7 @@ byId("version").addEventListener("change", ({ target }) => {
 });
 byId("copy").addEventListener("click", copyCommand);
 form.addEventListener("input", ({ target }) => {
+  if (target === byId("ability")) present(current.model);
   rememberText(target);
   setText(byId("copied"), "");
   showRequest();
@@ -132,6 +141,10 @@ form.addEventListener("keydown", (event) => {
   if (event.key !== "Enter" || !(event.ctrlKey || event.metaKey)) return;
   event.preventDefault();
   form.requestSubmit(byId("run"));
+});
+byId("table-form").addEventListener("submit", (event) => {
+  event.preventDefault();
+  runTable(request());
 });
 form.addEventListener("submit", (event) => {
   event.preventDefault();

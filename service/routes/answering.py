@@ -100,7 +100,7 @@ def as_list(texts: str | list[str]) -> list[str]:
 
 
 def reply(model: Served, content: Any) -> Response:
-    return json_reply(content, _headers(model))
+    return json_reply(content, model_headers(model))
 
 
 async def reply_with_stream(
@@ -108,10 +108,10 @@ async def reply_with_stream(
 ) -> Response:
     tokens = handlers.stream(model, item, parameters)
     first = await unless_disconnected(request, anext(tokens))
-    return EventStream(cast(Generation, model.pipeline.task), first, tokens, _headers(model))
+    return EventStream(cast(Generation, model.pipeline.task), first, tokens, model_headers(model))
 
 
-def _headers(model: Served) -> dict[str, str]:
+def model_headers(model: Served) -> dict[str, str]:
     headers = {"X-Model-Name": model.name, "X-Model-Version": str(model.version)}
     # A vector has no room for the mark that other results carry.
     return headers | (

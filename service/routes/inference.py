@@ -15,6 +15,7 @@ from ..errors import error_response, failure_for_path, json_response
 from ..handlers import Handlers
 from ..jobs.routes import JOB_ROUTES
 from ..metrics import exposition
+from ..tables.route import run_table
 from . import cohere, openai, tei
 from .admin import VERSION_ROUTES, admin_route
 from .answering import reply
@@ -46,6 +47,13 @@ def build_routes(handlers: Callable[[], Handlers], openapi: Callable[[], Any]) -
         except Exception as error:
             return error_response(error)
 
+    async def table(request: Request) -> Response:
+        try:
+            model = await handlers().find(request.path_params["name"])
+            return await run_table(request, handlers(), model)
+        except Exception as error:
+            return error_response(error)
+
     async def describe_api(_: Request) -> Response:
         return json_response(document(openapi(), handlers().catalog.live, _ADAPTERS))
 
@@ -62,6 +70,7 @@ def build_routes(handlers: Callable[[], Handlers], openapi: Callable[[], Any]) -
             Route("/models/{name}", one_model, methods=["POST"]),  # first: routes are tried in turn
             *(each.route(handlers) for each in (*_ADAPTERS, tei.ROOT)),
             *(each.route(handlers, "/models/{name}") for each in tei.ADAPTERS),
+            Route("/models/{name}/table", table, methods=["POST"]),
             Route("/", index),
             Route("/docs.json", describe_api),
             Route("/metrics", show_metrics),

@@ -9,12 +9,15 @@ from collections.abc import Callable, Mapping
 from datetime import date, time
 from functools import partial
 from itertools import chain
+from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
 from ..errors import DataError
+from ..readers.lines import binary_format
 from ..readers.options import Notify
+from ..readers.parquet import column_types
 from .table import Column, Table, kind_of_cell
 
 # A spreadsheet may trim a cell first, and some take the full-width signs too.
@@ -38,6 +41,18 @@ def as_text(value: Any) -> str:
         text = "" if value is None else to_json(value)
     # JSON can spell half of a character, and no table can hold it.
     return text if text.isascii() else text.encode(errors="backslashreplace").decode()
+
+
+def write_table(kind: str, table: Table, file: IO[bytes], source: Path, notify: Notify) -> None:
+    """`kind` is a suffix, and `source` the file that the rows came from."""
+    if kind == "parquet":
+        write_parquet(
+            table, file, column_types(source) if binary_format(source) == "Parquet" else {}
+        )
+    elif kind == "xlsx":
+        write_workbook(table, file, notify)
+    else:
+        write_separated("," if kind == "csv" else "\t", table, file, notify)
 
 
 def write_separated(separator: str, table: Table, file: IO[bytes], notify: Notify) -> None:

@@ -1,5 +1,8 @@
 """Other products' clients, unmodified, against one real server and sentence-transformers."""
 
+import csv
+import gzip
+import io
 import json
 from types import SimpleNamespace
 
@@ -41,7 +44,7 @@ def close(actual, expected):
 
 
 def column(rows, key):
-    return [row[key] if isinstance(row, dict) else getattr(row, key) for row in rows]
+    return [row[key] if isinstance(row, dict | list) else getattr(row, key) for row in rows]
 
 
 @pytest.fixture(scope="module")
@@ -365,6 +368,43 @@ def test_python_and_grpc_refuse_what_a_model_cannot_do(site, models):
             predictor.embed(["a"], pooling="none")
     with pytest.raises(grpc.RpcError, match="candidate_labels"):
         site.grpc("ZeroShot", model="nli", inputs=["a"])
+
+
+def upload(site, name, file, content, **fields):
+    return site.http.post(f"/models/{name}/table", files={"file": (file, content)}, data=fields)
+
+
+def test_an_uploaded_file_comes_back_as_a_table_with_its_bad_rows_marked(site, models):
+    rows = [[f"{number:03}", TEXTS[number % 2]] for number in range(300)]
+    rows[7][1], rows[290][1] = "=1+1", LONG
+    csv.writer(text := io.StringIO()).writerows([["id", "note"], *rows])
+    asked = json.dumps({"candidate_labels": LABELS, "multi_label": True, "long_text": "error"})
+    content = gzip.compress(text.getvalue().encode())
+    reply = upload(site, "nli", "a.csv.gz", content, parameters=asked, text_column="note")
+    assert (reply.headers["X-Rows"], reply.headers["X-Failed-Rows"]) == ("300", "1")
+    assert "'note'" in reply.headers["X-Notes"]
+    table = list(csv.DictReader(io.StringIO(reply.content.decode("utf-8-sig"))))
+    assert column(table, "id") == column(rows, 0)
+    assert table[7]["note"] == "'=1+1"
+    assert [at for at, row in enumerate(table) if row["error"] or not row["label"]] == [290]
+    assert "the model reads 48" in table[290]["error"]
+    expected = models.nli(TEXTS[1], LABELS, multi_label=True)
+    assert table[299]["label"] == expected["labels"][0]
+    close([float(table[299][f"score_{x}"]) for x in expected["labels"]], expected["scores"])
+
+
+@pytest.mark.parametrize(
+    ("fields", "status", "phrase"),
+    [
+        ({"text_column": "absent"}, 422, "the file: "),
+        ({"format": "pdf"}, 422, "xlsx"),
+        ({"parameters": "top_k=1"}, 400, "write parameters as"),
+        ({"parameters": '{"top": 1}'}, 422, "unknown parameter 'top'"),
+    ],
+)
+def test_a_bad_upload_is_told_its_remedy(site, fields, status, phrase):
+    reply = upload(site, "nli", "a.csv", b"id,text\n" + b"1,a,,\n" * 50_000, **fields)
+    assert (reply.status_code, phrase in reply.json()["error"]) == (status, True), reply.text
 
 
 def test_every_route_needs_the_key_and_is_counted(site):

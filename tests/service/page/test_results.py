@@ -1,5 +1,6 @@
 """Each task's answer is shown as the API gives it."""
 
+import pandas as pd
 import pytest
 from selenium.webdriver import Keys
 
@@ -139,3 +140,47 @@ def test_a_stream_shows_text_before_it_ends_and_can_be_stopped(page, api):
     assert whole["generated_text"].startswith(shown)
     assert 0 < len(shown) < len(whole["generated_text"])
     assert page.has_focus("#run")
+
+
+def shown_scores(page):
+    return page.each(".scores .value", "parseFloat(e.textContent)")
+
+
+def test_sentences_are_ordered_by_similarity(page, api):
+    sentences = ["Gandhi was in Japan.", MARKUP, "Curie left Warsaw."]
+    choose(page, "features")
+    page.fill("#request", ability="similarity")
+    run(page, source_sentence="Curie left Warsaw.", sentences="\n".join(sentences))
+    scores = [x["score"] for x in ask(api, "features", sentences, source_sentence=sentences[2])]
+    ranked = sorted(zip(scores, sentences, strict=True), reverse=True)
+    assert page.texts(".scores .label") == [sentence for _, sentence in ranked]
+    assert shown_scores(page) == pytest.approx([score for score, _ in ranked], abs=6e-4)
+
+
+def test_passages_are_reranked(page, api):
+    body = {"query": "Who left?", "texts": ["Gandhi was in Japan.", MARKUP, "Curie left Warsaw."]}
+    choose(page, "regression")
+    page.fill("#request", ability="rerank")
+    run(page, query=body["query"], sentences="\n".join(body["texts"]))
+    ranked = api.post("/models/regression/rerank", json=body).json()
+    assert page.texts(".scores .label") == [body["texts"][each["index"]] for each in ranked]
+    assert shown_scores(page) == pytest.approx([each["score"] for each in ranked], abs=6e-4)
+    assert "/models/regression/rerank'" in page.text("#curl")
+
+
+def test_own_labels_classify_a_text_and_then_a_file(page, api, tmp_path):
+    labels = ["science", MARKUP, "travel"]
+    choose(page, "features")
+    page.fill("#request", ability="zero-shot")
+    run(page, text=TEXT, candidate_labels="\n".join(labels))
+    ranked = ask(api, "features", TEXT, candidate_labels=labels)
+    assert_bars(page, ranked, "label")
+
+    pd.DataFrame({"id": ["007"], "text": [TEXT]}).to_csv(tmp_path / "notes.csv", index=False)
+    page.find("#table-form [name=file]").send_keys(str(tmp_path / "notes.csv"))
+    saved = page.download("#run-table", tmp_path / "downloads")
+    page.wait_for("#table-status", "Saved notes-results.xlsx. Rows: 1.")
+    [row] = pd.read_excel(saved, dtype={"id": str}).to_dict("records")
+    assert (row["id"], row["text"], row["label"]) == ("007", TEXT, ranked[0]["label"])
+    assert_controls_have_names(page)
+    assert_fits_a_phone(page)

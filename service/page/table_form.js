@@ -1,0 +1,41 @@
+// Running the model on show over a file, with the form's options, and saving the table.
+
+import { explain, save, send } from "./api.js";
+import { byId, replaceContent, setText } from "./dom.js";
+import { hint } from "./widgets.js";
+
+const form = byId("table-form");
+let running = null;
+
+export function clearTable() {
+  running?.abort();
+  setText(byId("table-status"), "");
+  setText(byId("table-error"), "");
+  replaceContent(byId("table-notes"));
+}
+
+export async function runTable({ modelPath, parameters = {} }) {
+  clearTable();
+  const own = (running = new AbortController());
+  const body = new FormData(form);
+  body.set("parameters", JSON.stringify(parameters));
+  const name = `${body.get("file").name.replace(/\.[^.]*$/, "")}-results.${body.get("format")}`;
+  setText(byId("table-status"), "Running…");
+  byId("stop-table").hidden = false;
+  try {
+    const response = await send(`${modelPath}/table`, { method: "POST", body, signal: own.signal });
+    save(await response.blob(), name);
+    const [rows, failed] = ["X-Rows", "X-Failed-Rows"].map((x) => Number(response.headers.get(x)));
+    const failures = failed ? `; ${failed.toLocaleString()} failed, as their error cells say` : "";
+    setText(byId("table-status"), `Saved ${name}. Rows: ${rows.toLocaleString()}${failures}.`);
+    replaceContent(byId("table-notes"), JSON.parse(response.headers.get("X-Notes")).map(hint));
+  } catch (error) {
+    if (own.signal.aborted) return;
+    setText(byId("table-status"), "");
+    setText(byId("table-error"), explain(error));
+  } finally {
+    if (running === own) byId("stop-table").hidden = true;
+  }
+}
+
+byId("stop-table").addEventListener("click", clearTable);

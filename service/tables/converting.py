@@ -1,0 +1,79 @@
+"""From a user's file to a table, in a process of its own. `route.py` runs this module.
+
+It reads a pickled `Order`. For each chunk of rows it then prints their inputs as a JSON line, and
+reads their pickled outcomes. Its last line is an object: a summary, or an error.
+"""
+
+import json
+import pickle
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import Any, NamedTuple
+
+from ...tasks.errors import DataError, MaskwellError
+from ...tasks.readers.files import read_rows
+from ...tasks.readers.options import ReadOptions, Row
+from ...tasks.settings import TaskSettings
+from ...tasks.writers.formats import write_table
+from ...tasks.writers.table import Table
+
+MAX_ROWS = 50_000
+CHUNK_BYTES = 1 << 16
+_CHUNK_ROWS = 256
+
+
+class Order(NamedTuple):
+    source: Path
+    output: Path
+    kind: str
+    settings: TaskSettings
+    reading: ReadOptions
+    max_row_bytes: int
+
+
+def _convert(order: Order) -> dict[str, Any]:
+    notes: list[str] = []
+    total = failed = 0
+    rows = read_rows(order.source, order.settings, order.reading, notes.append)
+    with TemporaryFile(dir=order.output.parent) as spool:
+        table = Table(spool)
+        for chunk in _chunks(rows, order.max_row_bytes):
+            print(f"[{','.join(x for _, x in chunk if isinstance(x, str))}]", flush=True)
+            outcomes = iter(pickle.load(sys.stdin.buffer))
+            for row, sent in chunk:
+                outcome = next(outcomes) if isinstance(sent, str) else sent
+                error = None if isinstance(outcome, dict) else f"{row.place}: {outcome}"
+                table.add(row.source or {}, {} if error else outcome, error)
+                total, failed = total + 1, failed + bool(error)
+        if not total:
+            raise DataError("the file has no rows; choose another")
+        with order.output.open("wb") as file:
+            write_table(order.kind, table, file, order.source, notes.append)
+    return {"rows": total, "failed": failed, "notes": list(dict.fromkeys(notes))}
+
+
+def _chunks(rows: Iterable[Row], max_row_bytes: int) -> Iterator[list[tuple[Row, str | DataError]]]:
+    """Each row with its input as JSON, or with why it has none."""
+    chunk: list[tuple[Row, str | DataError]] = []
+    size = 0
+    for count, row in enumerate(rows, 1):
+        if count > MAX_ROWS:
+            raise DataError(f"the file has over {MAX_ROWS:,} rows; use `maskwell predict`")
+        sent = row.input if isinstance(row.input, DataError) else json.dumps(row.input, default=str)
+        if isinstance(sent, str) and len(sent) > max_row_bytes:
+            sent = DataError(f"it is over the limit of {max_row_bytes:,} bytes; split it")
+        chunk.append((row, sent))
+        size += len(str(sent))
+        if len(chunk) == _CHUNK_ROWS or size >= CHUNK_BYTES:
+            yield chunk
+            chunk, size = [], 0
+    yield chunk
+
+
+if __name__ == "__main__":
+    try:
+        print(json.dumps(_convert(pickle.load(sys.stdin.buffer))))
+    except MaskwellError as error:
+        print(json.dumps({"error": str(error)}))

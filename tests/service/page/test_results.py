@@ -180,7 +180,7 @@ def test_own_labels_classify_a_text_and_then_a_file(page, api, tmp_path):
     page.find("#table-form [name=file]").send_keys(str(tmp_path / "notes.csv"))
     saved = page.download("#run-table", tmp_path / "downloads")
     page.wait_for("#table-status", "Saved notes-results.xlsx. Rows: 1.")
-    [row] = pd.read_excel(saved, dtype={"id": str}).to_dict("records")
+    [row] = pd.read_excel(saved, engine="openpyxl", dtype={"id": str}).to_dict("records")
     assert (row["id"], row["text"], row["label"]) == ("007", TEXT, ranked[0]["label"])
     assert_controls_have_names(page)
     assert_fits_a_phone(page)

@@ -1,12 +1,22 @@
-"""Real checkpoints from the Hub. They are downloaded once, about 1.5 GB in all."""
+"""Real checkpoints from the Hub. They are downloaded once, about 2.5 GB in all."""
 
 import pytest
+import torch
 import transformers
 
 from maskwell.checkpoints.checkpoint import open_checkpoint
 from maskwell.checkpoints.source import CheckpointError
 from maskwell.runtime import load
-from tests.helpers.back_ends import assert_matches
+from maskwell.tasks.text.tokens import TextEncoder
+from maskwell.training.model.packing import Packed
+from maskwell.training.model.pretrained import load_encoder, open_base
+from tests.helpers.back_ends import (
+    assert_close,
+    assert_matches,
+    on_onnx,
+    on_padded_onnx,
+    reference_logits,
+)
 from tests.helpers.support import export, skip_outside_ci
 from tests.helpers.tiny import CORPUS
 
@@ -42,6 +52,24 @@ def test_token_ids_and_fp32_logits_match_transformers(tmp_path, source, head):
         assert checkpoint.tokenizer.encode(text, text).ids == reference(text, text)["input_ids"]
     model = getattr(transformers, f"AutoModelFor{head}").from_pretrained(folder)
     assert_matches(model, source, tmp_path, tolerance=1e-3)
+
+
+@pytest.mark.parametrize(
+    "source", ["answerdotai/ModernBERT-base", "sentence-transformers/all-mpnet-base-v2"]
+)
+@torch.no_grad()
+def test_vectors_match_on_both_sides_of_the_window_and_the_buckets(tmp_path, source):
+    folder, checkpoint = download(source).source.folder, open_checkpoint(source, "last")
+    text, encoder = " ".join(CORPUS[:30]), TextEncoder(checkpoint.tokenizer)
+    ids = encoder.encode(text).ids
+    assert ids == transformers.AutoTokenizer.from_pretrained(folder)(text)["input_ids"][1:-1]
+    windows = [encoder.single.fill(ids[: length - 2]) for length in (8, 65, 66, 200)]
+    model = transformers.AutoModel.from_pretrained(folder)
+    expected = [reference_logits(model, window) for window in windows]
+    states = load_encoder(open_base(source)).eval().states(Packed.of(windows, "cpu"))[-1]
+    assert_close(states.split(list(map(len, windows))), expected, 1e-3)
+    assert_close(on_onnx(checkpoint, tmp_path, windows), expected, 1e-3)
+    assert_close(on_padded_onnx(checkpoint, tmp_path, windows[:3]), expected[:3], 1e-3)
 
 
 def test_the_default_export_is_int8_and_finds_real_entities(tmp_path):

@@ -14,7 +14,7 @@ from ..runners.base import Runner
 from ..settings import RuntimeSettings
 
 # On plain AVX2 they have not been measured against ONNX Runtime, so there they must be asked for.
-_CHOSEN_BY_DEFAULT = ("amx", "avx512-vnni", "avx-vnni")
+_CHOSEN_BY_DEFAULT = ("amx", "avx512-vnni", "avx-vnni", "avx512")
 
 
 def open_native(
@@ -32,7 +32,7 @@ def open_native(
         raise ModelError("they are not built; install gcc, and then Maskwell again") from None
     target = next((each for each in PANELS if is_forced or each in _CHOSEN_BY_DEFAULT), None)
     if not target:
-        raise ModelError(f"this processor has no {'AVX2' if is_forced else 'VNNI'}")
+        raise ModelError(f"this processor has no {'AVX2' if is_forced else 'VNNI or AVX-512'}")
 
     from .encoder import NativeEncoder
     from .format1 import infer_blueprint

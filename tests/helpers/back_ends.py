@@ -57,7 +57,7 @@ def reference_logits(model, window):
         inputs = {name: tensor[None] for name, tensor in inputs.items()}
     with torch.no_grad():
         outputs = model(**inputs).to_tuple()
-    logits = outputs[0] if len(outputs) == 1 else torch.stack(outputs, dim=-1)
+    logits = torch.stack(outputs, dim=-1) if hasattr(model, "qa_outputs") else outputs[0]
     return np.atleast_2d(logits[0].numpy())
 
 

@@ -23,8 +23,8 @@ class _Sentences(Parameters):
     sentences: list[str]
 
 
-async def infer(request: Request, handlers: Handlers, model: Served) -> Response:
-    inputs, parameters, is_stream = parse_inference_body(await request.body())
+async def infer(request: Request, handlers: Handlers, model: Served, body: bytes) -> Response:
+    inputs, parameters, is_stream = parse_inference_body(body)
     if is_stream:
         return await reply_with_stream(request, handlers, model, inputs, parameters)
     if isinstance(inputs, dict) and "source_sentence" in inputs:

@@ -43,7 +43,7 @@ def build_routes(handlers: Callable[[], Handlers], openapi: Callable[[], Any]) -
             model = await handlers().find(request.path_params["name"])
             if request.method != "POST":
                 return reply(model, model.describe())
-            return await infer(request, handlers(), model)
+            return await infer(request, handlers(), model, await request.body())
         except Exception as error:
             return error_response(error)
 

@@ -1,5 +1,6 @@
 """The API of Hugging Face's Text Embeddings Inference, at the root and under /models/NAME."""
 
+import json
 from importlib import metadata
 from typing import Any, cast
 
@@ -150,7 +151,8 @@ async def _by_model(asked: Asked) -> Response:
         return await similarity(asked)
     model = await asked.handlers.find_fitting("", asked.name, _embeds_or_classifies)
     if "parameters" in content:
-        return await infer(asked.request, asked.handlers, model)
+        body = json.dumps({key: value for key, value in content.items() if key != "model"})
+        return await infer(asked.request, asked.handlers, model, body.encode())
     asked = asked._replace(content=content | {"model": model.name})
     return await (_embed if "embed" in model.pipeline.task.abilities else _predict)(asked)
 

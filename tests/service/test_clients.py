@@ -254,6 +254,7 @@ def test_the_root_does_what_the_one_model_is_for(site, models):
     )
     as_predict = site.post("/predict", inputs="a", model="nli")
     assert site.post("/", inputs="a", model="nli") == as_predict
+    assert site.post("/", inputs="a", model="nli", parameters={"top_k": 1}) == [as_predict[:1]]
     found = InferenceClient(f"{site.url}/", token=KEY).sentence_similarity(QUERY, TEXTS)
     assert found == site.hub("embedder").sentence_similarity(QUERY, TEXTS)
 

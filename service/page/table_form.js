@@ -14,6 +14,14 @@ export function clearTable() {
   replaceContent(byId("table-notes"));
 }
 
+/** To rerank, each row brings its own query. With one column, a passage would be scored alone. */
+export function askForColumns(isReranking) {
+  const { text_column: first, pair_column: second } = form.elements;
+  first.required = second.required = isReranking;
+  first.placeholder = isReranking ? "the queries" : "found by its name";
+  second.placeholder = isReranking ? "the passages" : "found by its name";
+}
+
 export async function runTable({ modelPath, parameters = {} }) {
   clearTable();
   const own = (running = new AbortController());

@@ -7,7 +7,7 @@ import { rememberText, restoreTexts } from "./drafts.js";
 import { dotted, modelFacts } from "./format.js";
 import { Poller } from "./poller.js";
 import { clearResult, compareWith, forgetError, predict, stopPredicting } from "./prediction.js";
-import { clearTable, runTable } from "./table_form.js";
+import { askForColumns, clearTable, runTable } from "./table_form.js";
 import { abilityChoices, taskForm } from "./task_forms.js";
 
 const POLL_MS = 5000;
@@ -83,6 +83,7 @@ function present(model) {
     restoreTexts(byId("task-fields"));
     clearResult();
     clearTable();
+    askForColumns(ability === "rerank");
   }
   current = { model, ability, fields };
   if (byId("model").value !== model.name) byId("model").value = model.name;

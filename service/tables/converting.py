@@ -44,9 +44,12 @@ def _convert(order: Order) -> dict[str, Any]:
             outcomes = iter(pickle.load(sys.stdin.buffer))
             for row, sent in chunk:
                 outcome = next(outcomes) if isinstance(sent, str) else sent
-                error = None if isinstance(outcome, dict) else f"{row.place}: {outcome}"
-                table.add(row.source or {}, {} if error else outcome, error)
-                total, failed = total + 1, failed + bool(error)
+                total += 1
+                if isinstance(outcome, dict):
+                    table.add(row.source or {}, outcome, None)
+                else:
+                    table.add(row.source or {}, {}, f"{row.place}: {outcome}")
+                    failed += 1
         if not total:
             raise DataError("the file has no rows; choose another")
         with order.output.open("wb") as file:

@@ -35,10 +35,10 @@ NO_DROPOUT = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
 KILLED = """
 import os, signal
 from maskwell.cli.main import main
-from maskwell.training import loop
-step = loop.take_step
+from maskwell.training.loop import trainer
+step = trainer.take_step
 kill = lambda: os.kill(os.getpid(), signal.SIGKILL)
-loop.take_step = lambda *given: kill() if given[-1] == 5 else step(*given)
+trainer.take_step = lambda *given: kill() if given[-1] == 5 else step(*given)
 main()
 """
 

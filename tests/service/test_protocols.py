@@ -17,17 +17,20 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
 
+from maskwell.export.gate.settings import GateSettings
 from maskwell.runtime import load
 from maskwell.service.rpc.messages import SERVICE
-from tests.helpers import stack
+from tests.helpers import stack, tiny
 from tests.helpers.stack import call_grpc, is_ready
 from tests.helpers.support import ROOT, export, free_port, serving, wait_until
 
 TEXT = "😀 Marie Curie moved from Warsaw to Paris."
 LONG = TEXT * 40
 QUESTIONS = [{"question": "Where did she move?", "context": text} for text in (TEXT, LONG)]
+FAMILIES = ["modernbert", "mpnet", "deberta-v2"]
 CASES = [
     ("classification", "Classify", [{"text": LONG}, {"text": "A", "text_pair": TEXT}], {}),
+    *[(name, "Classify", [{"text": LONG}, {"text": TEXT}], {}) for name in FAMILIES],
     ("regression", "Classify", [{"text": TEXT}], {}),
     ("qa", "Qa", QUESTIONS, {}),
     ("qa", "Qa", QUESTIONS, {"top_k": 3, "handle_impossible_answer": False}),
@@ -44,17 +47,28 @@ CASES = [
 ]
 
 
+@pytest.fixture(scope="module")
+def models(every_task, tmp_path_factory):
+    """Every task, and each family whose pass is not BERT's."""
+    root, saved = tmp_path_factory.mktemp("models"), tmp_path_factory.mktemp("families")
+    shutil.copytree(every_task, root, dirs_exist_ok=True)
+    for name in FAMILIES:
+        tiny.save_checkpoint(saved / name, family=name)
+        export(saved / name, root, name, precision="int8", gate=GateSettings(min_agreement=50))
+    return root
+
+
 @pytest.fixture(scope="module", params=["in process", "triton"])
-def server(request, every_task):
+def server(request, models):
     port, triton_port = free_port(), free_port()
-    arguments = ["--repository", every_task, "--grpc-port", port]
+    arguments = ["--repository", models, "--grpc-port", port]
     if request.param == "in process":
         with serving(*arguments) as running:
             yield running.url, port
         return
     with (
         serving(*arguments, "--triton", f"127.0.0.1:{triton_port}") as running,
-        stack.triton(every_task, triton_port),
+        stack.triton(models, triton_port),
     ):
         wait_until(lambda: is_ready(running.url), "the models in Triton", 120)
         runners = {each["runner"] for each in httpx.get(f"{running.url}/models").json()["models"]}
@@ -76,11 +90,9 @@ def leaves(value):
 @pytest.mark.parametrize(
     ("name", "method", "inputs", "parameters"), CASES, ids=[x[0] for x in CASES]
 )
-def test_every_route_gives_the_predictors_answers(
-    server, every_task, name, method, inputs, parameters
-):
+def test_every_route_gives_the_predictors_answers(server, models, name, method, inputs, parameters):
     url, port = server
-    with load(name, every_task) as predictor:
+    with load(name, models) as predictor:
         expected = predictor.predict(inputs, **parameters)
     body = {"inputs": inputs, "parameters": parameters}
     assert httpx.post(f"{url}/models/{name}", json=body, timeout=60).json() == expected
@@ -146,7 +158,7 @@ def test_a_passed_deadline_stops_the_work(server):
     wait_until(queue_is_free, "room in the queue", 10)
 
 
-def test_health_reflection_and_the_list_of_models(server, every_task):
+def test_health_reflection_and_the_list_of_models(server, models):
     with grpc.insecure_channel(f"127.0.0.1:{server[1]}") as channel:
         check = health_pb2_grpc.HealthStub(channel).Check
         wait_until(lambda: check(health_pb2.HealthCheckRequest()).status == 1, "SERVING", 10)
@@ -155,10 +167,10 @@ def test_health_reflection_and_the_list_of_models(server, every_task):
             assert reflected.FindFileContainingSymbol(name).service[0].name == name.split(".")[-1]
         assert SERVICE.full_name in reflected.get_services()
     names = [each.name for each in call_grpc(server[1], "ListModels").models]
-    assert names == sorted(path.name for path in every_task.glob("*/"))
+    assert names == sorted(path.name for path in models.glob("*/"))
 
 
-def test_the_compiled_proto_is_current_and_has_every_parameter(tmp_path, every_task):
+def test_the_compiled_proto_is_current_and_has_every_parameter(tmp_path, models):
     options = [f"-I{ROOT}/service", f"--descriptor_set_out={tmp_path}/set", "maskwell.proto"]
     subprocess.run([sys.executable, "-m", "grpc_tools.protoc", *options], check=True)
     read = descriptor_pb2.FileDescriptorSet.FromString
@@ -166,7 +178,7 @@ def test_the_compiled_proto_is_current_and_has_every_parameter(tmp_path, every_t
         (ROOT / "service/maskwell.binpb").read_bytes()
     )
     for name, method, *_ in CASES:
-        with load(name, every_task) as predictor:
+        with load(name, models) as predictor:
             wanted = set(predictor.pipeline.task.parameters_type.model_fields)
         fields = set(SERVICE.methods_by_name[method].input_type.fields_by_name)
         assert fields - {"model", "inputs"} == wanted - {"max_length", "min_length"}

@@ -12,8 +12,7 @@ os.environ |= {
     "TOKENIZERS_PARALLELISM": "false",
 }
 for variable in [name for name in os.environ if name.startswith("MASKWELL_")]:
-    if variable != "MASKWELL_AMX":  # with which the tests run on real tiles
-        del os.environ[variable]
+    del os.environ[variable]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -27,8 +27,8 @@ class NativeEncoder:
         self, graph: StoredGraph, blueprint: Blueprint, settings: TaskSettings, cores: int
     ) -> None:
         self.name, head = f"native-{graph.target}", task_type(settings.task).head
-        # Weights are fetched ahead, so on vectors a larger batch only spills from the cache.
-        self.batch_tokens = 384 if graph.target == "amx" else 192
+        # Weights are fetched ahead, so a larger batch only spills from the cache.
+        self.batch_tokens = 192
         family, tensors, self._picks = blueprint
         self._types_mark_row = head == "mask"
         self.plan = Plan(graph, family)

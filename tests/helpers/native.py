@@ -10,12 +10,11 @@ _CPUINFO = Path("/proc/cpuinfo")
 FLAGS = set(_CPUINFO.read_text().split()) if _CPUINFO.exists() else set()
 IS_BUILT = find_spec("maskwell.runtime.native._kernels") is not None
 _BY_FLAG = {
+    "amx_int8": "native-amx",
     "avx512_vnni": "native-avx512-vnni",
     "avx_vnni": "native-avx-vnni",
     "avx512bw": "native-avx512",
 }
-if os.environ.get("MASKWELL_AMX") == "1":
-    _BY_FLAG = {"amx_int8": "native-amx"} | _BY_FLAG
 #: The runner of an int8 version, unless one is asked for.
 USUAL_RUNNER = next(
     (x for flag, x in _BY_FLAG.items() if IS_BUILT and flag in FLAGS), "onnxruntime"

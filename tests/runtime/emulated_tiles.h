@@ -49,6 +49,7 @@ __attribute__((no_sanitize("address", "undefined"), optimize("O3"))) static void
 #define LOAD_TILE(tile, from, stride)      \
     for (int r = 0; r < height(tile); r++) \
     memcpy(tiles[tile].bytes[r], (const char *)(from) + r * (stride), width(tile))
+#define STREAM_TILE LOAD_TILE
 #define STORE_TILE(tile, to, stride)       \
     for (int r = 0; r < height(tile); r++) \
     memcpy((char *)(to) + r * (stride), tiles[tile].bytes[r], width(tile))

@@ -50,7 +50,7 @@ def test_every_kernel_under_the_sanitisers(tmp_path):
     arguments = [library, Path(__file__).with_name("test_kernels.py"), "-vsx", "-pno:cacheprovider"]
     done = subprocess.run(
         [sys.executable, "-c", SANITISED, *arguments],
-        env=os.environ | preloaded | {"MASKWELL_AMX": "1"},
+        env=os.environ | preloaded,
         capture_output=True,
         text=True,
     )
@@ -84,7 +84,8 @@ def test_the_tile_instructions_are_those_that_the_assembler_would_write(tmp_path
     found = {" ".join(each) for each in re.findall(r"\t(\w*tile\w+|tdp\w+) *(\S*)", listing)}
     assert found == {
         *("ldtilecfg [rax]", "tilerelease "),
-        *(f"tileloadd tmm{tile},[rax+rcx*1]" for tile in range(8)),
+        *(f"tileloadd tmm{tile},[rax+rcx*1]" for tile in (0, 1, 2, 3, 6, 7)),
+        *(f"tileloaddt1 tmm{tile},[rax+rcx*1]" for tile in (4, 5)),
         *(f"tilestored [rax+rcx*1],tmm{tile}" for tile in range(4)),
         *(f"tdpbusd tmm{sums},tmm{4 + sums // 2},tmm{6 + sums % 2}" for sums in range(4)),
     }

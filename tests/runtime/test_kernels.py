@@ -159,7 +159,7 @@ def test_product(target, rows, depth, width, activation, endings, seed):
 if "amx" in kernels.PANELS:  # as it always is under the sanitisers, where it is emulated
 
     @settings(max_examples=25)
-    @given(st.integers(1, 100), st.sampled_from([64, 128, 100]), st.integers(1, 70), ENDINGS, SEEDS)
+    @given(st.integers(1, 100), st.sampled_from([64, 320, 100]), st.integers(1, 70), ENDINGS, SEEDS)
     @example(250, 3072, 33, {"residual"}, 0)  # more rows than stay in the cache
     def test_tiles_give_the_same_bits_as_vectors(rows, depth, width, endings, seed):
         chance, results = np.random.default_rng(seed), []
@@ -169,10 +169,9 @@ if "amx" in kernels.PANELS:  # as it always is under the sanitisers, where it is
         )
         given = {name: floats(chance, rows, width) for name in endings}
         given |= {"quantised": chance.integers(0, 256, (rows, depth), np.uint8)}
-        given |= {
-            "row_scales": floats(chance, rows, 1),
-            "activation": packing.activation_table("gelu"),
-        }
+        given["row_scales"] = floats(chance, rows, 1)
+        if seed % 2 or "gate" in given:
+            given["activation"] = packing.activation_table("gelu")
         for target in list(kernels.PANELS)[:2]:
             buffers = (
                 packing.pack_linear(weight, *columns, 32, kernels.PANELS[target], Exact) | given

@@ -2,7 +2,7 @@
 #include "step.h"
 
 enum { TILE_HEIGHT = 16, TILE_BYTES = 64 };  // a tile's rows, and the bytes of each
-#define FINISHED_ROWS (2 * TILE_HEIGHT)
+enum { BLOCK_ROWS = 2 * TILE_HEIGHT };
 
 #ifdef TILE_EMULATION  // the tests' header, which stands in for all of the following
 #include TILE_EMULATION
@@ -19,6 +19,9 @@ enum { TILE_HEIGHT = 16, TILE_BYTES = 64 };  // a tile's rows, and the bytes of 
 #define RELEASE_TILES() TILE_OP("0x78, 0x49, 0xc0", )
 #define LOAD_TILE(tile, from, stride) \
     TILE_OP("0x7b, 0x4b, 4 + 8 * " #tile ", 8", "a"(from), "c"((Size)(stride)))
+// The same, for rows that are read once, and should not push the weights out of the first cache.
+#define STREAM_TILE(tile, from, stride) \
+    TILE_OP("0x79, 0x4b, 4 + 8 * " #tile ", 8", "a"(from), "c"((Size)(stride)))
 #define STORE_TILE(tile, to, stride) \
     TILE_OP("0x7a, 0x4b, 4 + 8 * " #tile ", 8", "a"(to), "c"((Size)(stride)))
 #define MULTIPLY_TILES(sums, unsigned_rows, signed_columns) \
@@ -31,41 +34,51 @@ enum { PRODUCT_ROWS = 8, PRODUCT_VECTORS = 32 / LANES };  // a panel is two tile
 
 #include "product.h"
 
+// A block's sums, of which the rows from `next` on are still to be finished.
+typedef struct {
+    Size row, next, column;
+    Ints (*sums)[PRODUCT_VECTORS];
+} Summed;
+
 // Tiles 0 to 3 hold the sums of 32 rows and a panel, 4 and 5 the rows, and 6 and 7 the weights.
-// The block's first `done` rows belong to the block before, and are not written again.
-static void multiply_block(const Step *step, Size row, Size done, Size panel, const char *ahead,
-                           Size bytes_per_step) {
+// Tiles and vectors work at once, so the block before is finished a few rows at each step.
+INLINE void multiply_block(const Step *step, const Ending *ending, Summed before, Size row,
+                           Size panel, const char *ahead, Size bytes_per_step) {
     const int32_t *offsets = ROW(int32_t, step->column_offsets, 0) + panel * PANEL;
     LOAD_TILE(0, offsets, 0);
     LOAD_TILE(1, offsets + PANEL / 2, 0);
     LOAD_TILE(2, offsets, 0);
     LOAD_TILE(3, offsets + PANEL / 2, 0);
     const Matrix inputs = step->quantised;
-    for (Size at = 0; at < inputs.columns; at += TILE_BYTES, ahead += bytes_per_step) {
-        const char *weights = ROW(char, step->weights, panel) + at * PANEL;
-        prefetch(ahead, bytes_per_step);
-        LOAD_TILE(4, ROW(char, inputs, row) + at, inputs.stride);
-        LOAD_TILE(6, weights, PANEL_STEP_BYTES);
+    const char *weights = ROW(char, step->weights, panel);
+    const Size steps = inputs.columns / TILE_BYTES;
+    const Size rows_per_step = (BLOCK_ROWS + steps - 1) / steps;
+    for (Size at = 0, r = 0; at < inputs.columns; at += TILE_BYTES, ahead += bytes_per_step) {
+        STREAM_TILE(4, ROW(char, inputs, row) + at, inputs.stride);
+        LOAD_TILE(6, weights + at * PANEL, PANEL_STEP_BYTES);
         MULTIPLY_TILES(0, 4, 6);
-        LOAD_TILE(7, weights + TILE_BYTES, PANEL_STEP_BYTES);
+        LOAD_TILE(7, weights + at * PANEL + TILE_BYTES, PANEL_STEP_BYTES);
         MULTIPLY_TILES(1, 4, 7);
-        LOAD_TILE(5, ROW(char, inputs, row + TILE_HEIGHT) + at, inputs.stride);
+        STREAM_TILE(5, ROW(char, inputs, row + TILE_HEIGHT) + at, inputs.stride);
         MULTIPLY_TILES(2, 5, 6);
         MULTIPLY_TILES(3, 5, 7);
+        prefetch(ahead, bytes_per_step);
+        for (const Size stop = smaller(r + rows_per_step, BLOCK_ROWS); r < stop; r++) {
+            // A store that missed the cache would hold up the tiles' loads behind it.
+            prefetch(ROW(float, ending->outputs, row + r) + panel * PANEL, PANEL * sizeof(float));
+            if (r >= before.next) finish_row(ending, before.sums[r], before.row + r);
+        }
     }
-    Tile tile;
-    tile.row = row + done, tile.rows = FINISHED_ROWS - done, tile.column = panel * PANEL;
-    STORE_TILE(0, tile.sums[0], sizeof tile.sums[0]);
-    STORE_TILE(1, tile.sums[0] + PRODUCT_VECTORS / 2, sizeof tile.sums[0]);
-    STORE_TILE(2, tile.sums[TILE_HEIGHT], sizeof tile.sums[0]);
-    STORE_TILE(3, tile.sums[TILE_HEIGHT] + PRODUCT_VECTORS / 2, sizeof tile.sums[0]);
-    if (done) memmove(tile.sums, tile.sums + done, tile.rows * sizeof tile.sums[0]);
-    finish_tile(step, &tile);
+    STORE_TILE(0, before.sums[0], sizeof before.sums[0]);
+    STORE_TILE(1, before.sums[0] + PRODUCT_VECTORS / 2, sizeof before.sums[0]);
+    STORE_TILE(2, before.sums[TILE_HEIGHT], sizeof before.sums[0]);
+    STORE_TILE(3, before.sums[TILE_HEIGHT] + PRODUCT_VECTORS / 2, sizeof before.sums[0]);
 }
 
+// The last block reaches back to be whole, and its first rows are then not written again.
 // A batch of under one block, or a depth that is not of whole tiles, stays on vectors.
 static bool product_on_tiles(const Step *step, Share share) {
-    if (share.rows < FINISHED_ROWS || step->quantised.columns % TILE_BYTES)
+    if (share.rows < BLOCK_ROWS || step->quantised.columns % TILE_BYTES)
         return product(step, share);
     struct {
         uint8_t palette, unused[15];
@@ -75,8 +88,10 @@ static bool product_on_tiles(const Step *step, Share share) {
     for (int i = 0; i < 8; i++) layout.bytes[i] = TILE_BYTES, layout.rows[i] = TILE_HEIGHT;
     CONFIGURE_TILES(&layout);
 
-    const Size blocks = (share.rows + FINISHED_ROWS - 1) / FINISHED_ROWS;
-    const Size cached = larger(BLOCK_BYTES / step->quantised.columns / FINISHED_ROWS, 1);
+    const Size blocks = (share.rows + BLOCK_ROWS - 1) / BLOCK_ROWS;
+    const Size cached = larger(BLOCK_BYTES / step->quantised.columns / BLOCK_ROWS, 1);
+    Ints sums[BLOCK_ROWS][PRODUCT_VECTORS];
+    Summed last = {.next = BLOCK_ROWS, .sums = sums};
     for (Size first = 0; first < blocks; first += cached) {
         const Size count = smaller(cached, blocks - first);
         // As on vectors, the blocks share the fetching of the next panel.
@@ -85,12 +100,17 @@ static bool product_on_tiles(const Step *step, Share share) {
         const Size stop_panel = share_start(step->weights.rows, share, 1);
         for (Size panel = share_start(step->weights.rows, share, 0); panel < stop_panel; panel++)
             for (Size block = 0; block < count; block++) {
-                const Size wanted = (first + block) * FINISHED_ROWS;
-                const Size row = smaller(wanted, share.rows - FINISHED_ROWS);
+                const Size wanted = (first + block) * BLOCK_ROWS;
+                const Size row = smaller(wanted, share.rows - BLOCK_ROWS);
                 const char *ahead = ROW(char, step->weights, panel + 1) + block * bytes_per_block;
-                multiply_block(step, row, wanted - row, panel, ahead, bytes_per_step);
+                WITH_ENDING(step, last.column,
+                            multiply_block(step, &ending, last, row, panel, ahead, bytes_per_step));
+                last = (Summed){row, wanted - row, panel * PANEL, sums};
             }
     }
+    WITH_ENDING(step, last.column,
+                for (Size r = last.next; r < BLOCK_ROWS; r++)
+                    finish_row(&ending, sums[r], last.row + r));
     RELEASE_TILES();  // or the system would save 8 KB of them at every switch of threads
     return true;
 }

@@ -7,10 +7,10 @@
 
 static const Target *usable[6];  // the fastest first, and then NULL
 
-// They have never been run on real tiles, so they must be asked for. Linux must grant them, too.
+// Linux must grant them to the process.
 static bool may_use_tiles(void) {
     const char *asked = getenv("MASKWELL_AMX");
-    if (!asked || strcmp(asked, "1")) return false;
+    if (asked && !strcmp(asked, "0")) return false;
 #ifdef TILE_EMULATION
     return usable[0];
 #else

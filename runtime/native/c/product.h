@@ -18,52 +18,70 @@ INLINE Floats activate(Floats x, const Table coefficients[3]) {
     return maximum(splat(0), x) - correction;
 }
 
-#ifndef FINISHED_ROWS
-#define FINISHED_ROWS PRODUCT_ROWS
-#endif
-
 typedef struct {
     Size row, rows, column;
-    Ints sums[FINISHED_ROWS][PRODUCT_VECTORS];
+    Ints sums[PRODUCT_ROWS][PRODUCT_VECTORS];
 } Tile;
 
-INLINE void write_tile(const Step *step, const Tile *tile, Size left, bool activates, bool gates,
-                       bool adds) {
-    const Matrix outputs = step->outputs, residual = step->residual, row_scales = step->row_scales;
-    const Matrix gate = step->gate;
-    const Size first = tile->row, rows = tile->rows, column = tile->column;
-    Table coefficients[3] = {0};
-    UNROLLED (int i = 0; i < 3; i++)
-        if (activates) coefficients[i] = load_table(ROW(float, step->activation, i));
+// What turns a panel's sums into outputs. A copy, so that it can stay in registers.
+typedef struct {
+    bool activates, gates, adds;
+    Size column, left;  // the panel's first column, and how many the outputs have from there on
+    Matrix outputs, gate, residual, row_scales;
+    Table coefficients[3];
     Floats scales[PRODUCT_VECTORS], biases[PRODUCT_VECTORS];
+} Ending;
+
+INLINE Ending ending_of(const Step *step, Size column, Size left, bool activates, bool gates,
+                        bool adds) {
+    Ending ending = {activates,     gates,      adds,           column,           left,
+                     step->outputs, step->gate, step->residual, step->row_scales, .scales = {{0}}};
+    UNROLLED (int i = 0; i < 3; i++)
+        if (activates) ending.coefficients[i] = load_table(ROW(float, step->activation, i));
     UNROLLED (int v = 0; v < PRODUCT_VECTORS; v++) {
-        scales[v] = load(ROW(float, step->column_scales, 0) + column + v * LANES, LANES);
-        biases[v] = load(ROW(float, step->bias, 0) + column + v * LANES, LANES);
+        ending.scales[v] = load(ROW(float, step->column_scales, 0) + column + v * LANES, LANES);
+        ending.biases[v] = load(ROW(float, step->bias, 0) + column + v * LANES, LANES);
     }
-    for (Size r = 0; r < rows; r++) {
-        const Floats row_scale = splat(*ROW(float, row_scales, first + r));
-        UNROLLED (int v = 0; v < PRODUCT_VECTORS; v++) {
-            const Size at = column + v * LANES, room = left - v * LANES;
-            Floats lanes = __builtin_convertvector(tile->sums[r][v], Floats) * scales[v];
-            lanes = multiply_add(lanes, row_scale, biases[v]);
-            if (activates) lanes = activate(lanes, coefficients);
-            if (gates) lanes *= load(ROW(float, gate, first + r) + at, room);
-            if (adds) lanes += load(ROW(float, residual, first + r) + at, room);
-            store(ROW(float, outputs, first + r) + at, lanes, room);
-        }
+    return ending;
+}
+
+// Runs `call` with the `ending` of the panel at `column`. The usual cases are compiled apart, with
+// no branch in their loops.
+#define WITH_ENDING(step, column, call)                                        \
+    do {                                                                       \
+        const Size left = step->outputs.columns - (column);                    \
+        const bool activates = step->activation.data, gates = step->gate.data; \
+        const bool adds = step->residual.data;                                 \
+        if (left < PANEL || (activates ? adds : gates))                        \
+            ENDING_CASE(call, step, column, left, activates, gates, adds)      \
+        else if (gates) ENDING_CASE(call, step, column, PANEL, 1, 1, 0)        \
+        else if (activates) ENDING_CASE(call, step, column, PANEL, 1, 0, 0)    \
+        else if (adds) ENDING_CASE(call, step, column, PANEL, 0, 0, 1)         \
+        else ENDING_CASE(call, step, column, PANEL, 0, 0, 0)                   \
+    } while (0)
+#define ENDING_CASE(call, ...)                        \
+    {                                                 \
+        const Ending ending = ending_of(__VA_ARGS__); \
+        call;                                         \
+    }
+
+INLINE void finish_row(const Ending *ending, const Ints sums[PRODUCT_VECTORS], Size row) {
+    const Floats row_scale = splat(*ROW(float, ending->row_scales, row));
+    UNROLLED (int v = 0; v < PRODUCT_VECTORS; v++) {
+        const Size at = ending->column + v * LANES, room = ending->left - v * LANES;
+        Floats lanes = __builtin_convertvector(sums[v], Floats) * ending->scales[v];
+        lanes = multiply_add(lanes, row_scale, ending->biases[v]);
+        if (ending->activates) lanes = activate(lanes, ending->coefficients);
+        if (ending->gates) lanes *= load(ROW(float, ending->gate, row) + at, room);
+        if (ending->adds) lanes += load(ROW(float, ending->residual, row) + at, room);
+        store(ROW(float, ending->outputs, row) + at, lanes, room);
     }
 }
 
-// The usual cases are compiled apart, with no branch in their loops.
 static __attribute__((noinline)) void finish_tile(const Step *step, const Tile *tile) {
-    const Size left = step->outputs.columns - tile->column;
-    const bool activates = step->activation.data, gates = step->gate.data;
-    const bool adds = step->residual.data, is_usual = activates ? !adds : !gates;
-    if (left < PANEL || !is_usual) write_tile(step, tile, left, activates, gates, adds);
-    else if (gates) write_tile(step, tile, PANEL, true, true, false);
-    else if (activates) write_tile(step, tile, PANEL, true, false, false);
-    else if (adds) write_tile(step, tile, PANEL, false, false, true);
-    else write_tile(step, tile, PANEL, false, false, false);
+    const Size first = tile->row, rows = tile->rows;
+    WITH_ENDING(step, tile->column,
+                for (Size r = 0; r < rows; r++) finish_row(&ending, tile->sums[r], first + r));
 }
 
 // Fetches `bytes_per_step` of `ahead` for each step along the inputs.

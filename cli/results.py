@@ -1,6 +1,7 @@
 """Where `maskwell predict` writes, and in which format."""
 
 import json
+import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -68,7 +69,7 @@ def open_results(
         return fields if kept is None else {name: fields.get(name) for name in kept}
 
     def write_line(row: Row, result: Any, error: str | None) -> None:
-        ids = {name: None if x != x else x for name, x in copied(row).items()}  # NaN is not JSON
+        ids = {name: _finite(x) for name, x in copied(row).items()}
         outcome = {"error": error} if error else {"result": result}
         line = json.dumps({"row": row.number, **ids, **outcome}, default=to_json)
         file.write(f"{line}\n".encode())
@@ -93,6 +94,17 @@ def open_results(
         with _open(output, "wb") as file:
             write_table(kind, table, file, source, notify)
             file.flush()
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity, which Parquet can hold."""
+    if isinstance(value, dict):
+        return {name: _finite(each) for name, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_finite, value))
+    if not isinstance(value, float) or math.isfinite(value):
+        return value
+    return None if math.isnan(value) else str(value)
 
 
 def _open(path: Path | None, mode: str) -> AbstractContextManager[IO[bytes]]:

@@ -153,7 +153,7 @@ async def _by_model(asked: Asked) -> Response:
     if "parameters" in content:
         body = json.dumps({key: value for key, value in content.items() if key != "model"})
         return await infer(asked.request, asked.handlers, model, body.encode())
-    asked = asked._replace(content=content | {"model": model.name})
+    asked = asked._replace(content=content | {"model": asked.name or model.name})
     return await (_embed if "embed" in model.pipeline.task.abilities else _predict)(asked)
 
 

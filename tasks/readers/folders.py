@@ -1,5 +1,6 @@
 """A folder of text files, each of which is one input."""
 
+import os
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -15,13 +16,21 @@ RECORD_SUFFIXES = {".csv", ".tsv", ".tab", ".json", ".jsonl", ".ndjson"}
 
 
 def list_files(folder: Path) -> list[Path]:
-    """At any depth, in order of name, leaving out what is hidden."""
-    found = (each for each in sorted(folder.rglob("*")) if each.is_file())
-    return [each for each in found if "/." not in f"/{each.relative_to(folder)}"]
+    return [each for each in _entries(folder) if each.is_file()]
+
+
+def _entries(folder: Path) -> list[Path]:
+    """At any depth and in order of name, all that is neither hidden nor a folder that opens."""
+    found: list[Path] = []
+    for parent, folders, files in os.walk(folder, onerror=lambda x: found.append(Path(x.filename))):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        links = [name for name in folders if Path(parent, name).is_symlink()]
+        found += [Path(parent, name) for name in files + links if not name.startswith(".")]
+    return sorted(found)
 
 
 def read_folder(folder: Path, encoding: str | None, notify: Notify) -> Iterator[Record]:
-    for number, path in enumerate(list_files(folder), 1):
+    for number, path in enumerate(_entries(folder), 1):
         name = path.relative_to(folder).as_posix()
         try:
             text = _read_whole(path, encoding, partial(_note, notify, name))
@@ -37,6 +46,10 @@ def _note(notify: Notify, name: str, note: str) -> None:
 def _read_whole(path: Path, encoding: str | None, notify: Notify) -> str:
     pieces, chars = list[str](), 0
     try:
+        if path.is_dir():
+            raise DataError("it is a folder that is linked or cannot be opened; give it by itself")
+        if not path.is_file():
+            raise DataError("it is a broken link, or not a regular file; mend it, or move it away")
         is_table = Path(path.name.lower().removesuffix(".gz")).suffix in RECORD_SUFFIXES
         if is_table or binary_format(path):
             raise DataError("it is not plain text; give a table by itself, and save others as .txt")

@@ -43,6 +43,8 @@ def read_records(
         yield from read_aligned(aligned, options.encoding, notify)
         return
     if path.is_dir():
+        if options.format not in (None, "text"):
+            raise DataError("each file of a folder is one text; leave out --format, or name a file")
         check_header(FIELDS)
         yield from read_folder(path, options.encoding, notify)
         return

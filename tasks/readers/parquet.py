@@ -29,7 +29,8 @@ def read_parquet(path: Path, check_header: CheckHeader) -> Iterator[Record]:
             label_names = _label_names(file.schema_arrow.metadata or {})
             for number, row in enumerate(_rows(file, stored), 1):
                 fields = {name: _named(row[name], label_names.get(name, [])) for name in row}
-                yield Record(number, f"row {number}", fields)
+                unlabelled = {name: None for name in label_names if row.get(name) == -1}
+                yield Record(number, f"row {number}", fields, source=fields | unlabelled)
     except (pyarrow.ArrowException, OSError, UnicodeError, OverflowError) as error:
         raise DataError(f"it is not whole Parquet ({error}); save or download it again") from None
 

@@ -189,6 +189,9 @@ def test_a_caller_can_pin_a_version_on_every_route(server, repository):
     assert ask(server, "pinned:1").json() == [first]
     body = {"text": TEXT, "model": "pinned:1"}
     assert httpx.post(f"{server.url}/classify", json=body, headers=USER, timeout=60).json() == first
+    for path in ("/", "/predict"):
+        body = {"inputs": TEXT, "model": "pinned:1"}
+        assert httpx.post(server.url + path, json=body, headers=USER, timeout=60).json() == first
     metadata = [("authorization", USER["Authorization"])]
     reply = stack.call_grpc(
         server.grpc_port, "Classify", metadata, model="pinned:1", inputs=[{"text": TEXT}]

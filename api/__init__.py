@@ -9,6 +9,7 @@ from .evaluation import Evaluation, evaluate, load
 from .exporting import Exported, export
 from .finetuning import Finetuned, finetune
 from .pretraining import Pretrained, pretrain
+from .shrinking import Shrunk, Stage, shrink
 
 __all__ = [
     "CheckpointError",
@@ -23,10 +24,13 @@ __all__ = [
     "Predictor",
     "Pretrained",
     "Progress",
+    "Shrunk",
+    "Stage",
     "UnknownModelError",
     "evaluate",
     "export",
     "finetune",
     "load",
     "pretrain",
+    "shrink",
 ]

@@ -12,6 +12,7 @@ from ..export.publishing import check_destination
 from ..export.triton_config import Backend
 from ..runtime.repository.manifest import Fidelity, Precision, Target
 from ..runtime.repository.root import Repository
+from ..tasks.errors import MaskwellError
 from ..tasks.progress import Progress
 from ..tasks.readers.files import read_examples, sample_inputs
 from ..tasks.settings import Layers, Use
@@ -100,3 +101,14 @@ def add_version(
         fidelity=manifest.fidelity,
         notes=tuple(call.notes),
     )
+
+
+def deploy_trained(
+    folder: Path, models: Repository, name: str, call: Call, **choices: Any
+) -> Exported:
+    """A failure here must not read as if the training were lost."""
+    try:
+        return add_version(open_checkpoint(str(folder)), models, name, call, **choices)
+    except MaskwellError as error:
+        error.args = (f"the checkpoint is whole in {folder}, but {error}",)
+        raise

@@ -51,14 +51,18 @@ class Bert(Family):
         return self.feed_forward(ops, self.self_attention(ops, x, layer, pick), layer)
 
     def self_attention(self, ops: Ops[R], x: R, layer: Layer, pick: bool) -> R:
-        query, key, value = ops.project(x, layer, pick)
-        mixed = ops.attend(query, key, value, layer)
-        x = self.update(ops, ops.pick(x) if pick else x, mixed, f"{layer.name}.attention_out")
+        if layer.heads:
+            query, key, value = ops.project(x, layer, pick)
+            mixed = ops.attend(query, key, value, layer)
+        x = ops.pick(x) if pick else x
+        if layer.heads:
+            x = self.update(ops, x, mixed, f"{layer.name}.attention_out")
         return ops.norm(x, f"{layer.name}.attention_norm")
 
     def feed_forward(self, ops: Ops[R], x: R, layer: Layer) -> R:
-        wide = ops.activate(ops.linear(x, f"{layer.name}.expand", layer.neurons), self.activation)
-        x = self.update(ops, x, wide, f"{layer.name}.contract")
+        if layer.neurons:
+            wide = ops.linear(x, f"{layer.name}.expand", layer.neurons)
+            x = self.update(ops, x, ops.activate(wide, self.activation), f"{layer.name}.contract")
         return ops.norm(x, f"{layer.name}.output_norm")
 
     def update(self, ops: Ops[R], x: R, found: R, name: str) -> R:

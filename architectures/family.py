@@ -2,11 +2,11 @@
 
 import re
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
 
 from .heads import PICKING_HEADS, Head
 from .ops import Activation, Layer, Ops, R, Table
@@ -31,8 +31,10 @@ class Part(NamedTuple):
 
 
 class LayerSize(BaseModel, frozen=True):
-    heads: PositiveInt
-    neurons: PositiveInt
+    """What a pruned layer keeps. With none of either, that half of it is skipped."""
+
+    heads: tuple[NonNegativeInt, ...]  # by their places, on which a position bias depends
+    neurons: NonNegativeInt  # the first so many
 
 
 class Family(BaseModel):
@@ -80,6 +82,10 @@ class Family(BaseModel):
             raise ValueError("num_attention_heads does not divide hidden_size")
         if len(self.layer_sizes) not in (0, self.num_hidden_layers):
             raise ValueError(f"{LAYER_SIZES_KEY} does not have an entry for each layer")
+        for heads, neurons in ((list(size.heads), size.neurons) for size in self.layer_sizes):
+            known = sorted({head for head in heads if head < self.num_attention_heads})
+            if heads != known or neurons > self.intermediate_size:
+                raise ValueError(f"{LAYER_SIZES_KEY} names heads or neurons that a layer lacks")
         return self
 
     # The pass.
@@ -89,7 +95,7 @@ class Family(BaseModel):
 
     @abstractmethod
     def layer(self, ops: Ops[R], x: R, layer: Layer, pick: bool) -> R:
-        """With `pick`, the result has only the picked rows."""
+        """With `pick`, the result has only the picked rows. A half with no units is skipped."""
 
     def finish(self, ops: Ops[R], x: R) -> R:
         """What follows the last layer."""
@@ -119,10 +125,19 @@ class Family(BaseModel):
         return self._sized_layers()
 
     def _sized_layers(self) -> tuple[Layer, ...]:
-        usual = LayerSize(heads=self.num_attention_heads, neurons=self.intermediate_size)
         head_size = self.hidden_size // self.num_attention_heads
-        sizes = self.layer_sizes or [usual] * self.num_hidden_layers
-        return tuple(Layer(i, size.heads, head_size, size.neurons) for i, size in enumerate(sizes))
+        sizes = enumerate(self.sizes)
+        return tuple(Layer(i, len(size.heads), head_size, size.neurons) for i, size in sizes)
+
+    @property
+    def sizes(self) -> tuple[LayerSize, ...]:
+        heads = tuple(range(self.num_attention_heads))
+        whole = LayerSize(heads=heads, neurons=self.intermediate_size)
+        return self.layer_sizes or (whole,) * self.num_hidden_layers
+
+    def resized(self, sizes: Sequence[LayerSize]) -> Self:
+        """With no sizes, every layer is whole."""
+        return self.model_validate(self.model_dump() | {"layer_sizes": sizes})
 
     @property
     def activation(self) -> Activation:

@@ -82,14 +82,22 @@ class ModernBert(Family):
         return ops.dropout(ops.norm(ops.embed("words"), "embeddings.norm"), self.embedding_dropout)
 
     def layer(self, ops: Ops[R], x: R, layer: Layer, pick: bool) -> R:
+        x = self.self_attention(ops, x, layer, pick)
+        return self.feed_forward(ops, x, layer) if layer.neurons else x
+
+    def self_attention(self, ops: Ops[R], x: R, layer: Layer, pick: bool) -> R:
+        if not layer.heads:
+            return ops.pick(x) if pick else x
         name, width = layer.name, self.hidden_size
         normed = ops.norm(x, f"{name}.attention_norm") if layer.index else x
         query, key, value = ops.project(normed, layer, pick)
         mixed = ops.attend(ops.rotate(query, layer), ops.rotate(key, layer), value, layer)
         x = ops.pick(x) if pick else x
         update = ops.linear(mixed, f"{name}.attention_out", width)
-        x = ops.add(x, ops.dropout(update, self.attention_probs_dropout_prob))
+        return ops.add(x, ops.dropout(update, self.attention_probs_dropout_prob))
 
+    def feed_forward(self, ops: Ops[R], x: R, layer: Layer) -> R:
+        name, width = layer.name, self.hidden_size
         normed, names = ops.norm(x, f"{name}.expand_norm"), (f"{name}.expand", f"{name}.gate")
         wide = ops.gated_linear(normed, names, layer.neurons, self.activation)
         wide = ops.dropout(wide, self.hidden_dropout_prob)

@@ -46,7 +46,10 @@ class MpNet(Roberta):
             distance < 0
         )
         relative = Relative(buckets, "embeddings.distances", self.relative_attention_num_buckets)
-        return tuple(replace(layer, relative=relative) for layer in self._sized_layers())
+        return tuple(
+            replace(layer, relative=replace(relative, heads=size.heads))
+            for layer, size in zip(self._sized_layers(), self.sizes, strict=True)
+        )
 
     @property
     def first_position(self) -> int:

@@ -21,6 +21,7 @@ class Relative:
     norm: str | None = None  # of the vectors
     key: str | None = None
     query: str | None = None
+    heads: tuple[int, ...] = ()  # without projections, the layer's own columns of `table`
 
     @property
     def is_projected(self) -> bool:

@@ -46,7 +46,8 @@ class Shapes(DecoderOps[Width]):
 
     def attend(self, query: Width, key: object, value: object, layer: Layer) -> Width:
         if relative := layer.relative:
-            width = self._family.hidden_size if relative.is_projected else layer.heads
+            family = self._family
+            width = family.hidden_size if relative.is_projected else family.num_attention_heads
             self.found[relative.table] = (relative.rows, width)
             if relative.norm:
                 self.norm(width, relative.norm)

@@ -16,6 +16,7 @@ from .errors import Note
 from .leftovers import check_setfit, check_unread_weights
 from .parts import Parts, open_parts
 from .saved_task import PROBLEM_TYPES, find_head, task_settings
+from .sentence import Modules
 from .source import Source
 from .tokenizer import find_mask
 from .tokenizer_options import lower_case
@@ -32,6 +33,7 @@ class Checkpoint:
     weights: Weights
     layers: Layers  # what the head reads
     notes: tuple[str, ...] = ()  # on what was merged, changed or left out
+    modules: Modules | None = None  # sentence-transformers'
 
     @property
     def read_states(self) -> range:
@@ -58,7 +60,9 @@ def open_checkpoint(
     settings = settings or _head_settings(parts, weights, tokenizer, head, layers)
     settings = settings.model_copy(update={"max_length": max_length})
     settings = _with_defaults(settings, config, sigmoid, use, notes.append)
-    return Checkpoint(source, config, head, settings, tokenizer, weights, layers, tuple(notes))
+    return Checkpoint(
+        source, config, head, settings, tokenizer, weights, layers, tuple(notes), parts.modules
+    )
 
 
 def _described(parts: Parts, note: Note) -> tuple[Head, int, TaskSettings | None]:

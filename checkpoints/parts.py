@@ -9,6 +9,7 @@ from .config import ModelConfig, read_config
 from .errors import Note
 from .leftovers import note_other_files
 from .lora import merge_adapter
+from .pruned import without_pruned
 from .sentence import Modules, read_modules
 from .source import Source, find_source
 from .tensors import open_tensors
@@ -32,7 +33,7 @@ class Parts:
         tensors = open_tensors(source, config.family)
         if isinstance(source, Adapted):
             tensors = merge_adapter(tensors, source, config)
-        weights = Weights(tensors, config, config.family)
+        weights = Weights(without_pruned(tensors, config.family), config, config.family)
         weights.check_layers()
         rows = len(weights.table("words"))
         note_other_files(self.root, note)

@@ -1,5 +1,6 @@
 """What a sentence-transformers folder adds to its encoder: a length, prompts, pooling, layers."""
 
+import json
 from dataclasses import dataclass
 from typing import Any
 
@@ -195,6 +196,20 @@ class Modules:
                 f"{quote(module.path)} of {self.source.name} uses "
                 f"{quote(step.activation_function)} ({explain(error)}); {_OR_FEATURES}"
             ) from None
+
+
+def module_files(modules: Modules | None) -> dict[str, bytes]:
+    """By path, what a copy needs besides its encoder, which then lies at its top."""
+    if not modules:
+        return {}
+    root, (first, *later) = modules.source, modules.listed
+    listed = root.read_as(list[dict[str, Any]], "modules.json", [])
+    listed[0]["path"] = ""
+    names = [f"{x.path}/{name}" for x in later if x.path for name in ("config.json", WEIGHTS_FILE)]
+    paths = {name: root.find(name) for name in (_MODEL_FILE, *names)}
+    paths |= {name: root.within(first.path).find(name) for name in _ENCODER_FILES}
+    files = {name: path.read_bytes() for name, path in paths.items() if path}
+    return files | {"modules.json": json.dumps(listed, indent=2).encode()}
 
 
 def read_modules(source: Source) -> tuple[Modules | None, Source]:

@@ -8,6 +8,7 @@ import numpy as np
 from ..architectures.bart import Bart
 from ..architectures.family import Family
 from ..architectures.heads import Head
+from ..architectures.pruning import idle_tensors
 from ..architectures.shapes import Shapes, Width
 from ..tasks.base import softmax
 from ..tasks.text.tokens import Floats
@@ -98,7 +99,8 @@ class Weights:
                 self.tagger_shares()
 
     def unread(self) -> list[str]:
-        return [name for name in self.tensors.stored if name not in self._read]
+        known = self._read | idle_tensors(self.family)
+        return [name for name in self.tensors.stored if name not in known]
 
     def tagger_shares(self) -> Floats:
         """Each layer's part in a weighted sum."""

@@ -185,6 +185,11 @@ class Task(ABC, Generic[SettingsT, ParametersT, EncodedT]):
         pairs = zip(reference, candidate, strict=True)
         return Agreement(sum(self.choice(a) == self.choice(b) for a, b in pairs), len(reference))
 
+    def likeness(self, reference: Sequence[Any], candidate: Sequence[Any]) -> float:
+        """From 0 to 100, how well another model stands in for this one."""
+        same, total = self.agreement(reference, candidate)
+        return 100 * same / total if total else 100.0
+
 
 AnyTask = Task[Any, Any, Any]
 

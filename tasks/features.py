@@ -218,3 +218,7 @@ class Features(Task[FeatureSettings, FeatureParameters, EncodedTokens]):
     def agreement(self, reference: Sequence[Any], candidate: Sequence[Any]) -> Agreement:
         cosines = np.multiply(reference, candidate).sum(axis=1)
         return Agreement(int((cosines >= _SAME_COSINE).sum()), len(cosines))
+
+    def likeness(self, reference: Sequence[Any], candidate: Sequence[Any]) -> float:
+        """The mean cosine, as no other model gives the same vectors."""
+        return 100 * float(np.multiply(reference, candidate).sum(axis=1).mean())

@@ -84,6 +84,13 @@ def distance_bias(graph: GraphBuilder, weights: Weights, relative: Relative, buc
     return graph.op("Gather", table, buckets, axis=2)
 
 
+def own_heads(graph: GraphBuilder, weights: Weights, relative: Relative, bias: str) -> str:
+    """Of a `distance_bias`, which all layers share."""
+    if len(relative.heads) == weights.family.num_attention_heads:
+        return bias
+    return graph.op("Gather", bias, graph.constant(list(relative.heads)), axis=1)
+
+
 def distance_scores(
     graph: GraphBuilder, weights: Weights, layer: Layer, query: str, key: str, buckets: str
 ) -> str:

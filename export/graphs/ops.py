@@ -194,6 +194,8 @@ class OnnxOps(Ops[Rows]):
             bias = more[0] if more else ""
             if layer.relative and layer.relative.is_projected:
                 bias = attention.distance_scores(graph, self.weights, layer, query, key, *more)
+            elif layer.relative:
+                bias = attention.own_heads(graph, self.weights, layer.relative, bias)
             return attention.fused_attention(graph, layer, query, key, value, bias=bias)
 
         [per_text] = graph.map_sequences(

@@ -147,7 +147,8 @@ class _PaddedOps(OnnxOps):
             if relative.is_projected:
                 yield attention.distance_scores(graph, self.weights, layer, queries, keys, buckets)
             else:
-                yield attention.distance_bias(graph, self.weights, relative, buckets)
+                bias = attention.distance_bias(graph, self.weights, relative, buckets)
+                yield attention.own_heads(graph, self.weights, relative, bias)
 
     def _multiply(self, *factors: str) -> str:
         graph = self.graph

@@ -38,7 +38,7 @@ class NativeEncoder:
             entries = family.source_entries(self.plan, states[-1])[0]
             self._results = {OUTPUT_NAME: entries.whole or entries}
         else:
-            rest = graph.rest_after(tensors.values())
+            rest = graph.rest_after(set(tensors.values()))
             self._head = open_session(rest.SerializeToString(), 1, graph.folder)
             self._read = [each.name for each in rest.graph.input]
             self._results = {name: states[at] for at, name in tensors.items() if name in self._read}

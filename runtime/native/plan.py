@@ -130,7 +130,8 @@ class Plan(Ops[Rows]):
         """The kernel counts from the query to the key, so that it reads along a row."""
         buckets = relative.buckets[::-1]
         if not relative.is_projected:
-            return {"distance_bias": self.graph.read(relative.table)[0].take(buckets, axis=1)}
+            table = self.graph.read(relative.table)[0, list(relative.heads)]
+            return {"distance_bias": table.take(buckets, axis=1)}
         found: dict[str, NDArray[Any]] = {"buckets": buckets[None].copy()}
         for name, is_used in [
             ("distance_keys", relative.key),

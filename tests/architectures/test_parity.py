@@ -7,12 +7,13 @@ import onnx
 import pytest
 import torch
 
-from maskwell.architectures.family import LAYER_SIZES_KEY
+from maskwell.architectures.pruning import halves
 from maskwell.architectures.registry import FAMILIES
 from maskwell.checkpoints.checkpoint import open_checkpoint
 from maskwell.runtime import load
 from maskwell.runtime.runners.onnx_runtime import OnnxRunner
 from maskwell.tasks.text.tokens import Window
+from maskwell.training.shrinking.model import Shrinkable
 from tests.helpers import tiny
 from tests.helpers.back_ends import (
     assert_all_back_ends_match,
@@ -81,21 +82,28 @@ def test_a_mask_may_lie_anywhere_in_its_text(tmp_path, family, changes):
     assert_exports_match(checkpoint, tmp_path, windows, expected)
 
 
-def test_layers_may_differ_in_size(tmp_path):
-    model, sizes = tiny.save_checkpoint(tmp_path), [(1, 20), (3, 64)]
-    for layer, (heads, neurons) in zip(model.bert.encoder.layer, sizes, strict=True):
-        attention = layer.attention.self
-        writers = dict.fromkeys([attention.query, attention.key, attention.value], 8 * heads)
-        for linear, kept in (writers | {layer.intermediate.dense: neurons}).items():
-            linear.weight.data, linear.bias.data = linear.weight[:kept], linear.bias[:kept]
-        for linear, kept in [
-            (layer.attention.output.dense, 8 * heads),
-            (layer.output.dense, neurons),
-        ]:
-            linear.weight.data = linear.weight[:, :kept].contiguous()
-    model.config.update({LAYER_SIZES_KEY: [{"heads": h, "neurons": n} for h, n in sizes]})
-    model.save_pretrained(tmp_path)
-    assert_all_back_ends_match(model, tmp_path)
+@pytest.mark.parametrize(
+    ("family", "task", "changes"),
+    [
+        ("bert", "classification", {}),
+        ("modernbert", "classification", {"classifier_pooling": "cls", "mlp_bias": True}),
+        ("mpnet", "ner", {}),
+        ("deberta-v2", "qa", {"share_att_key": False}),
+    ],
+)
+def test_pruned_layers_give_what_transformers_makes_of_their_zeros(tmp_path, family, task, changes):
+    whole = tiny.save_checkpoint(tmp_path / "whole", task, family, num_hidden_layers=3, **changes)
+    model = Shrinkable(open_checkpoint(str(tmp_path / "whole")))
+    units = [[1, 3], [], [2], range(5, 25), [], range(64)]
+    for half, kept in zip(halves(model.family), units, strict=True):
+        model.keep(half, kept)
+    model.save(tmp_path)
+    assert_all_back_ends_match(whole.from_pretrained(tmp_path), tmp_path)
+    assert open_checkpoint(str(tmp_path)).notes == ()
+    stored = onnx.load(tmp_path / "fp32/model.onnx", load_external_data=False).graph.initializer
+    shapes = {each.name: list(each.dims) for each in stored}
+    assert shapes["layer.1.expand.weight"] == [32, 20]
+    assert "layer.0.expand.weight" not in shapes
 
 
 @pytest.mark.parametrize("activation", ["gelu_new", "gelu_fast", "gelu_pytorch_tanh", "relu"])

@@ -59,15 +59,21 @@ def load_state(folder: Path, identity: dict[str, Any]) -> RunState:
     if not path.exists():
         return RunState(identity)
     state = _read(path)
-    if changed := [name for name, value in state.identity.items() if identity.get(name) != value]:
+    check_same_run(folder, state.identity, identity, is_old=state.first_format < FORMAT_VERSION)
+    return state
+
+
+def check_same_run(
+    folder: Path, saved: dict[str, Any], identity: dict[str, Any], *, is_old: bool = False
+) -> None:
+    if changed := [name for name, value in saved.items() if identity.get(name) != value]:
         message = (
             f"{folder} holds a stopped run that differs in {', '.join(changed)}; repeat its "
             "command to resume it, or choose another --output"
         )
-        if changed == ["data"] and state.first_format < FORMAT_VERSION:
+        if changed == ["data"] and is_old:
             message += ". If the files are the same, the release that began it misread them"
         raise TrainingError(message)
-    return state
 
 
 def _read(path: Path, mmap: bool = False) -> RunState:

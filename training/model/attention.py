@@ -73,7 +73,8 @@ def _distance_term(
     buckets = to_tensor(layer.relative.buckets, key.device)[distance + layer.relative.middle]
     if not layer.relative.is_projected:
         assert tables[0] is not None
-        return functional.embedding(buckets[:, 0], tables[0]).permute(0, 3, 1, 2)
+        table = tables[0][:, list(layer.relative.heads)]
+        return functional.embedding(buckets[:, 0], table).permute(0, 3, 1, 2)
 
     first, last = int(buckets.min()), int(buckets.max())  # short texts reach few
     buckets = (buckets - first).expand(*query.shape[:2], -1, -1)

@@ -12,7 +12,9 @@ import torch
 import transformers
 from tokenizers import Tokenizer
 
+from ...architectures.family import Family
 from ...architectures.heads import POOLED_HEADS
+from ...architectures.pruning import idle_tensors, kept_tensors
 from ...checkpoints.config import (
     DOCUMENTS_KEY,
     INSIDE_WORDS_KEY,
@@ -25,6 +27,7 @@ from ...checkpoints.config import (
 from ...checkpoints.errors import CheckpointError, Note
 from ...checkpoints.leftovers import check_unread_weights, foreign_weights
 from ...checkpoints.parts import open_parts
+from ...checkpoints.pruned import with_zeros
 from ...checkpoints.saved_task import saved_head, task_settings
 from ...checkpoints.source import Source
 from ...checkpoints.weights import Weights
@@ -123,10 +126,14 @@ def load_weights(model_class: Any, config: Any, base: BaseCheckpoint) -> Any:
     layers = base.config.family.layer_module.partition("{")[0]
     for name, *_ in report["mismatched_keys"]:
         if (saved := base.config.family.full_name(name)).startswith(layers):
-            # transformers makes all layers alike. These sizes were checked against the config.
+            # Pruned, so smaller than transformers makes it.
             model.get_parameter(name).data = state[saved]
         else:
             names.append(name)
+    idle = idle_tensors(family := base.config.family)
+    for name, parameter in model.named_parameters():
+        if family.full_name(name) in idle:  # other processes would wait for its gradient
+            parameter.requires_grad_(False)
     new = sorted({name.rpartition(".")[0] or name for name in names})
     is_bare = model.base_model is model
     prefix = "" if is_bare else f"{model.base_model_prefix}."
@@ -149,6 +156,16 @@ def silence_transformers() -> None:
     transformers.logging.disable_progress_bar()
 
 
+def whole_state(pretrained: Any, family: Family) -> dict[str, torch.Tensor]:
+    """With zeros in place of what is pruned."""
+    state: dict[str, torch.Tensor] = pretrained.state_dict()
+    pruned = kept_tensors(family)
+    for name, tensor in state.items():
+        if kept := pruned.get(family.full_name(name)):
+            state[name] = torch.from_numpy(with_zeros(tensor.cpu().numpy(), kept))
+    return state
+
+
 def save_model(
     pretrained: Any,
     base: BaseCheckpoint,
@@ -160,7 +177,7 @@ def save_model(
     silence_transformers()
     with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as draft:
         pretrained.config.update(extra_config)
-        pretrained.save_pretrained(draft)
+        pretrained.save_pretrained(draft, state_dict=whole_state(pretrained, base.config.family))
         base.tokenizer.save(f"{draft}/tokenizer.json")
         for name, text in (extra_files or {}).items():
             Path(draft, name).write_text(text, "utf-8")

@@ -1,0 +1,161 @@
+"""`shrink`: from a trained model and some texts to a faster model with the same answers."""
+
+import math
+import os
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Unpack
+
+from ..checkpoints.checkpoint import open_checkpoint
+from ..export.publishing import check_destination
+from ..export.rehearsal import Rehearsal
+from ..runtime.settings import RuntimeSettings
+from ..tasks.errors import InputError, MaskwellError
+from ..tasks.progress import Progress, check_examples
+from ..tasks.readers.files import read_examples
+from ..tasks.readers.unlabelled import split_texts
+from ..tasks.registry import build_task
+from ..tasks.text.tokens import TextEncoder
+from .arguments import Data, PathLike, Reading, Recipe, checked
+from .call import Call, require_train_extra
+from .exporting import Exported, deploy_trained
+
+_USUAL_LOSS = 1.0  # points on dev
+_GATE_TEXTS = 400
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A model on the way, measured as it would be served."""
+
+    speedup: float  # over the original
+    agreement: float  # with the original on held-out texts, from 0 to 100
+    score: float | None  # the task's main score on dev
+    loss: float  # points of that score or, with no dev, of agreement
+    precision: str
+    path: Path | None  # its checkpoint; None for the original
+
+
+@dataclass(frozen=True)
+class Shrunk:
+    output: Path  # the checkpoint's folder, with report.html
+    curve: tuple[Stage, ...]  # from the original to the result
+    deployed: Exported | None = None
+    notes: tuple[str, ...] = field(default=(), repr=False)
+
+    @property
+    def result(self) -> Stage:
+        return self.curve[-1]
+
+
+@checked
+def shrink(
+    source: PathLike,
+    *,
+    texts: Data,
+    speedup: float,
+    output: PathLike,
+    dev: Data | None = None,
+    max_score_loss: float | None = None,
+    tokens: int | None = None,
+    learning_rate: float | None = None,
+    seed: int | None = None,
+    recipe: Recipe | None = None,
+    deploy: str | None = None,
+    repository: PathLike | None = None,
+    progress: Progress | None = None,
+    **reading: Unpack[Reading],
+) -> Shrunk:
+    """Prune and distil a trained model, on texts with no labels, until it serves that much faster.
+
+    Past the limit on the loss, nothing is deployed. That raises if `deploy` or `max_score_loss` was
+    given. A stopped run resumes when it is called again with the same texts and `output`.
+    """
+    with Call(progress, reading) as call:
+        if not 1 < speedup < math.inf:
+            raise InputError(f"--speedup must be above 1, as in 2 or 4, and not {speedup:g}")
+        if max_score_loss is not None and not max_score_loss >= 0:
+            raise InputError("--max-score-loss is in points, and must be 0 or more")
+        require_train_extra()
+        from ..training.shrinking.recipe import ShrinkRecipe
+
+        given = {"tokens": tokens, "learning_rate": learning_rate, "seed": seed}
+        settings = ShrinkRecipe.read(call.recipe(recipe), **given)
+        folder, models = call.path(output), call.repository(repository)
+        if deploy is not None:
+            check_destination(models, deploy)
+        original = open_checkpoint(os.fspath(source))
+        if original.head == "decoder":
+            raise InputError(f"{source} generates text, and only encoders can be shrunk")
+        for note in original.notes:
+            call.note(note)
+
+        task, options = build_task(original.settings, TextEncoder(original.tokenizer)), call.reading
+        scored = []
+        if dev is not None:
+            scored = read_examples(call.data("dev", dev), task.settings, options, call.note)
+        path = call.data("texts", texts)
+        learned, held_out = split_texts(path, task.settings, options, scored, call.note)
+        check_examples(task, [*learned, *held_out, *scored], call)
+        call.note(f"{len(learned):,} texts to learn from, and {len(held_out):,} held out")
+        for_gate = learned[:: max(len(learned) // _GATE_TEXTS, 1)]
+        from ..training.shrinking.stages import shrink as run  # last: torch takes seconds
+
+        parts = {"calibration": for_gate, "held_out": held_out, "dev": scored}
+        with closing(Rehearsal(original, task, **parts, progress=call)) as rehearsal:
+            points = run(
+                original,
+                task,
+                [example.input for example in learned],
+                speedup,
+                folder,
+                rehearsal=rehearsal,
+                recipe=settings,
+                progress=call,
+                threads=RuntimeSettings.read().thread_count,
+                on_step=getattr(progress, "on_step", lambda *_: None),
+            )
+        curve = tuple(
+            Stage(
+                point.speedup,
+                point.agreement,
+                point.score,
+                (points[0].score or 0) - point.score
+                if point.score is not None
+                else 100 - point.agreement,
+                point.precision,
+                None if point.folder is None else folder / point.folder,
+            )
+            for point in points
+        )
+
+        limit = _USUAL_LOSS if max_score_loss is None and scored else max_score_loss
+        if limit is not None and round(curve[-1].loss, 9) > limit:
+            problem = _too_lossy(curve, limit, task.main_score if scored else "agreement")
+            if deploy is not None or max_score_loss is not None:
+                raise MaskwellError(f"nothing was deployed, because {problem}")
+            call.note(f"Note that {problem}")
+        deployed = None
+        if deploy is not None:
+            deployed = deploy_trained(
+                folder, models, deploy, call, examples=scored, unlabelled=for_gate
+            )
+    return Shrunk(folder, curve, deployed, tuple(call.notes))
+
+
+def _too_lossy(curve: Sequence[Stage], limit: float, measure: str) -> str:
+    first, last = curve[1], curve[-1]
+    problem = (
+        f"the model in {last.path} loses {last.loss:.2f} points of {measure} at "
+        f"{last.speedup:.3g}x, and the limit is {limit:g}"
+    )
+    if held := [stage for stage in curve[1:] if stage.loss <= limit]:
+        best = max(held, key=lambda stage: stage.speedup)
+        return f"{problem}. {best.speedup:.3g}x holds, with {best.loss:.2f}: export {best.path}"
+    likely = 1 + (first.speedup - 1) * limit / first.loss
+    return (
+        f"{problem}. Even {first.speedup:.3g}x loses {first.loss:.2f}; at that rate, about "
+        f"{likely:.2g}x would hold. More texts or --tokens may take it further"
+    )

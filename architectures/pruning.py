@@ -1,0 +1,100 @@
+"""Which rows and columns of a model's tensors its pruned layers keep."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .family import Family, LayerSize
+from .shapes import Shapes
+
+Indices = NDArray[np.int64]
+_HEAD_READERS = ("query", "key", "value", "distance_key", "distance_query")
+_NEURON_READERS = ("expand", "gate")
+
+
+class Half(NamedTuple):
+    """A layer's attention, whose units are heads, or its other half, whose units are neurons.
+
+    Its readers turn the state into the units' channels, and its writer turns those into an update.
+    """
+
+    layer: int
+    has_heads: bool
+
+    @property
+    def writer(self) -> str:
+        return f"layer.{self.layer}.{'attention_out' if self.has_heads else 'contract'}"
+
+    @property
+    def readers(self) -> list[str]:
+        """A family may have only some of them."""
+        parts = _HEAD_READERS if self.has_heads else _NEURON_READERS
+        return [f"layer.{self.layer}.{part}" for part in parts]
+
+    def units(self, family: Family) -> int:
+        layer = family.layers[self.layer]
+        return layer.heads if self.has_heads else layer.neurons
+
+    def unit_channels(self, family: Family) -> int:
+        return family.layers[self.layer].head_size if self.has_heads else 1
+
+    def channels(self, family: Family, units: Sequence[int] | Indices) -> Indices:
+        size = self.unit_channels(family)
+        return (np.array(units, np.int64)[:, None] * size + np.arange(size)).ravel()
+
+
+class Kept(NamedTuple):
+    axis: int
+    indices: Indices
+    total: int  # along that axis
+    writes: bool  # if so, what is left out must be zero, or leaving it out changes the model
+
+
+def halves(family: Family) -> list[Half]:
+    """In the order of the pass."""
+    return [Half(layer.index, has_heads) for layer in family.layers for has_heads in (True, False)]
+
+
+def with_units(family: Family, counts: Sequence[int]) -> Family:
+    """With the first so many of the units that each half has now."""
+    pairs = zip(family.sizes, counts[::2], counts[1::2], strict=True)
+    return family.resized([LayerSize(heads=x.heads[:heads], neurons=n) for x, heads, n in pairs])
+
+
+def kept_of_half(family: Family, half: Half, units: Sequence[int] | Indices) -> dict[str, Kept]:
+    """By tensor, what stays if `half` keeps only these of the units that it has in `family`."""
+    channels, total = half.channels(family, units), half.units(family) * half.unit_channels(family)
+    writer = family.part(half.writer)
+    found = {writer.weight: Kept(1, channels, total, writes=True)}
+    if writer.bias and not len(channels):
+        found[writer.bias] = Kept(0, channels, family.hidden_size, writes=True)
+    for part in map(family.part, _read_names(family).intersection(half.readers)):
+        shares = part.share[1]  # of a fused matrix, all of which belong to this half
+        rows = (np.arange(shares)[:, None] * total + channels).ravel()
+        for tensor in filter(None, [part.weight, part.bias]):
+            found[tensor] = Kept(0, rows, shares * total, writes=False)
+    return found
+
+
+def kept_tensors(family: Family) -> dict[str, Kept]:
+    """By tensor, what `family` reads of a checkpoint, in which every layer has its full size."""
+    whole, found = family.resized([]), {}
+    for half in halves(family) if family.layer_sizes else ():
+        size = family.sizes[half.layer]
+        found |= kept_of_half(whole, half, size.heads if half.has_heads else range(size.neurons))
+    return found
+
+
+def idle_tensors(family: Family) -> set[str]:
+    """Those of the halves that are gone."""
+    if not family.layer_sizes:
+        return set()
+    parts = map(family.part, _read_names(family.resized([])) - _read_names(family))
+    return {tensor for part in parts for tensor in (part.weight, part.bias) if tensor}
+
+
+def _read_names(family: Family) -> set[str]:
+    family.states(shapes := Shapes(family))
+    return set(shapes.found)

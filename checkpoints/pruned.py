@@ -1,0 +1,62 @@
+"""A pruned checkpoint stores zeros in place of what is gone, so that transformers can load it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from ..architectures.family import LAYER_SIZES_KEY, Family
+from ..architectures.pruning import Kept, halves, kept_of_half, kept_tensors
+from ..tasks.text.tokens import Floats
+from .errors import CheckpointError
+from .tensors import Tensors
+from .weights import Weights
+
+
+def without_pruned(tensors: Tensors, family: Family) -> Tensors:
+    """The same tensors, each only as large as `family` reads it."""
+    return _cut(tensors, kept_tensors(family), checked=True)
+
+
+def as_resized(weights: Weights, family: Family) -> Weights:
+    """In the smaller sizes of `family`, with whichever units come first."""
+    kept: dict[str, Kept] = {}
+    for half in halves(family):
+        if half.units(weights.family):
+            kept |= kept_of_half(weights.family, half, range(half.units(family)))
+    config = weights.config.model_copy(update={"family": family})
+    return Weights(_cut(weights.tensors, kept, checked=False), config, family)
+
+
+def _cut(tensors: Tensors, by_name: Mapping[str, Kept], *, checked: bool) -> Tensors:
+    def cut(name: str, kept: Kept, earlier: Callable[[Floats], Floats], whole: Floats) -> Floats:
+        whole = earlier(whole)
+        if checked and kept.writes and np.delete(whole, kept.indices, kept.axis).any():
+            raise CheckpointError(
+                f"{name} of {tensors.source.name} is no longer zero where it was pruned; to run "
+                f"the model at its full size, remove {LAYER_SIZES_KEY} from its config.json"
+            )
+        return whole.take(kept.indices, kept.axis)
+
+    stored, changes = dict(tensors.stored), dict(tensors.changes)
+    for name, kept in by_name.items():
+        if name not in stored:
+            continue  # which its first reader reports
+        shape = list(stored[name].shape)
+        if shape[kept.axis : kept.axis + 1] != [kept.total]:
+            cause = f"{name} has the shape {tuple(shape)}, and config.json implies {kept.total}"
+            raise tensors.source.damaged(stored[name].path.name, cause)
+        shape[kept.axis] = len(kept.indices)
+        stored[name] = stored[name]._replace(shape=tuple(shape))
+        changes[name] = partial(cut, name, kept, changes.get(name, np.asarray))
+    return replace(tensors, stored=stored, changes=changes)
+
+
+def with_zeros(tensor: Floats, kept: Kept) -> Floats:
+    """At its full size again."""
+    shape = list(tensor.shape)
+    shape[kept.axis] = kept.total
+    whole = np.zeros(shape, tensor.dtype)
+    whole.swapaxes(0, kept.axis)[kept.indices] = tensor.swapaxes(0, kept.axis)
+    return whole

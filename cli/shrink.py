@@ -1,0 +1,61 @@
+"""maskwell shrink"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from . import options
+from .calling import call_api
+from .console import say, show_export, show_table
+
+
+def shrink(
+    source: Annotated[str, typer.Argument(metavar="SOURCE", help="A Hub id or a folder.")],
+    texts: Annotated[
+        Path, typer.Option(metavar="FILE", help="Inputs like your traffic. Labels are not read.")
+    ],
+    speedup: Annotated[float, typer.Option(metavar="N", help="Of measured serving throughput.")],
+    output: options.Output,
+    dev: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A labelled file, only to score on.")
+    ] = None,
+    max_score_loss: Annotated[
+        float | None,
+        typer.Option(help="Points on dev, by default 1; with no dev, points of agreement."),
+    ] = None,
+    tokens: Annotated[
+        int | None, typer.Option(help="That each stage trains on.", show_default="500000")
+    ] = None,
+    learning_rate: options.LearningRate = None,
+    seed: options.Seed = None,
+    recipe: options.RecipePath = None,
+    deploy: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Export the result through the gate.")
+    ] = None,
+    repository: options.RepositoryPath = options.DEFAULT_REPOSITORY,
+    file_format: options.FileFormat = None,
+    encoding: options.Encoding = None,
+    no_header: options.NoHeader = False,
+    text_column: options.TextColumn = None,
+    pair_column: options.PairColumn = None,
+    label_column: options.LabelColumn = None,
+) -> None:
+    """Make a trained model several times faster, with your texts and no labels."""
+    shrunk = call_api("shrink", locals())
+    say(f"Wrote {output}, with report.html.")
+    show_table(
+        ["Speed-up", "Agreement", "Dev", "Precision", "Checkpoint"],
+        [
+            [
+                f"{stage.speedup:.2f}x",
+                f"{stage.agreement:.2f}",
+                "-" if stage.score is None else f"{stage.score:.2f}",
+                stage.precision,
+                stage.path or source,
+            ]
+            for stage in shrunk.curve
+        ],
+    )
+    if shrunk.deployed:
+        show_export(shrunk.deployed)

@@ -1,0 +1,164 @@
+"""Serving a model on trial, in a scratch folder, to see how fast it is and what it answers."""
+
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from statistics import median
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from ..architectures.family import Family
+from ..checkpoints.checkpoint import Checkpoint, open_checkpoint
+from ..checkpoints.pruned import as_resized
+from ..runtime.errors import ModelError
+from ..runtime.evaluation import score_examples
+from ..runtime.native.loader import open_native
+from ..runtime.pipeline import Pipeline
+from ..runtime.predictor import load
+from ..runtime.repository.layout import GRAPH_FILE
+from ..runtime.repository.root import Repository
+from ..runtime.runners.loader import open_runner
+from ..runtime.settings import RuntimeSettings
+from ..tasks.base import AnyTask, Example
+from ..tasks.errors import MaskwellError
+from ..tasks.progress import Progress
+from ..tasks.text.tokens import Floats
+from .exporter import export_model
+from .graphs.builder import GraphBuilder
+from .graphs.packed import write_graph
+from .publishing import scratch_folder
+from .quantisation.int8 import Int8Products
+from .quantisation.ranges import Inputs
+
+T = TypeVar("T")
+_TIMED_TOKENS, _LEAST_TIMED_INPUTS = 1500, 4
+_ROUNDS = 5
+_NAME = "trial"
+
+
+class _Served(NamedTuple):
+    pipeline: Pipeline  # with one thread
+    results: list[Any]  # for the held-out inputs
+    facts: dict[str, Any]
+
+
+class Rehearsal:
+    """Times are the processor's, on one thread, so other work on the machine hardly shows."""
+
+    def __init__(
+        self,
+        original: Checkpoint,
+        task: AnyTask,
+        *,
+        calibration: Sequence[Example],
+        held_out: Sequence[Example],
+        dev: Sequence[Example],
+        progress: Progress,
+    ) -> None:
+        self._original, self._task, self._progress = original, task, _Hushed(progress)
+        self._calibration, self._dev = calibration, dev
+        self._held_out = [example.input for example in held_out]
+        sizes = [task.encode(x, task.parameters_type()).token_count for x in self._held_out]
+        count = int(np.searchsorted(np.cumsum(sizes), _TIMED_TOKENS)) + 1
+        self._timed = self._held_out[: max(count, _LEAST_TIMED_INPUTS)]
+        self._open = ExitStack()
+
+    def close(self) -> None:
+        self._open.close()
+
+    def clock(self, family: Family) -> float:
+        """The time of a model with these sizes in int8, as a share of the original's."""
+        with self._mock_up(family) as pipeline:
+            return self._share(pipeline, self._original_mock_up)
+
+    def assess(self, folder: Path | None) -> dict[str, Any]:
+        """The checkpoint there, or else the original, as export would give it to the server."""
+        original = self._original_served
+        if folder is None:
+            return original.facts | {"speedup": 1.0, "agreement": 100.0}
+        with self._served(open_checkpoint(str(folder))) as served:
+            return served.facts | {
+                "speedup": 1 / self._share(served.pipeline, original.pipeline),
+                "agreement": self._task.likeness(original.results, served.results),
+            }
+
+    @cached_property
+    def _original_mock_up(self) -> Pipeline:
+        return self._open.enter_context(self._mock_up(self._original.config.family))
+
+    @cached_property
+    def _original_served(self) -> _Served:
+        return self._open.enter_context(self._served(self._original))
+
+    @contextmanager
+    def _mock_up(self, family: Family) -> Iterator[Pipeline]:
+        """Its answers are nonsense, and take as long as real ones."""
+        weights = as_resized(self._original.weights, family)
+        checkpoint = replace(self._original, config=weights.config, weights=weights)
+        settings, one_thread = checkpoint.settings, RuntimeSettings.read(threads=1)
+        with scratch_folder() as folder:
+            write_graph(checkpoint, folder / GRAPH_FILE, _uncalibrated)
+            try:
+                runner = open_native(folder, settings, "int8", one_thread)
+            except ModelError:
+                runner = open_runner(folder, settings, "cpu", 1)
+            with closing(Pipeline(self._task, runner, one_thread)) as pipeline:
+                yield pipeline
+
+    @contextmanager
+    def _served(self, checkpoint: Checkpoint) -> Iterator[_Served]:
+        with scratch_folder() as folder:
+            given: dict[str, Any] = {"progress": self._progress, "unlabelled": self._calibration}
+            _, manifest = export_model(checkpoint, Repository(folder), _NAME, **given)
+            facts: dict[str, Any] = {"precision": manifest.precision, "score": None}
+            with load(_NAME, folder) as model:
+                results = self._run(model.pipeline, self._held_out)
+                if self._dev:
+                    scores = score_examples(model.pipeline, self._dev, self._progress)
+                    facts["score"] = float(scores[self._task.main_score])
+            with load(_NAME, folder, threads=1) as model:
+                yield _Served(model.pipeline, results, facts)
+
+    def _share(self, pipeline: Pipeline, original: Pipeline) -> float:
+        def seconds(each: Pipeline) -> float:
+            started = time.process_time()
+            self._run(each, self._timed)
+            return time.process_time() - started
+
+        seconds(pipeline)  # its buffers' pages are touched for the first time
+        return median(seconds(pipeline) / seconds(original) for _ in range(_ROUNDS))
+
+    def _run(self, pipeline: Pipeline, inputs: Sequence[Any]) -> list[Any]:
+        results = list(pipeline.stream(inputs, self._task.scoring_parameters))
+        for result in results:
+            if isinstance(result, MaskwellError):
+                raise result
+        return results
+
+
+def _uncalibrated(
+    graph: GraphBuilder, rows: str, weights: Mapping[str, Floats], is_activated: bool
+) -> list[str]:
+    name, weight = next(iter(weights.items()))
+    level = Inputs(np.ones(len(weight), np.float32), weight.T[:0])
+    return Int8Products({name: level})(graph, rows, weights, is_activated)
+
+
+class _Hushed:
+    """What an export has to say would repeat at every stage."""
+
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+
+    def note(self, message: str) -> None:
+        pass
+
+    def status(self, text: str) -> None:
+        pass
+
+    def track(self, items: Iterable[T], title: str, total: int | None) -> Iterable[T]:
+        return self._progress.track(items, title, total)

@@ -1,0 +1,66 @@
+"""A user's texts, with no labels, as a part to learn from and a part to compare models on."""
+
+import heapq
+import math
+import random
+from collections.abc import Iterator, Sequence
+from itertools import count
+from pathlib import Path
+
+from ..base import Example
+from ..errors import DataError
+from ..registry import reader_for
+from ..settings import TaskSettings
+from .cells import is_blank
+from .files import read_rows
+from .options import Notify, ReadOptions
+
+MOST_TEXTS = 100_000
+LEAST_TEXTS = 20
+_HELD_SHARE, _MOST_HELD_OUT = 0.1, 500
+
+
+def split_texts(
+    path: Path, settings: TaskSettings, options: ReadOptions, dev: Sequence[Example], notify: Notify
+) -> tuple[list[Example], list[Example]]:
+    """The first part is in the file's order, and the second shuffled. Neither has a text of dev."""
+    key, texts = reader_for(settings).split_key, _sample(path, settings, options, notify)
+    in_dev = set(map(key, dev))
+    distinct = {repr(each.input): each for each in texts if not is_blank(each.input)}
+    kept = [each for each in distinct.values() if key(each) not in in_dev]
+    if len(distinct) < len(texts):
+        notify(
+            f"{len(texts) - len(distinct):,} of the texts are empty or repeats, and are left out"
+        )
+    if len(kept) < len(distinct):
+        notify(f"{len(distinct) - len(kept):,} of the texts are also in --dev, and are left out")
+
+    groups = list(dict.fromkeys(map(key, kept)))
+    if len(groups) < LEAST_TEXTS:
+        raise DataError(
+            f"{path} has {len(groups)} distinct texts to use, and {LEAST_TEXTS} are needed; "
+            "give more, best some thousands that are like your traffic"
+        )
+    chance, share = random.Random(0), min(_HELD_SHARE, _MOST_HELD_OUT / len(kept))
+    held = set(chance.sample(groups, math.ceil(share * len(groups))))
+    held_out = [each for each in kept if key(each) in held]
+    chance.shuffle(held_out)
+    return [each for each in kept if key(each) not in held], held_out
+
+
+def _sample(
+    path: Path, settings: TaskSettings, options: ReadOptions, notify: Notify
+) -> list[Example]:
+    """In flat memory, however large the file is."""
+    chance, numbers = random.Random(0), count()
+
+    def numbered() -> Iterator[tuple[int, Example]]:
+        for row in read_rows(path, settings, options, notify):
+            if isinstance(row.input, DataError):
+                raise DataError(f"{path}, {row.place}: {row.input}")
+            yield next(numbers), Example(row.input, None, f"{path}, {row.place}")
+
+    sample = heapq.nsmallest(MOST_TEXTS, numbered(), key=lambda _: chance.random())
+    if (total := next(numbers)) > MOST_TEXTS:
+        notify(f"A random {MOST_TEXTS:,} of the {total:,} texts are used")
+    return [example for _, example in sorted(sample, key=lambda each: each[0])]

@@ -1,0 +1,112 @@
+"""The parts of shrinking, each against a slow and plain way to the same result."""
+
+from itertools import product
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from maskwell.architectures.pruning import Half, halves
+from maskwell.checkpoints.checkpoint import open_checkpoint
+from maskwell.training.shrinking.budget import Costs, best_within, choose_sizes
+from maskwell.training.shrinking.model import Shrinkable
+from maskwell.training.shrinking.ranking import eliminate, rank_units
+from maskwell.training.shrinking.refitting import prune
+from maskwell.training.shrinking.variants import Variants
+from tests.helpers import tiny
+
+SEEDS = st.integers(0, 2**32 - 1)
+
+
+def windows_of(texts, kind="wordpiece"):
+    encoder = tiny.encoder(kind)
+    return [encoder.single.fill(encoder.encode(text).ids[:60]) for text in texts]
+
+
+@settings(max_examples=20)
+@given(SEEDS, st.sampled_from([(1, 4), (3, 1), (2, 2)]))
+def test_the_errors_of_an_order_are_those_of_least_squares(seed, shape):
+    chance, (size, step) = np.random.default_rng(seed), shape
+    rows = chance.normal(size=(200, 10 * size)) @ chance.normal(size=(10 * size, 10 * size))
+    rows += chance.normal(size=rows.shape)
+    effects = chance.normal(size=(10 * size, 5))
+    order, errors = eliminate(
+        torch.tensor(rows.T @ rows), torch.tensor(effects).float(), size, step
+    )
+    assert sorted(order) == list(range(10))
+    assert set(errors) == {10, *range(0, 10, step)}
+    for count, error in errors.items():
+        kept = rows.reshape(200, 10, size)[:, order[:count]].reshape(200, -1)
+        missed = rows @ effects - kept @ np.linalg.lstsq(kept, rows @ effects)[0]
+        assert error == pytest.approx(np.square(missed).sum(), rel=1e-3, abs=1e-6)
+
+
+@settings(max_examples=30)
+@given(SEEDS)
+def test_the_sizes_are_the_best_of_all_that_fit(seed):
+    chance, every = np.random.default_rng(seed), [Half(i // 2, i % 2 == 0) for i in range(4)]
+    errors = {half: dict(enumerate(np.sort(chance.random(4))[::-1])) for half in every}
+    costs = Costs(0, [tuple(chance.integers(1, 9, 2) / 100) for _ in every])
+    room = chance.integers(5, 60) / 100 + 0.005
+
+    def total(counts):
+        pairs = list(zip(every, counts, strict=True))
+        return sum(costs.of(*x) for x in pairs) > room, sum(errors[h][n] for h, n in pairs)
+
+    chosen = best_within(errors, costs, room)
+    assert total([chosen[half] for half in every]) == min(map(total, product(range(4), repeat=4)))
+
+
+def test_the_clock_has_the_last_word_over_the_costs(checkpoints):
+    family = open_checkpoint(str(checkpoints / "ner")).config.family
+    errors = {x: {n: (64 - n) ** 2 for n in range(65)} for x in halves(family) if not x.has_heads}
+
+    def clock(sized):
+        return 0.1 + 0.9 * sum(layer.neurons for layer in sized.layers) / 128
+
+    hopeful = Costs(0.1, [(0, 0.6 / 128)] * 4)
+    counts = choose_sizes(family, errors, hopeful, 0.4, clock)
+    assert 0.1 + 0.9 * sum(counts.values()) / 128 == pytest.approx(0.4, rel=0.04)
+
+
+@pytest.mark.parametrize("family", ["bert", "modernbert"])
+def test_twin_neurons_go_first_and_the_refit_makes_up_for_them(tmp_path, family):
+    tiny.save_checkpoint(tmp_path, "ner", family)
+    model = Shrinkable(open_checkpoint(str(tmp_path)))
+    readers = (model.family.part(f"layer.{layer.index}.expand") for layer in model.family.layers)
+    for tensor in (model.find(name) for part in readers for name in part[:2] if name):
+        by_share = tensor.data.view(-1, 2, 32, *tensor.shape[1:])
+        by_share[:, 1] = by_share[:, 0]
+    windows = windows_of(filter(None, tiny.CORPUS), tiny.TOKENIZERS[family])
+    sample, unseen = [windows[10:40], windows[40:]], model.pack(windows[:10])
+    expected = model(*unseen)[1].values.detach()
+
+    rankings = {k: v for layer in rank_units(model, sample, 2) for k, v in layer.items()}
+    counts = {half: 4 if half.has_heads else 48 for half in rankings}
+    prune(model, rankings, counts, sample)
+    assert [layer.neurons for layer in model.family.layers] == [48] * len(model.family.layers)
+    assert (model(*unseen)[1].values - expected).norm() < 0.25 * (
+        expected - expected.mean(0)
+    ).norm()
+
+
+@settings(max_examples=10)
+@given(SEEDS)
+def test_variants_keep_the_special_tokens_and_fit_the_window(seed):
+    chance, encoder = np.random.default_rng(seed), tiny.encoder()
+    parts = chance.integers(5, 200, (30, 2, 12)).tolist()
+    windows = [
+        encoder.pair.fill(a[: chance.integers(13)], b[: chance.integers(13)]) for a, b in parts
+    ]
+    longest = max(map(len, windows))
+    variants = Variants(windows, torch.tensor(chance.normal(size=(300, 8))), range(5), longest)
+    made = [variants.of(index, chance) for index in range(30)]
+    for window in made:
+        assert len(window) == len(window.type_ids) <= longest
+        assert window.ids[window.ids < 5].tolist() == [2, 3, 3]
+        middle = window.ids.tolist().index(3)
+        assert window.type_ids.tolist() == [0] * (middle + 1) + [1] * (len(window) - middle - 1)
+    assert any(len(new) != len(old) for new, old in zip(made, windows, strict=True))
+    assert max(window.ids.max() for window in made) >= 200  # a word that no text has

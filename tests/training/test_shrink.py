@@ -1,0 +1,192 @@
+"""`shrink`, from texts to a served model. Its clock counts weights here, so nothing is timed."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from safetensors.numpy import load_file, save_file
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer import modules
+
+from maskwell import api
+from maskwell.checkpoints.checkpoint import open_checkpoint
+from maskwell.export import rehearsal
+from maskwell.export.gate import data as gate_data
+from tests.checkpoints.test_sentence_models import as_older_layout, save_model
+from tests.helpers import tiny
+from tests.helpers.fixtures import write_labelled
+from tests.helpers.support import Interrupting, Quiet, assert_refused, run
+from tests.training.test_finetune import train
+
+RECIPE = {"precision": "fp32", "learning_rate": 3e-3, "sample_tokens": 1500}
+
+
+def weights_share(family):
+    work = sum(4 * layer.attention_width + 2 * layer.neurons for layer in family.layers)
+    return 0.1 + 0.9 * work / (256 * len(family.layers))
+
+
+@pytest.fixture
+def counting(monkeypatch):
+    monkeypatch.setenv("MASKWELL_THREADS", "1")
+    monkeypatch.setattr(rehearsal.Rehearsal, "clock", lambda _, family: weights_share(family))
+    monkeypatch.setattr(rehearsal, "_ROUNDS", 1)
+    monkeypatch.setattr(gate_data, "_ENOUGH_PROBES", 30)  # or each stage runs 400 more
+
+
+@pytest.fixture(scope="module")
+def trained(base, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trained")
+    train(base, folder / "model", rows=700, epochs=8)
+    write_labelled(folder / "dev.jsonl", "classification", 100, seed=1)
+    return folder
+
+
+def shrink(source, folder, texts, speedup=2, tokens=3000, **options):
+    given = {"texts": texts, "speedup": speedup, "output": folder, "tokens": tokens}
+    return api.shrink(source, **given, recipe=RECIPE, **options)
+
+
+def test_a_classifier_keeps_its_answers_and_is_an_ordinary_checkpoint(trained, tmp_path, counting):
+    out, models = tmp_path / "out", tmp_path / "models"
+    options = {"dev": trained / "dev.jsonl", "deploy": "fast", "repository": models}
+    shrunk = shrink(trained / "model", out, trained / "train.jsonl", 3, 20_000, **options)
+    assert shrunk.curve[0].score > 95
+    assert [stage.path for stage in shrunk.curve] == [None, out / "stages/1.73x", out]
+    for stage, asked in zip(shrunk.curve[1:], (3**0.5, 3), strict=True):
+        assert 1 / weights_share(open_checkpoint(str(stage.path)).config.family) == pytest.approx(
+            asked, rel=0.2
+        )
+    assert any("are made from them" in note for note in shrunk.notes)
+    assert "Dev accuracy by speed-up" in (out / "report.html").read_text()
+    assert not list(out.glob("run-state*"))
+
+    texts = [json.loads(line)["text"] for line in (trained / "dev.jsonl").read_text().splitlines()]
+    theirs = transformers.pipeline("text-classification", str(out), device="cpu")(texts)
+    with api.load("fast", models) as model:
+        assert [x[0]["label"] for x in model.predict(texts)] == [x["label"] for x in theirs]
+    assert api.evaluate("fast", trained / "dev.jsonl", repository=models).scores["accuracy"] > 95
+
+    train(out, tmp_path / "further")
+    families = (open_checkpoint(str(each)).config.family for each in (out, tmp_path / "further"))
+    assert next(families).layer_sizes == next(families).layer_sizes != ()
+    auto = transformers.AutoModelForSequenceClassification
+    model, report = auto.from_pretrained(tmp_path / "further", output_loading_info=True)
+    assert not any(report.values())
+
+    # Training in transformers leaves the zeros as they are.
+    optimizer = torch.optim.AdamW(model.train().parameters(), 0.01)
+    for _ in range(3):
+        model(torch.tensor([[2, 50, 60, 3]]), labels=torch.tensor([0])).loss.backward()
+        optimizer.step()
+    model.save_pretrained(tmp_path / "further")
+    assert open_checkpoint(str(tmp_path / "further")).config.family.layer_sizes
+    tensors = load_file(out / "model.safetensors")
+    save_file({name: each + 0.01 for name, each in tensors.items()}, out / "model.safetensors")
+    with pytest.raises(api.CheckpointError, match=r"no longer zero.*remove maskwell_layer_sizes"):
+        open_checkpoint(str(out))
+
+
+@pytest.mark.parametrize(
+    ("task", "family"),
+    [
+        ("multi-label", "distilbert"),
+        ("regression", "mpnet"),
+        ("multiple-choice", "bert"),
+        ("ner", "modernbert"),
+        ("qa", "deberta-v2"),
+        ("fill-mask", "roberta"),
+        ("tagger", "bert"),
+    ],
+)
+def test_every_task_and_family_comes_closer_to_the_original(base, tmp_path, counting, task, family):
+    source, texts = tmp_path / "source", tmp_path / "texts.jsonl"
+    if task == "fill-mask":
+        rows = [json.loads(x)["text"] for x in write_labelled(texts, "regression", 80).open()]
+        texts = [{"text": text.replace(" ", " <mask> ", 1)} for text in rows]
+    else:
+        write_labelled(texts, "ner" if task == "tagger" else task, 80)
+    if task == "tagger":
+        train(base, source, "ner", frozen="last-four", learning_rate=0.05)
+    else:
+        tiny.save_checkpoint(source, task, family)
+    shrink(source, tmp_path / "out", texts, 2.5, 8000)
+    before, after = (open_checkpoint(str(each)) for each in (source, tmp_path / "out"))
+    assert (after.settings, after.head) == (before.settings, before.head)
+    assert weights_share(after.config.family) < 0.5
+    losses = json.loads((tmp_path / "out/training.json").read_text())["curve"][-1]["losses"]
+    assert np.mean(losses[-3:]) < max(losses[:4])
+
+
+def test_an_embedding_model_keeps_its_modules(trained, tmp_path, counting):
+    source = save_model(tmp_path / "source", modules.Dense(32, 8), prompts={"query": "Find: "})
+    as_older_layout(source)
+    shrunk = shrink(source, tmp_path / "out", trained / "train.jsonl", 1.3)
+    texts = ["the first was in Paris", "most of Darwin"]
+    before, after = (
+        SentenceTransformer(str(each), device="cpu").encode(texts, normalize_embeddings=True)
+        for each in (source, tmp_path / "out")
+    )
+    assert (before * after).sum(1).min() > 0.9
+    assert 90 < shrunk.result.agreement < 100
+    assert open_checkpoint(str(tmp_path / "out")).settings == open_checkpoint(str(source)).settings
+
+
+def test_a_stopped_run_resumes_to_the_same_weights(trained, tmp_path, counting):
+    given = (trained / "model", tmp_path / "stopped", trained / "train.jsonl")
+    shrink(given[0], tmp_path / "whole", given[2])
+    for step in (2, 4):  # in each of the two stages
+        with pytest.raises(KeyboardInterrupt):
+            shrink(*given, progress=Interrupting(step))
+    with pytest.raises(api.MaskwellError, match="differs in speedup"):
+        shrink(*given, speedup=3)
+    shrink(*given, progress=(progress := Quiet()))
+    assert [note[:8] for note in progress.notes if "toward" in note or "Resuming" in note] == [
+        "Stage 2,",
+        "Resuming",
+    ]
+    first, second = (tmp_path / name / "model.safetensors" for name in ("whole", "stopped"))
+    assert first.read_bytes() == second.read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("scores", "remedy"),
+    [([90, 89.5, 80], r"1\.5x holds, with 0\.50: export .*1\.41x"), ([90, 86, 80], "about 1.1x")],
+)
+def test_past_the_limit_nothing_is_deployed(
+    trained, tmp_path, counting, monkeypatch, scores, remedy
+):
+    points = iter(zip([1, 1.5, 2], scores, strict=True))
+
+    def assess(*_):
+        speedup, score = next(points)
+        return {"speedup": speedup, "score": score, "agreement": 99, "precision": "int8"}
+
+    monkeypatch.setattr(rehearsal.Rehearsal, "assess", assess)
+    options = {"dev": trained / "dev.jsonl", "deploy": "fast", "repository": tmp_path / "models"}
+    with pytest.raises(api.MaskwellError, match=f"loses 10.00 points of accuracy.*{remedy}"):
+        shrink(trained / "model", tmp_path / "out", trained / "train.jsonl", tokens=1, **options)
+    assert (tmp_path / "out/config.json").exists()
+    assert not (tmp_path / "models").exists()
+
+
+def test_refusals_come_before_any_training(trained, tmp_path):
+    source, out, texts = trained / "model", tmp_path / "out", trained / "train.jsonl"
+    done = run("shrink", source, "--texts", texts, "--speedup", 500, "--output", out)
+    assert_refused(done, "500x cannot be reached", "--speedup under")
+    tiny.save_bart(tmp_path / "bart")
+    shutil.copy(texts, tmp_path / "dev.jsonl")
+    for changes, phrase in [
+        ({"speedup": 1}, "must be above 1"),
+        ({"speedup": float("nan")}, "must be above 1"),
+        ({"max_score_loss": -1}, "0 or more"),
+        ({"source": tmp_path / "bart"}, "only encoders"),
+        ({"texts": [{"text": "the same"}] * 50}, "1 distinct texts"),
+        ({"dev": tmp_path / "dev.jsonl"}, "0 distinct texts"),  # dev is never learned from
+    ]:
+        with pytest.raises(api.MaskwellError, match=phrase):
+            shrink(**{"source": source, "folder": out, "texts": texts} | changes)
+    assert not out.exists()

@@ -1,0 +1,110 @@
+"""Training a pruned model to give the original's outputs and hidden states."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, count, islice
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ...tasks.base import Scores
+from ...tasks.text.tokens import Window
+from .model import Shrinkable
+from .ranking import Batches
+from .recipe import ShrinkRecipe
+from .variants import Variants
+
+_MATCHED_STATES = 4
+
+
+@dataclass(frozen=True)
+class Stream:
+    """The schedule: shuffled passes over the windows, end to end."""
+
+    recipe: ShrinkRecipe
+    steps: int
+    window_count: int
+
+    def rate(self, step: int) -> float:
+        assert self.recipe.learning_rate
+        warmup = int(self.recipe.warmup * self.steps)
+        share = min((step + 1) / (warmup + 1), (self.steps - step) / (self.steps - warmup))
+        return self.recipe.learning_rate * share
+
+    def batches(self, first_step: int) -> Iterator[list[int]]:
+        size, seed = self.recipe.batch_size, self.recipe.seed
+        orders = (
+            np.random.default_rng([seed, at]).permutation(self.window_count) for at in count()
+        )
+        indices = islice(chain.from_iterable(orders), first_step * size, None)
+        return (list(islice(indices, size)) for _ in range(first_step, self.steps))
+
+    def milestone(self, steps_done: int) -> None:
+        """A stage is scored when it ends, as it would be served."""
+
+
+class Distillation:
+    """The objective. The original runs on each batch, so no two passes need see the same text."""
+
+    main_score = ""
+
+    @torch.no_grad()
+    def __init__(
+        self,
+        original: Shrinkable,
+        windows: Sequence[Window],
+        variants: Variants,
+        recipe: ShrinkRecipe,
+        sample: Batches,
+    ) -> None:
+        self._original, self._windows, self._variants = original, windows, variants
+        self.recipe = recipe
+        depth = len(original.family.layers)
+        self._matched = range(depth, 0, -max(depth // _MATCHED_STATES, 1))
+        found = []
+        for batch in sample:
+            states, outputs = original(*original.pack(batch))
+            numbers = outputs.values[:, : 1 if outputs.compete else None]  # a span's rows vary
+            found.append([*(states[at].float() for at in self._matched), numbers])
+        # Each channel counts alike, or the few huge ones would be all that is learned.
+        *joined, numbers = map(torch.cat, zip(*found, strict=True))
+        variances = [each.var(0, correction=0) for each in joined]
+        self._channel_weights = [1 / (each + 0.1 * each.median() + 1e-12) for each in variances]
+        self._output_variance = float((numbers - numbers.mean(0)).square().mean()) + 1e-12
+
+    def load(self, indices: Sequence[int], step: int) -> list[Window]:
+        chance = np.random.default_rng([self.recipe.seed, step, 1])
+        return [
+            self._variants.of(index, chance)
+            if chance.random() < (self.recipe.variants or 0)
+            else self._windows[index]
+            for index in indices
+        ]
+
+    def length(self, item: Window) -> int:
+        return len(item)
+
+    def target_counts(self, items: Sequence[Window]) -> list[int]:
+        return [len(items)]
+
+    def loss_sums(self, model: nn.Module, items: Sequence[Window]) -> Tensor:
+        batch = self._original.pack(items)
+        with torch.no_grad():
+            wanted_states, wanted = self._original(*batch)
+        states, outputs = model(*batch)
+        if wanted.compete:
+            heat = self.recipe.temperature
+            ours, theirs = ((each.values / heat).log_softmax(-1) for each in (outputs, wanted))
+            loss = heat**2 * functional.kl_div(ours, theirs, reduction="batchmean", log_target=True)
+        else:
+            loss = functional.mse_loss(outputs.values, wanted.values) / self._output_variance
+        errors = [
+            ((states[at] - wanted_states[at]).square().mean(0) * weights).mean()
+            for at, weights in zip(self._matched, self._channel_weights, strict=True)
+        ]
+        return (loss + self.recipe.state_weight * torch.stack(errors).mean()) * len(items)
+
+    def dev_scores(self, model: nn.Module) -> Scores:
+        raise NotImplementedError("the schedule has no milestones")

@@ -1,0 +1,155 @@
+"""A checkpoint of any encoder task as a torch model, whose layers can lose heads and neurons."""
+
+import json
+import shutil
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from safetensors.numpy import save_file
+from torch import Tensor
+
+from ...architectures.family import LAYER_SIZES_KEY, Family, LayerSize
+from ...architectures.pruning import Half, idle_tensors, kept_of_half, kept_tensors
+from ...checkpoints.checkpoint import Checkpoint
+from ...checkpoints.pruned import with_zeros
+from ...checkpoints.saved_task import HEADS
+from ...checkpoints.sentence import module_files
+from ...checkpoints.tensors import WEIGHTS_FILE
+from ...tasks.registry import task_type
+from ...tasks.text.tokens import Window
+from ..finetuning.initial_model import load_tagger
+from ..loop.flushing import flush, move_flushed
+from ..model.encoder import PackedEncoder
+from ..model.ops import Rows, TorchOps
+from ..model.packing import Packed, Picked
+from ..model.pretrained import BaseCheckpoint, copy_tokenizer_options, load_pretrained
+
+_CLASS_ENDINGS = {head: ending for ending, head in HEADS.items()} | {"mask": "ForMaskedLM"}
+_PADDING_LOGIT = -1e4
+
+
+class Outputs(NamedTuple):
+    """What a task's answers are made from."""
+
+    values: Tensor  # [rows, outputs]
+    compete: bool  # each row goes through a softmax; otherwise its numbers count as they are
+
+
+class Shrinkable(PackedEncoder):
+    """Only its layers are trained, and with no dropout, as it learns from endless variants."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        source, config, weights = checkpoint.source, checkpoint.config, checkpoint.weights
+        base = BaseCheckpoint(source, config, checkpoint.tokenizer, None, weights=weights)
+        ending = _CLASS_ENDINGS.get(checkpoint.head, "Model")
+        super().__init__(load_pretrained(base, ending), config)
+        self.checkpoint, self.tagger = checkpoint, None
+        if checkpoint.head == "tagger":
+            labels = getattr(checkpoint.settings, "labels", ())
+            self.tagger = load_tagger(base, checkpoint.layers, labels, keep_head=True)
+        self._choose_trained()
+        self.train(False)
+
+    @property
+    def family(self) -> Family:
+        return self.config.family
+
+    def train(self, mode: bool = True) -> "Shrinkable":
+        super().train(False)
+        if self.tagger:  # cuDNN has no gradient for an LSTM that is not training
+            self.tagger.lstm.dropout = 0.0
+            self.tagger.lstm.train()
+        return self
+
+    def pack(self, windows: Sequence[Window]) -> tuple[Packed, Picked | None]:
+        head, batch = self.checkpoint.head, Packed.of(windows, self.pretrained.device)
+        if head == "mask":
+            marked = batch.pick([np.flatnonzero(window.type_ids) for window in windows])
+            return replace(batch, type_ids=torch.zeros_like(batch.type_ids)), marked
+        return batch, batch.pick([[0]] * len(windows)) if self.family.picks_for(head) else None
+
+    def forward(self, batch: Packed, picked: Picked | None) -> tuple[list[Tensor], Outputs]:
+        ops = self.ops(batch, picked)
+        states = self.family.states(ops, pick_last=picked is not None)
+        return [state.values for state in states], self.outputs(ops, states)
+
+    def outputs(self, ops: TorchOps, states: Sequence[Rows]) -> Outputs:
+        head, batch, settings = self.checkpoint.head, ops.batch, self.checkpoint.settings
+        if head in ("features", "tagger"):
+            read = torch.cat([states[at].values for at in self.checkpoint.read_states], dim=1)
+            if self.tagger:
+                return Outputs(self.tagger(replace(batch, features=read)), compete=True)
+            return Outputs(_pooled(ops, read, getattr(settings, "pooling", "")), compete=False)
+        logits, loss = self.family.head(ops, states[-1], head).values.float(), None
+        if head == "span":  # a start and an end for each text, each among its own tokens
+            logits = batch.grid.spread(logits, _PADDING_LOGIT).transpose(1, 2).flatten(0, 1)
+        if head == "text":
+            loss = task_type(settings.task).loss
+        if loss == "binary-cross-entropy":  # each label competes with its absence
+            logits = torch.stack([logits.flatten(), torch.zeros_like(logits.flatten())], dim=1)
+        return Outputs(logits, compete=head != "choice" and loss != "squared-error")
+
+    @torch.no_grad()
+    def keep(self, half: Half, units: Sequence[int]) -> None:
+        """Of the units that `half` has now."""
+        units, sizes = sorted(units), list(self.family.sizes)
+        for name, kept in kept_of_half(self.family, half, units).items():
+            parameter = self.find(name)
+            indices = torch.from_numpy(kept.indices).to(parameter.device)
+            parameter.data = parameter.index_select(kept.axis, indices)
+        heads, neurons = sizes[half.layer].heads, sizes[half.layer].neurons
+        if half.has_heads:
+            sizes[half.layer] = LayerSize(heads=[heads[at] for at in units], neurons=neurons)
+        else:
+            sizes[half.layer] = LayerSize(heads=heads, neurons=len(units))
+        self.config = self.config.model_copy(update={"family": self.family.resized(sizes)})
+        self._choose_trained()
+
+    def save(self, folder: Path) -> None:
+        """The checkpoint that it was loaded from, with other layers. config.json arrives last."""
+        source, tensors = self.checkpoint.source, self.checkpoint.weights.tensors
+        own = {self.family.full_name(k): v for k, v in self.pretrained.state_dict().items()}
+        pruned, arrays = kept_tensors(self.family), {}
+        for name, stored in tensors.stored.items():
+            if stored.is_float:
+                is_own = name in own
+                array = own[name].cpu().numpy() if is_own else tensors.read(name, *stored.shape)
+                arrays[name] = with_zeros(array, pruned[name]) if name in pruned else array
+        config = source.read_json("config.json")
+        config |= {key: "float32" for key in ("dtype", "torch_dtype") if key in config}
+        config[LAYER_SIZES_KEY] = [size.model_dump() for size in self.family.sizes]
+
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as name:
+            draft = Path(name)
+            save_file(arrays, draft / WEIGHTS_FILE, {"format": "pt"})
+            self.checkpoint.tokenizer.save(str(draft / "tokenizer.json"))
+            copy_tokenizer_options(source, draft)
+            for file, content in module_files(self.checkpoint.modules).items():
+                (draft / file).parent.mkdir(parents=True, exist_ok=True)
+                (draft / file).write_bytes(content)
+            flush(*draft.rglob("*"))
+            for path in list(draft.iterdir()):
+                shutil.rmtree(folder / path.name, ignore_errors=True)  # of a run killed just here
+                path.replace(folder / path.name)
+            (draft / "config.json").write_text(json.dumps(config, indent=2) + "\n", "utf-8")
+            move_flushed(draft / "config.json", folder / "config.json")
+
+    def _choose_trained(self) -> None:
+        layers, idle = self.family.layer_module.partition("{")[0], idle_tensors(self.family)
+        self.requires_grad_(False)
+        for name, parameter in self.pretrained.named_parameters():
+            name = self.family.full_name(name)
+            parameter.requires_grad_(name.startswith(layers) and name not in idle)
+
+
+def _pooled(ops: TorchOps, vectors: Tensor, pooling: object) -> Tensor:
+    """Any other pooling follows from the tokens' own vectors."""
+    if pooling == "cls":
+        return ops.batch.grid.spread(vectors)[:, 0].float()
+    return (ops.mean(Rows(vectors)).values if pooling == "mean" else vectors).float()

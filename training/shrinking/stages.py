@@ -1,0 +1,242 @@
+"""A shrinking run: stages that each prune the last one's model, and distil it from the original."""
+
+import hashlib
+import math
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from accelerate import Accelerator
+
+from ...architectures.family import Family
+from ...architectures.pruning import Half
+from ...checkpoints.checkpoint import Checkpoint, open_checkpoint
+from ...tasks.base import AnyTask
+from ...tasks.errors import InputError
+from ...tasks.progress import Progress
+from ...tasks.text.tokens import Window
+from ..loop.curves import CURVES_FOLDER
+from ..loop.flushing import flush, move_flushed
+from ..loop.run_state import STATE_FILE, TrainingError
+from ..loop.step import split_passes
+from ..loop.trainer import OnStep, train
+from ..loop.workspace import (
+    accelerating,
+    claiming_output,
+    describe_hardware,
+    remove_state,
+    write_record,
+)
+from .budget import Costs, choose_sizes
+from .distillation import Distillation, Stream
+from .ledger import Ledger, Point
+from .model import Shrinkable
+from .ranking import Batches, Ranking, rank_units
+from .recipe import ShrinkRecipe
+from .refitting import prune
+from .report import write_report
+from .variants import Variants
+
+STAGES_FOLDER = "stages"
+_RESULT_FOLDER = f"{STATE_FILE}.result"
+_PASS_TOKENS = 2048
+
+
+class Rehearsal(Protocol):
+    """Export and the runtime, which training cannot import."""
+
+    def clock(self, family: Family) -> float: ...
+
+    def assess(self, folder: Path | None) -> dict[str, Any]: ...
+
+
+def stage_speedups(speedup: float) -> list[float]:
+    """Even steps of at most two, and two stages at least, so that there is a curve to read."""
+    count = max(math.ceil(math.log2(speedup) - 1e-9), 2)
+    return [speedup ** (stage / count) for stage in range(1, count + 1)]
+
+
+def shrink(
+    original: Checkpoint,
+    task: AnyTask,
+    inputs: Sequence[Any],
+    speedup: float,
+    output: Path,
+    *,
+    rehearsal: Rehearsal,
+    recipe: ShrinkRecipe,
+    progress: Progress,
+    threads: int,
+    on_step: OnStep = lambda *_: None,
+) -> list[Point]:
+    """Write the last stage's checkpoint to `output`, and the others below it."""
+    parameters, asked = task.parameters_type(), stage_speedups(speedup)
+    windows = [window for item in inputs for window in task.encode(item, parameters).windows]
+    recipe = recipe.fitted(original.config, list(map(len, windows)), len(asked))
+    digest = hashlib.sha256(b"".join(window.ids.tobytes() for window in windows)).hexdigest()
+    identity = {"model": original.source.name, "task": task.name, "speedup": speedup}
+    identity |= {"data": digest} | recipe.identity()
+
+    with claiming_output(output), accelerating(recipe, threads) as accelerator:
+        if accelerator.num_processes > 1:
+            raise InputError("shrink runs in one process; start it without torchrun")
+        ledger = Ledger.open(output, identity)
+        if not ledger.costs:
+            ledger.costs = _measure_costs(original, rehearsal, speedup, progress)
+            ledger.save(output)
+        _describe(windows, recipe, asked, accelerator, progress)
+        if not ledger.curve:
+            ledger.curve.append(Point(**rehearsal.assess(None), **_sizes(original.config.family)))
+            ledger.save(output)
+        run = _Run(original, task, windows, recipe, accelerator, rehearsal, progress, on_step)
+        while (done := len(ledger.curve) - 1) < len(asked):
+            run.stage(ledger, asked[done], output, is_last=done + 1 == len(asked))
+
+        scored = task.main_score if task.loss else ""
+        curve = [point.model_dump() for point in ledger.curve]
+        write_record(output, settings=identity, curve=curve)
+        write_report(output, identity, ledger.curve, scored)
+        for path in list((output / _RESULT_FOLDER).iterdir()):
+            if path.name != "config.json":
+                path.replace(output / path.name)
+        flush(*(path for path in output.iterdir() if path.is_file()), output)
+        move_flushed(output / _RESULT_FOLDER / "config.json", output / "config.json")
+        remove_state(output)
+    return ledger.curve
+
+
+@dataclass
+class _Run:
+    original: Checkpoint
+    task: AnyTask
+    windows: list[Window]
+    recipe: ShrinkRecipe
+    accelerator: Accelerator
+    rehearsal: Rehearsal
+    progress: Progress
+    on_step: OnStep
+
+    def stage(self, ledger: Ledger, speedup: float, output: Path, *, is_last: bool) -> None:
+        """Each of its three parts leaves a file, and is not done again."""
+        number, before = len(ledger.curve), ledger.curve[-1].folder
+        name = "" if is_last else f"{STAGES_FOLDER}/{speedup:.3g}x"
+        pruned, folder = output / f"{STATE_FILE}.pruned-{number}", output / (name or _RESULT_FOLDER)
+        self.progress.note(f"Stage {number}, toward {speedup:.3g}x")
+        if not (pruned / "config.json").exists():
+            assert ledger.costs
+            start = open_checkpoint(str(output / before)) if before else self.original
+            self._pruned(start, ledger.costs, speedup, number).save(pruned)
+
+        model, losses = Shrinkable(open_checkpoint(str(pruned))), []
+        if not (folder / "config.json").exists():
+            losses = self._distil(model, pruned, output, ledger.identity, number)
+            model.save(folder)
+        found = self.rehearsal.assess(folder) | _sizes(model.family)
+        ledger.curve.append(point := Point(**found, asked=speedup, folder=name, losses=losses))
+        ledger.save(output)
+        shutil.rmtree(pruned)
+        score = "" if point.score is None else f", dev {self.task.main_score} {point.score:.2f}"
+        self.progress.note(
+            f"Stage {number}: {point.speedup:.2f}x in {point.precision}, "
+            f"agreement {point.agreement:.2f}{score}"
+        )
+
+    def _pruned(self, start: Checkpoint, costs: Costs, speedup: float, number: int) -> Shrinkable:
+        model, sample = Shrinkable(start).to(self.accelerator.device), self._sample(number)
+        rankings: dict[Half, Ranking] = {}
+        track = partial(self.progress.track, total=len(model.family.layers))
+        with self.accelerator.autocast():
+            for layer in track(rank_units(model, sample, self.recipe.temperature), "Ranking"):
+                rankings |= layer
+        errors = {half: ranking.errors for half, ranking in rankings.items()}
+        counts = choose_sizes(model.family, errors, costs, 1 / speedup, self.rehearsal.clock)
+        if not any(counts.values()):
+            raise TrainingError(f"no layer is left at {speedup:.3g}x; ask for a lower --speedup")
+        with self.accelerator.autocast():
+            prune(model, rankings, counts, sample, lambda layers: track(layers, "Refitting"))
+        return model
+
+    def _distil(
+        self, model: Shrinkable, folder: Path, output: Path, identity: dict[str, Any], number: int
+    ) -> list[float]:
+        recipe = self.recipe.model_copy(update={"seed": self.recipe.seed + number})
+        batch_tokens = recipe.batch_size * np.mean(list(map(len, self.windows)))
+        self._objective.recipe = recipe
+        state = train(
+            model,
+            self._objective,
+            Stream(recipe, math.ceil(recipe.tokens / batch_tokens), len(self.windows)),
+            None,
+            accelerator=self.accelerator,
+            folder=folder,
+            curves=output / CURVES_FOLDER / f"stage-{number}",
+            identity=identity,
+            progress=self.progress,
+            on_step=self.on_step,
+        )
+        self.accelerator.free_memory()
+        return state.losses
+
+    @cached_property
+    def _objective(self) -> Distillation:
+        teacher, encoder = Shrinkable(self.original), self.task.encoder
+        if self.accelerator.mixed_precision == "bf16":  # or autocast would do so at every step
+            for parameter in teacher.parameters():
+                if parameter.requires_grad and parameter.ndim > 1:
+                    parameter.data = parameter.data.to(torch.bfloat16)
+        teacher = self.accelerator.prepare(teacher.requires_grad_(False))
+        added = self.original.tokenizer.get_added_tokens_decoder()
+        special = {*encoder.pair.fill([], []).ids, *(x for x in added if added[x].special)}
+        special |= {getattr(self.task.settings, "mask_id", min(special))}
+        words = teacher.find(teacher.family.part("embeddings.words").weight)
+        known = words[: self.original.tokenizer.get_vocab_size()]  # a table may have spare rows
+        variants = Variants(self.windows, known, sorted(special), max(map(len, self.windows)))
+        return Distillation(teacher, self.windows, variants, self.recipe, self._sample(0)[::4])
+
+    def _sample(self, seed: int) -> Batches:
+        order = np.random.default_rng([self.recipe.seed, seed]).permutation(len(self.windows))
+        ends = np.cumsum([len(self.windows[at]) for at in order])
+        chosen = order[: np.searchsorted(ends, self.recipe.sample_tokens) + 1]
+        longest_first = sorted((self.windows[at] for at in chosen), key=len, reverse=True)
+        return split_passes(longest_first, len, _PASS_TOKENS)
+
+
+def _measure_costs(
+    original: Checkpoint, rehearsal: Rehearsal, speedup: float, progress: Progress
+) -> Costs:
+    family = original.config.family
+    costs = Costs.measure(family, family.picks_for(original.head), rehearsal.clock, progress)
+    if speedup > (most := costs.best_speedup(family)):
+        raise InputError(
+            f"{speedup:g}x cannot be reached: with no layers at all, tokenising, decoding and the "
+            f"rest take {costs.fixed:.0%} of this model's time on these texts; ask for a "
+            f"--speedup under {most:.3g}"
+        )
+    return costs
+
+
+def _describe(
+    windows: Sequence[Window],
+    recipe: ShrinkRecipe,
+    asked: Sequence[float],
+    accelerator: Accelerator,
+    progress: Progress,
+) -> None:
+    progress.note(
+        f"{len(asked)} stages of {recipe.tokens:,} tokens, at a learning rate of "
+        f"{recipe.learning_rate:g}, {describe_hardware(accelerator)}"
+    )
+    if recipe.variants:
+        progress.note(
+            f"The texts have {sum(map(len, windows)):,} tokens, so {recipe.variants:.0%} of those "
+            "trained on are made from them, by splicing and by swapping in similar words"
+        )
+
+
+def _sizes(family: Family) -> dict[str, Any]:
+    return {name: [getattr(x, name) for x in family.layers] for name in ("heads", "neurons")}

@@ -12,7 +12,7 @@ from ..export.publishing import check_destination
 from ..export.triton_config import Backend
 from ..runtime.repository.manifest import Fidelity, Precision, Target
 from ..runtime.repository.root import Repository
-from ..tasks.errors import MaskwellError
+from ..tasks.errors import InputError, MaskwellError
 from ..tasks.progress import Progress
 from ..tasks.readers.files import read_examples, sample_inputs
 from ..tasks.settings import Layers, Use
@@ -46,6 +46,7 @@ def export(
     use: Use | None = None,
     eval_data: Data | None = None,
     calibration_data: Data | None = None,
+    sure_accuracy: float | None = None,
     repository: PathLike | None = None,
     min_agreement: float | None = None,
     max_score_loss: float | None = None,
@@ -57,6 +58,8 @@ def export(
     If it does not, this raises `GateError`, and the repository is as it was.
     """
     with Call(progress, reading) as call:
+        if sure_accuracy is not None and eval_data is None:
+            raise InputError("--sure-accuracy needs labelled rows; give them as --eval-data")
         gate = GateSettings.read(min_agreement=min_agreement, max_score_loss=max_score_loss)
         models = call.repository(repository)
         check_destination(models, name)
@@ -82,6 +85,7 @@ def export(
             examples=examples,
             unlabelled=unlabelled,
             gate=gate,
+            sure_accuracy=sure_accuracy,
         )
 
 

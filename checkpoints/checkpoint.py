@@ -20,6 +20,7 @@ from .sentence import Modules
 from .source import Source
 from .tokenizer import find_mask
 from .tokenizer_options import lower_case
+from .vector_head import VectorHead, read_vector_head
 from .weights import Weights
 
 
@@ -34,6 +35,7 @@ class Checkpoint:
     layers: Layers  # what the head reads
     notes: tuple[str, ...] = ()  # on what was merged, changed or left out
     modules: Modules | None = None  # sentence-transformers'
+    vector_head: VectorHead | None = None  # it follows the head "features"
 
     @property
     def read_states(self) -> range:
@@ -49,8 +51,11 @@ def open_checkpoint(
     source, config = parts.source, parts.config
     if features and parts.modules:
         notes.append("With --features, its sentence-transformers modules and prompts are left out")
+    vector_head = None if features else read_vector_head(parts.modules, config)
     head, max_length, settings = (
-        ("features", config.max_length, None) if features else _described(parts, notes.append)
+        ("features", config.max_length, None)
+        if features
+        else _described(parts, vector_head, notes.append)
     )
     weights, tokenizer = parts.load_weights(notes.append)
     weights.check_head(head)
@@ -60,12 +65,11 @@ def open_checkpoint(
     settings = settings or _head_settings(parts, weights, tokenizer, head, layers)
     settings = settings.model_copy(update={"max_length": max_length})
     settings = _with_defaults(settings, config, sigmoid, use, notes.append)
-    return Checkpoint(
-        source, config, head, settings, tokenizer, weights, layers, tuple(notes), parts.modules
-    )
+    found = tuple(notes), parts.modules, vector_head
+    return Checkpoint(source, config, head, settings, tokenizer, weights, layers, *found)
 
 
-def _described(parts: Parts, note: Note) -> tuple[Head, int, TaskSettings | None]:
+def _described(parts: Parts, vector_head: VectorHead | None, note: Note) -> tuple[Head, int, TaskSettings | None]:
     """Its head and length, and its settings where files other than the weights give them."""
     source, config, modules = parts.source, parts.config, parts.modules
     max_length = config.max_length
@@ -74,6 +78,8 @@ def _described(parts: Parts, note: Note) -> tuple[Head, int, TaskSettings | None
         max_length = modules.max_length(source, max_length, note)
         if modules.options.do_lower_case:
             lower_case(parts.tokenizer)
+        if vector_head:
+            return "features", max_length, task_settings(config, "text", len(vector_head.bias))
         if not modules.is_cross_encoder:
             return "features", max_length, modules.feature_settings(max_length, config.hidden_size)
         modules.check_has_no_prompt()

@@ -1,13 +1,14 @@
 """A checkpoint's config.json: the shape of its model, and what it was saved for."""
 
 import re
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from ..architectures.bart import Bart
 from ..architectures.family import Family
 from ..architectures.registry import FAMILIES
+from ..tasks.calibration import SureThreshold, Temperature
 from ..tasks.errors import explain, quote
 from ..tasks.settings import Layers, Use
 from .errors import CheckpointError
@@ -20,6 +21,9 @@ INSIDE_WORDS_KEY = "maskwell_inside_words"
 TAGGER_KEY = "maskwell_tagger"
 GENERATION_KEY = "maskwell_generation"
 TASK_KEY = "maskwell_task"  # tells apart tasks that share a head and a loss
+TEMPERATURE_KEY = "maskwell_temperature"
+LABEL_THRESHOLDS_KEY = "maskwell_thresholds"
+SURE_KEY = "maskwell_sure_threshold"
 TAGGER_DEPTH = 2
 
 _CLASS_ENDINGS = (
@@ -53,6 +57,11 @@ class ModelConfig(BaseModel):
     document_context: bool = Field(default=False, alias=DOCUMENTS_KEY)
     inside_words: bool = Field(default=False, alias=INSIDE_WORDS_KEY)
     tagger: TaggerConfig | None = Field(default=None, alias=TAGGER_KEY)
+    temperature: Temperature = Field(default=None, alias=TEMPERATURE_KEY, allow_inf_nan=False)
+    thresholds: tuple[Annotated[float, Field(ge=0, le=1)], ...] = Field(
+        default=(), alias=LABEL_THRESHOLDS_KEY
+    )
+    sure_threshold: SureThreshold = Field(default=None, alias=SURE_KEY)
 
     @property
     def hidden_size(self) -> int:

@@ -11,7 +11,10 @@ from ..tasks.settings import TaskSettings
 from .config import (
     DOCUMENTS_KEY,
     INSIDE_WORDS_KEY,
+    LABEL_THRESHOLDS_KEY,
+    SURE_KEY,
     TASK_KEY,
+    TEMPERATURE_KEY,
     THRESHOLD_KEY,
     ModelConfig,
     Seq2SeqConfig,
@@ -34,8 +37,12 @@ _SETTINGS_KEYS = {
     "document_context": DOCUMENTS_KEY,
     "inside_words": INSIDE_WORDS_KEY,
     "null_threshold": THRESHOLD_KEY,
+    "sure_threshold": SURE_KEY,
     "task": TASK_KEY,
+    "temperature": TEMPERATURE_KEY,
+    "thresholds": LABEL_THRESHOLDS_KEY,
 }
+HEAD_KEYS = frozenset(_SETTINGS_KEYS.values())  # these mean nothing for another head
 
 
 def saved_head(config: ModelConfig) -> Head | None:
@@ -84,5 +91,10 @@ def task_settings(config: ModelConfig, head: Head, output_count: int) -> TaskSet
     task = next(each for each in types if (each.head, each.loss) == wanted)
     labels = tuple(config.id2label.get(index, f"LABEL_{index}") for index in range(output_count))
     saved = _SETTINGS_KEYS.keys() & task.settings_type.model_fields.keys() - {"task"}
+    if len(config.thresholds) not in (0, output_count):
+        raise CheckpointError(
+            f"config.json has {len(config.thresholds)} {LABEL_THRESHOLDS_KEY} for {output_count} "
+            "labels; give one for each, or remove the key"
+        )
     usual = task.new_settings(config.max_length, labels)
     return usual.model_copy(update=config.model_dump(include=saved))

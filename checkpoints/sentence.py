@@ -105,16 +105,23 @@ class Modules:
                 f"them from a copy's {_MODEL_FILE}, and begin each text with the one you need"
             )
 
-    def feature_settings(self, max_length: int, width: int) -> FeatureSettings:
-        self._check_is_served()
-        pooling = self.source.within(self.listed[1].path).read_json("config.json")
+    def _pooling(self) -> dict[str, Any]:
+        pooling: dict[str, Any] = self.source.within(self.listed[1].path).read_json("config.json")
         if not pooling:
             raise self.source.damaged(f"{self.listed[1].path}/config.json", "it is missing")
+        return pooling
+
+    def pooling_modes(self) -> list[Any]:
+        pooling = self._pooling()
         flagged = [
             mode for key, mode in _POOLING_FLAGS.items() if pooling.get(f"pooling_mode_{key}")
         ]
         modes = pooling.get("pooling_mode") or flagged or "mean"
-        modes = modes if isinstance(modes, list) else [modes]
+        return modes if isinstance(modes, list) else [modes]
+
+    def feature_settings(self, max_length: int, width: int) -> FeatureSettings:
+        self._check_is_served()
+        modes = self.pooling_modes()
         if unknown := [mode for mode in modes if mode not in _POOLING_FLAGS.values()]:
             raise CheckpointError(
                 f"{self.source.name} pools by {quote_all(unknown)}, which is not served; "
@@ -123,9 +130,9 @@ class Modules:
 
         dense, text_width = [], width * len(modes)
         for module in self.listed[2:]:
-            step = self._step(module)
+            self._step(module)
             if module.kind == "Dense":
-                dense.append(self._dense(module, step, text_width))
+                dense.append(self.dense(module, text_width))
                 text_width = dense[-1].outputs
         try:
             return FeatureSettings(
@@ -137,7 +144,7 @@ class Modules:
                 text_width=min(text_width, self.model.truncate_dim or text_width),
                 prompts={name: text or "" for name, text in self.model.prompts.items()},
                 default_prompt=self.model.default_prompt_name,
-                pools_prompt=pooling.get("include_prompt", True),
+                pools_prompt=self._pooling().get("include_prompt", True),
             )
         except ValidationError as error:
             raise CheckpointError(
@@ -167,8 +174,8 @@ class Modules:
             )
         return step
 
-    def _dense(self, module: _Module, step: _Step, inputs: int) -> DenseLayer:
-        file = f"{module.path}/{WEIGHTS_FILE}"
+    def dense(self, module: _Module, inputs: int) -> DenseLayer:
+        step, file = self._step(module), f"{module.path}/{WEIGHTS_FILE}"
         if not (self.source.find(file) and self.source.find(f"{module.path}/config.json")):
             raise CheckpointError(
                 f"{self.source.name} lacks {quote(file)} or its config.json, and pickled weights "

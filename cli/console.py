@@ -104,6 +104,8 @@ def show_fidelity(fidelity: "Fidelity") -> None:
             )
     _console(stderr=False).print(table, soft_wrap=False)
     for trial in fidelity.trials:
+        if trial.near_ties:
+            say(f"Near ties that {trial.precision} decides otherwise: {trial.near_ties:,}")
         if trial.scores:
             scores = ", ".join(f"{name} {value:.2f}" for name, value in trial.scores.items())
             say(f"{trial.precision} scores: {scores}")

@@ -49,6 +49,7 @@ def export(
         Path | None,
         typer.Option(metavar="FILE", help="Texts like your traffic. They need no labels."),
     ] = None,
+    sure_accuracy: options.SureAccuracy = None,
     repository: options.RepositoryPath = options.DEFAULT_REPOSITORY,
     min_agreement: Annotated[
         float | None,

@@ -25,6 +25,12 @@ TensorBoard = Annotated[bool, typer.Option("--tensorboard", help="Write logs to 
 RecipePath = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Settings in YAML; options win over it.")
 ]
+SureAccuracy = Annotated[
+    float | None,
+    typer.Option(
+        metavar="PERCENT", help="Mark answers as unsure, so that the others are this accurate."
+    ),
+]
 LayersChoice = Literal["last", "second-to-last", "weighted-sum", "last-four"]
 OutputFormat = Literal["jsonl", "csv", "tsv", "xlsx", "parquet"]
 

@@ -50,6 +50,7 @@ def export_model(
     examples: Sequence[Example] = (),
     unlabelled: Sequence[Example] = (),
     gate: GateSettings | None = None,
+    sure_accuracy: float | None = None,
 ) -> tuple[int, Manifest]:
     """Publish the next version of `name`, or raise and leave the repository untouched."""
     check_destination(repository, name)
@@ -57,6 +58,8 @@ def export_model(
     triton = TritonConfig(target, checkpoint.head == "decoder", triton_backend)
     gate = gate or GateSettings.read()
     task = build_task(checkpoint.settings, TextEncoder(checkpoint.tokenizer))
+    if sure_accuracy is not None:
+        task.check_promise(sure_accuracy)
     check_examples(task, [*examples, *unlabelled], progress)
     compare = precision != "fp32" or target != "cpu"
     data = choose_gate_data(task, examples, unlabelled, compare=compare)
@@ -80,6 +83,10 @@ def export_model(
             if trial.passed and precision in ("auto", trial.precision)
         ]
         chosen = allowed[-1][0] if allowed else None
+        if chosen and sure_accuracy is not None:  # on the very scores that will be served
+            at = [each.precision for each in trials].index(chosen.run.precision)
+            chosen = replace(chosen, run=chosen.run.promising(sure_accuracy, progress))
+            trials[at] = trials[at].model_copy(update={"scores": chosen.run.scores})
         fidelity = Fidelity(
             verdict=_verdict(chosen, trials[-1], bool(examples or unlabelled)),
             calibrated_on=data.calibrated_on if target == "cpu" else None,

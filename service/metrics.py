@@ -47,6 +47,7 @@ _QUEUE_TOKENS = Gauge(
 _CACHE = Counter("maskwell_cache_lookups", "Inputs looked up in Redis.", [*_MODEL, "result"])
 _RESULTS = Counter("maskwell_results", "Inputs that were answered.", _MODEL)
 _NO_ANSWERS = Counter("maskwell_no_answers", "Questions that got no answer.", _MODEL)
+_UNSURE = Counter("maskwell_unsure_results", "Inputs with an answer marked unsure.", _MODEL)
 _CUT_TEXTS = Counter("maskwell_cut_texts", "Inputs that were cut.", _MODEL)
 # Workers tell each other through it, and it is left out of a scrape.
 _SHOWN_NAME = "maskwell_shown_until"
@@ -84,8 +85,8 @@ class ModelMetrics(Watcher):
         self.hits, self.misses = (_CACHE.labels(*labels, result) for result in ("hit", "miss"))
         self._batch_tokens = _BATCH_TOKENS.labels(*labels)
         self._queue_tokens = _QUEUE_TOKENS.labels(*labels)
-        self._results, self._no_answers, self._cut_texts = (
-            counter.labels(*labels) for counter in (_RESULTS, _NO_ANSWERS, _CUT_TEXTS)
+        self._results, self._no_answers, self._cut_texts, self._unsure = (
+            counter.labels(*labels) for counter in (_RESULTS, _NO_ANSWERS, _CUT_TEXTS, _UNSURE)
         )
 
     def queued(self, tokens: int) -> None:
@@ -106,6 +107,8 @@ class ModelMetrics(Watcher):
                 self._no_answers.inc()
             if isinstance(best, dict) and best.get("truncated"):
                 self._cut_texts.inc()
+            if isinstance(best, dict) and isinstance(result, list):
+                self._unsure.inc(any("unsure" in entry for entry in result))
 
 
 class _WithoutRetired:

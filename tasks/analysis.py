@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from .calibration import Outcomes
 from .readers.options import Example
 
 _WORST_ERRORS = 25
@@ -32,6 +33,7 @@ class Analysis:
     confusion: Counter[_Pair] = field(default_factory=Counter)
     mistakes: list[Mistake] = field(default_factory=list)
     f1_by_threshold: list[tuple[float, float]] = field(default_factory=list)
+    outcomes: Outcomes | None = None
 
     def add(self, example: Example, severity: float, expected: str, found: str) -> None:
         item = example.input

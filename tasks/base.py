@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from ..architectures.heads import Head
 from .analysis import Analysis
-from .errors import DataError
+from .calibration import Outcomes, describe_promise
+from .errors import DataError, InputError
 from .readers.options import Example as Example
 from .readers.options import Notify
 from .readers.reader import Reader
@@ -21,9 +22,12 @@ from .text.tokens import Floats, TextEncoder, Window
 from .validation import Parameters
 
 Scores = dict[str, float]
+Logits = Sequence[Floats]  # of one input: [rows, outputs] for each window
 Loss = Literal["cross-entropy", "binary-cross-entropy", "squared-error"]
+FLAGS = ("truncated", "unsure")  # of a whole result, though each of its entries has them
 TEXT = {"type": "string"}
 NO_LABELS = "this model's task has no labels to score against; use predict"
+NEAR_TIE = 0.8  # two answers nearly tie if the lesser has this share of the other's chance
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,6 +68,7 @@ class Task(ABC, Generic[SettingsT, ParametersT, EncodedT]):
     main_score: str  # the key in `score`'s result by which two models are compared
     decisions = "labels"  # what `agreement` counts, for reports
     agreement_aim = 0.0  # percent; export tries for it if the gate's floor is lower
+    has_chances = False  # whether its answers have `outcomes`, and so can be marked unsure
     probe_count = 12  # fewer, if each has many rows of logits
     route: ClassVar[str]  # the typed route, or gRPC call, that serves it
     input_schema: ClassVar[dict[str, Any]] = TEXT
@@ -78,6 +83,9 @@ class Task(ABC, Generic[SettingsT, ParametersT, EncodedT]):
     def __init__(self, settings: SettingsT, encoder: TextEncoder) -> None:
         self.settings = settings
         self.encoder = encoder
+
+    def with_settings(self, **changes: Any) -> Self:
+        return type(self)(self.settings.model_copy(update=changes), self.encoder)
 
     @classmethod
     def new_settings(cls, max_length: int, labels: tuple[str, ...]) -> TaskSettings:
@@ -166,8 +174,44 @@ class Task(ABC, Generic[SettingsT, ParametersT, EncodedT]):
         """This task with the decoding settings, if it has any, that score best on these results."""
         return self
 
+    def decode_all(self, examples: Sequence[Example], logits: Sequence[Logits]) -> list[Any]:
+        """Results to score, from the logits of each example's windows."""
+        parameters = self.parameters_type.parse(self.scoring_parameters)
+        return [
+            self.decode(self.encode(example.input, parameters), own, parameters)
+            for example, own in zip(examples, logits, strict=True)
+        ]
+
+    def calibrated(self, examples: Sequence[Example], logits: Sequence[Logits]) -> Self:
+        """This task with scores that are chances, as fitted on examples that were not learnt."""
+        return self
+
+    def outcomes(self, examples: Sequence[Example], results: Sequence[Any]) -> Outcomes:
+        return Outcomes.of(())
+
+    @classmethod
+    def check_promise(cls, percent: float) -> None:
+        if not cls.has_chances:
+            raise InputError(
+                f"--sure-accuracy is for classification, multi-label and ner, and this is "
+                f"{cls.name}; leave it out"
+            )
+        if not 1 < percent < 100:  # 0.95 would be met by any model
+            raise InputError(
+                f"--sure-accuracy is {percent:g}; give a percentage above 1 and below 100, like 95"
+            )
+
+    def promising(
+        self, percent: float, examples: Sequence[Example], results: Sequence[Any], notify: Notify
+    ) -> Self:
+        """This task, marking as unsure what it must for its other answers to be that accurate."""
+        outcomes = self.outcomes(examples, results)
+        threshold = outcomes.sure_threshold(percent)
+        notify(describe_promise(outcomes, percent, threshold))
+        return self.with_settings(sure_threshold=threshold)
+
     def analyse(self, examples: Sequence[Example], results: Sequence[Any]) -> Analysis:
-        analysis = Analysis()
+        analysis = Analysis(outcomes=self.outcomes(examples, results) if self.has_chances else None)
         for example, result in zip(examples, results, strict=True):
             self.compare(example, result, analysis)
         return analysis
@@ -179,6 +223,10 @@ class Task(ABC, Generic[SettingsT, ParametersT, EncodedT]):
     def choice(self, result: Any) -> Any:
         """What a result decides."""
         return result
+
+    def is_near_tie(self, reference: Any, candidate: Any) -> bool:
+        """Whether two results that decide differently each nearly decide as the other does."""
+        return False
 
     def agreement(self, reference: Sequence[Any], candidate: Sequence[Any]) -> Agreement:
         """Compare two runs over the same inputs, both decoded with `scoring_parameters`."""
@@ -205,12 +253,22 @@ def sigmoid(logits: Floats) -> Floats:
     return chances
 
 
+def are_nearly_tied(first: Sequence[Any], second: Sequence[Any], key: str) -> bool:
+    """Of two rankings of the same entries, whether each scores the other's best near its own."""
+    return all(
+        entry["score"] >= NEAR_TIE * ranking[0]["score"]
+        for ranking, other in ((first, second), (second, first))
+        for entry in ranking
+        if entry[key] == other[0][key]
+    )
+
+
 def ranked_cells(entries: Sequence[dict[str, Any]], parameters: Any) -> dict[str, Any]:
     """The best entry; and `label_2`, `score_2` and so on if the caller gave `top_k`."""
     cells = dict(entries[0])
     if "top_k" in parameters.model_fields_set:
         for rank, entry in enumerate(entries[1:], 2):
-            cells |= {f"{key}_{rank}": entry[key] for key in entry if key != "truncated"}
+            cells |= {f"{key}_{rank}": entry[key] for key in entry if key not in FLAGS}
     return cells
 
 

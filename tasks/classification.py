@@ -3,24 +3,28 @@
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from .analysis import Analysis
 from .base import (
+    FLAGS,
     TEXT,
     Encoded,
     Example,
+    Logits,
     Scores,
     Task,
+    are_nearly_tied,
     object_schema,
     ranked_cells,
     sigmoid,
     softmax,
 )
+from .calibration import Outcomes, SureThreshold, Temperature, fit_temperature, unsure_flag
 from .errors import DataError, InputError, quote, quote_all
 from .metrics.labels import single_label_scores
 from .readers.cells import as_index, fold_label
@@ -44,6 +48,15 @@ _FUNCTIONS: dict[str, Any] = {"softmax": softmax, "sigmoid": sigmoid, "none": np
 class ClassificationSettings(TaskSettings):
     labels: tuple[str, ...] = Field(min_length=1)
     sigmoid: bool = Field(default=False, description="A regression's output is a probability.")
+    temperature: Temperature = None
+    sure_threshold: SureThreshold = None
+    thresholds: tuple[float, ...] = Field(default=(), description="Multi-label: each label's.")
+
+    @model_validator(mode="after")
+    def _check_thresholds(self) -> Self:
+        if len(self.thresholds) not in (0, len(self.labels)):
+            raise ValueError("thresholds does not have an entry for each label")
+        return self
 
 
 class LabelParameters(Parameters):
@@ -102,7 +115,7 @@ class Classification(Task[ClassificationSettings, ClassificationParameters, Enco
     reader_type: ClassVar[type[Reader]] = ClassificationReader
     main_score = "accuracy"
     input_schema: ClassVar = {"anyOf": [TEXT, object_schema(text=TEXT, text_pair=TEXT)]}
-    wraps_lone_result = True
+    wraps_lone_result = has_chances = True
     function = "softmax"  # from logits to scores, unless a request says otherwise
 
     @classmethod
@@ -232,11 +245,24 @@ class Classification(Task[ClassificationSettings, ClassificationParameters, Enco
             return ranked[: parameters.top_k]
         pooled = logits[0][0] if len(logits) == 1 else self.pool(np.concatenate(logits), encoded)
         usual = "sigmoid" if self.settings.sigmoid else self.function
-        scores = _FUNCTIONS[parameters.function_to_apply or usual](pooled)
+        asked, scaled = parameters.function_to_apply or usual, pooled
+        if self.settings.temperature:
+            scaled = pooled / self.settings.temperature
+        scores = _FUNCTIONS[asked](pooled if asked == "none" else scaled)
+        flags = encoded.flagged({})
+        if (threshold := self.settings.sure_threshold) is not None:
+            flags |= unsure_flag(self.chance_of_answer(_FUNCTIONS[usual](scaled)), threshold)
+        labels, own = self.settings.labels, self.settings.thresholds if asked == usual else ()
         return [
-            encoded.flagged({"label": self.settings.labels[index], "score": float(scores[index])})
-            for index in np.argsort(-pooled, kind="stable")[: parameters.top_k]
+            {"label": labels[at], "score": float(scores[at])}
+            | ({"threshold": own[at]} if own else {})
+            | flags
+            for at in np.argsort(-pooled, kind="stable")[: parameters.top_k]
         ]
+
+    def chance_of_answer(self, scores: Floats) -> float:
+        """From each label's score, in the model's order."""
+        return float(scores.max())
 
     def cells(self, result: LabelScores, parameters: ClassificationParameters) -> dict[str, Any]:
         return (candidate_cells if parameters.candidate_labels else ranked_cells)(
@@ -247,7 +273,7 @@ class Classification(Task[ClassificationSettings, ClassificationParameters, Enco
         """A column for each label, in the model's order."""
         scores = {entry["label"]: entry["score"] for entry in result}
         cells = {f"score_{label}": scores.get(label) for label in self.settings.labels}
-        return cells | ({"truncated": True} if "truncated" in result[0] else {})
+        return cells | {flag: True for flag in FLAGS if flag in result[0]}
 
     def pool(self, logits: Floats, encoded: Encoded) -> Any:
         """[windows, labels] to [labels]."""
@@ -260,7 +286,29 @@ class Classification(Task[ClassificationSettings, ClassificationParameters, Enco
         return result[0]["label"]
 
     def score(self, examples: Sequence[Example], results: Sequence[LabelScores]) -> Scores:
-        return self.measure([each.target for each in examples], list(map(self.choice, results)))
+        scores = self.measure([each.target for each in examples], list(map(self.choice, results)))
+        fitted = self.settings.temperature, self.settings.sure_threshold
+        return scores | (self.outcomes(examples, results).scores(*fitted) if any(fitted) else {})
+
+    def outcomes(self, examples: Sequence[Example], results: Sequence[LabelScores]) -> Outcomes:
+        pairs = zip(examples, results, strict=True)
+        return Outcomes.of((best["score"], best["label"] == x.target) for x, (best, *_) in pairs)
+
+    def calibrated(self, examples: Sequence[Example], logits: Sequence[Logits]) -> Self:
+        if not self.has_chances:
+            return self
+        rows: Any = np.concatenate([own[0] for own in logits]).astype(float)
+        targets = np.stack([self.target(example.target) for example in examples])
+        return self.with_settings(**self.fit_scores(rows, targets))
+
+    def fit_scores(self, logits: Floats, targets: NDArray[Any]) -> dict[str, Any]:
+        """The settings that calibrate [rows, labels]."""
+        right = logits.argmax(axis=1) == targets[:, 0]
+        fitted = fit_temperature(lambda x: Outcomes(softmax(logits / x).max(axis=1), right))
+        return {"temperature": fitted}
+
+    def is_near_tie(self, reference: LabelScores, candidate: LabelScores) -> bool:
+        return self.has_chances and are_nearly_tied(reference, candidate, "label")
 
     def measure(self, targets: Sequence[Any], chosen: Sequence[Any]) -> Scores:
         return single_label_scores(targets, chosen, self.settings.labels)

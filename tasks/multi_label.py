@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .analysis import Analysis
-from .base import Encoded, Example, Scores
+from .base import NEAR_TIE, Encoded, Example, Scores, sigmoid
+from .calibration import Outcomes, fit_temperature, label_thresholds
 from .classification import Classification, ClassificationParameters, LabelScores
 from .errors import DataError, quote, quote_all
 from .metrics.labels import multi_label_scores
@@ -91,7 +93,31 @@ class MultiLabel(Classification):
         return np.array([label in answer for label in self.settings.labels], np.float32)
 
     def choice(self, result: LabelScores) -> set[str]:
-        return {entry["label"] for entry in result if entry["score"] > 0.5}
+        return {entry["label"] for entry in result if entry["score"] > _threshold(entry)}
+
+    def chance_of_answer(self, scores: Floats) -> float:
+        """That every label is right, were they independent."""
+        chances = scores.astype(float)
+        is_chosen = chances > np.array(self.settings.thresholds or 0.5)
+        return float(np.where(is_chosen, chances, 1 - chances).prod())
+
+    def outcomes(self, examples: Sequence[Example], results: Sequence[LabelScores]) -> Outcomes:
+        def chance(result: LabelScores) -> float:
+            scores = {entry["label"]: entry["score"] for entry in result}
+            return self.chance_of_answer(np.array([scores[x] for x in self.settings.labels]))
+
+        pairs = zip(examples, results, strict=True)
+        return Outcomes.of((chance(found), self.choice(found) == x.target) for x, found in pairs)
+
+    def fit_scores(self, logits: Floats, targets: NDArray[Any]) -> dict[str, Any]:
+        holds = targets > 0
+        fitted = fit_temperature(lambda x: Outcomes(sigmoid(logits / x).ravel(), holds.ravel()))
+        thresholds = label_thresholds(sigmoid(logits / (fitted or 1)), holds)
+        return {"temperature": fitted, "thresholds": thresholds}
+
+    def is_near_tie(self, reference: LabelScores, candidate: LabelScores) -> bool:
+        changed = self.choice(reference) ^ self.choice(candidate)
+        return all(_is_near_threshold(x) for x in (*reference, *candidate) if x["label"] in changed)
 
     def measure(self, targets: Sequence[Any], chosen: Sequence[Any]) -> Scores:
         return multi_label_scores(targets, chosen, self.settings.labels)
@@ -102,8 +128,19 @@ class MultiLabel(Classification):
             (x if x in right else None, x if x in chosen else None) for x in right | chosen
         )
         if wrong := right ^ chosen:
-            severity = sum(abs(x["score"] - 0.5) for x in result if x["label"] in wrong)
+            severity = sum(abs(x["score"] - _threshold(x)) for x in result if x["label"] in wrong)
             analysis.add(example, severity, ", ".join(sorted(right)), ", ".join(sorted(chosen)))
+
+
+def _threshold(entry: dict[str, Any]) -> float:
+    return float(entry.get("threshold", 0.5))
+
+
+def _is_near_threshold(entry: dict[str, Any]) -> bool:
+    """By odds, as a rare label's threshold may be close to 0."""
+    score, threshold = entry["score"], _threshold(entry)
+    lesser, greater = sorted([score * (1 - threshold), threshold * (1 - score)])
+    return bool(lesser >= NEAR_TIE * greater)
 
 
 def _are_flags(rows: Sequence[Any], width: int) -> bool:

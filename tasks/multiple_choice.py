@@ -10,6 +10,7 @@ import numpy as np
 from pydantic import Field
 
 from .analysis import Analysis
+from .base import are_nearly_tied
 from .base import TEXT, Encoded, Example, Scores, Task, object_schema, ranked_cells, softmax
 from .errors import DataError, InputError, quote, quote_all
 from .readers.cells import as_index, fold_label, fold_name
@@ -213,6 +214,9 @@ class MultipleChoice(Task[TaskSettings, ChoiceParameters, EncodedChoices]):
 
     def choice(self, result: ChoiceScores) -> Any:
         return result[0]["index"]
+
+    def is_near_tie(self, reference: ChoiceScores, candidate: ChoiceScores) -> bool:
+        return are_nearly_tied(reference, candidate, "index")
 
     def compare(self, example: Example, result: ChoiceScores, analysis: Analysis) -> None:
         chosen, right = result[0], next(each for each in result if each["index"] == example.target)

@@ -5,13 +5,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby, pairwise
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 from pydantic import Field
 
 from .analysis import Analysis
-from .base import Agreement, Encoded, Example, Scores, Task, softmax
+from .base import Agreement, Encoded, Example, Logits, Scores, Task, softmax
+from .calibration import Outcomes, SureThreshold, Temperature, fit_temperature, unsure_flag
 from .errors import DataError
 from .readers import entities as tagging
 from .readers.columns import TEXTS, Columns
@@ -45,6 +46,8 @@ class NerSettings(TaskSettings):
     labels: tuple[str, ...] = Field(min_length=1)
     document_context: bool = Field(default=False, description="Trained and scored on documents.")
     inside_words: bool = Field(default=False, description="Each piece of a word takes a tag.")
+    temperature: Temperature = None
+    sure_threshold: SureThreshold = None
 
 
 class NerParameters(Parameters):
@@ -138,7 +141,7 @@ class Ner(Task[NerSettings, NerParameters, EncodedWords]):
     name, head, route = "ner", "token", "ner"
     settings_type, parameters_type, reader_type = NerSettings, NerParameters, NerReader
     example: ClassVar = "Marie Curie moved from Warsaw to Paris."
-    main_score, decisions, probe_count = "f1", "entities", 2
+    main_score, decisions, probe_count, has_chances = "f1", "entities", 2, True
     recipe_keys = ("frozen", "document_context", "inside_words")
     format_1_parameters: ClassVar = {"split": "none"}
 
@@ -203,7 +206,7 @@ class Ner(Task[NerSettings, NerParameters, EncodedWords]):
             return []
         strategy = parameters.aggregation_strategy
         merged = encoded.plan.merge(logits, self.encoder.single.specials_before_last_text)
-        chances = _pool_pieces(softmax(merged), encoded, strategy)
+        chances = _pool_pieces(softmax(merged / (self.settings.temperature or 1)), encoded, strategy)
         tags = [self.settings.labels[index] for index in chances.argmax(axis=1)]
         _close_stray_stops(tags, encoded)
         scores = chances.max(axis=1).tolist()
@@ -218,21 +221,24 @@ class Ner(Task[NerSettings, NerParameters, EncodedWords]):
             if kind in ignored:
                 continue
             start, end = int(encoded.words[first, 0]), int(encoded.words[stop - 1, 1])
+            score = sum(scores[first:stop]) / (stop - first)
             entities.append(
                 {
                     "entity_group": kind,
-                    "score": sum(scores[first:stop]) / (stop - first),
+                    "score": score,
                     "word": encoded.text[start:end],
                     "start": start,
                     "end": end,
                     **({"entity": tags[first]} if strategy == "none" else {}),
+                    **unsure_flag(score, self.settings.sure_threshold),
                 }
             )
         return entities
 
     def cells(self, result: Entities, parameters: NerParameters) -> dict[str, Any]:
         shown = "; ".join(f"{each['word']} ({each['entity_group']})" for each in result)
-        return {"entities": shown, "spans": result}
+        flag = {"unsure": True} if any("unsure" in each for each in result) else {}
+        return {"entities": shown, "spans": result} | flag
 
     def supervise(
         self, examples: Sequence[Example], parameters: NerParameters, notify: Notify
@@ -261,11 +267,35 @@ class Ner(Task[NerSettings, NerParameters, EncodedWords]):
             correct += len(chunks.intersection(example.target.entities))
             expected += len(example.target.entities)
             found += len(chunks)
-        return {
+        scores = {
             "f1": 200 * correct / max(expected + found, 1),
             "precision": 100 * correct / max(found, 1),
             "recall": 100 * correct / max(expected, 1),
         }
+        fitted = self.settings.temperature, self.settings.sure_threshold
+        return scores | (self.outcomes(examples, results).scores(*fitted) if any(fitted) else {})
+
+    def outcomes(self, examples: Sequence[Example], results: Sequence[Entities]) -> Outcomes:
+        """Of each entity that was found. One that was missed has no score."""
+
+        def is_right(entity: dict[str, Any], example: Example) -> bool:
+            chunks = on_words([entity], example.target.word_starts)
+            is_whole = not self.settings.inside_words or _fits_words(entity, example)
+            return is_whole and not chunks.isdisjoint(example.target.entities)
+
+        pairs = zip(examples, results, strict=True)
+        return Outcomes.of((x["score"], is_right(x, each)) for each, found in pairs for x in found)
+
+    def calibrated(self, examples: Sequence[Example], logits: Sequence[Logits]) -> Self:
+        """By entities: by tokens, the many easy ones outside any entity would decide."""
+        usual = NerParameters()
+        pairs = [(self.encode(x.input, usual), y) for x, y in zip(examples, logits, strict=True)]
+
+        def outcomes_at(temperature: float) -> Outcomes:
+            task = self.with_settings(temperature=temperature)
+            return self.outcomes(examples, [task.decode(*each, usual) for each in pairs])
+
+        return self.with_settings(temperature=fit_temperature(outcomes_at))
 
     def compare(self, example: Example, result: Entities, analysis: Analysis) -> None:
         both = set(example.target.entities), on_words(result, example.target.word_starts)

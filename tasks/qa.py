@@ -251,8 +251,7 @@ class QuestionAnswering(Task[QaSettings, QaParameters, EncodedQuestion]):
         }
 
     def tuned(self, examples: Sequence[Example], results: Sequence[Answer]) -> Self:
-        best = {"null_threshold": self.score(examples, results)["best_threshold"]}
-        return type(self)(self.settings.model_copy(update=best), self.encoder)
+        return self.with_settings(null_threshold=self.score(examples, results)["best_threshold"])
 
     def analyse(self, examples: Sequence[Example], results: Sequence[Answer]) -> Analysis:
         columns = _columns(examples, results)

@@ -58,8 +58,9 @@ def choose_gate_data(
     if count < _ENOUGH_CALIBRATION_INPUTS:
         extra_calibration = _readable(task, "calibration")
 
-    inputs = labelled or pool[count : count + _ENOUGH_PROBES]
-    seen = set(map(_key, own_calibration))
+    seen, scored = set(map(_key, own_calibration)), set(map(_key, labelled))
+    lacking = max(_ENOUGH_PROBES - sum(_key(item) not in seen for item in labelled), 0)
+    inputs = labelled + [item for item in pool[count:] if _key(item) not in scored][:lacking]
     own_count = sum(_key(item) not in seen for item in inputs)
     if own_count < _ENOUGH_PROBES:
         inputs = inputs + _readable(task, "probes")

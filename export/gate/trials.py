@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -13,7 +13,7 @@ from ...runtime.probes import relative_error
 from ...runtime.repository.manifest import Check, Precision, Trial
 from ...runtime.runners.base import Runner
 from ...runtime.settings import RuntimeSettings
-from ...tasks.base import AnyTask, Scores
+from ...tasks.base import AnyTask, Example, Scores
 from ...tasks.errors import MaskwellError
 from ...tasks.progress import Progress
 from ...tasks.text.tokens import Floats, Window
@@ -37,6 +37,12 @@ class Run:
     scores: Scores
     sample_logits: list[Floats]
     batch_difference: float
+    examples: Sequence[Example] = ()
+    results: Sequence[Any] = ()  # for each example
+
+    def promising(self, percent: float, progress: Progress) -> "Run":
+        task = self.task.promising(percent, self.examples, self.results, progress.note)
+        return replace(self, task=task, scores=task.score(self.examples, self.results))
 
 
 def run_graph(
@@ -50,15 +56,17 @@ def run_graph(
         if isinstance(result, MaskwellError):
             raise result
 
-    scores = {}
+    scores, labelled = {}, results[: len(data.examples)]
     if data.examples:
-        labelled = results[: len(data.examples)]
         task = task.tuned(data.examples, labelled)
         scores = task.score(data.examples, labelled)
 
     windows = task.first_windows(data.sample(_BATCH_SAMPLE))
     compared = [results[index] for index in data.compared]
-    return Run(precision, runner.name, task, compared, scores, *batch_check(runner, windows))
+    logits, difference = batch_check(runner, windows)
+    return Run(
+        precision, runner.name, task, compared, scores, logits, difference, data.examples, labelled
+    )
 
 
 def batch_check(runner: Runner, windows: Sequence[Window]) -> tuple[list[Floats], float]:
@@ -71,9 +79,11 @@ def judge(candidate: Run, reference: Run, settings: GateSettings, on_gpu: bool =
     """The reference, judged against itself, only has to ignore its batch."""
     limit = _MAX_GPU_BATCH_DIFFERENCE[candidate.precision] if on_gpu else _MAX_BATCH_DIFFERENCE
     checks = [_check("logit change in a batch", candidate.batch_difference, "max", limit)]
+    near_ties = 0
     if candidate is not reference and math.isfinite(candidate.batch_difference):
         task = candidate.task
-        same, total = task.agreement(reference.decisions, candidate.decisions)
+        decisions, near_ties = _settle_ties(task, reference.decisions, candidate.decisions)
+        same, total = task.agreement(reference.decisions, decisions)
         floor = settings.agreement_floor(task.decisions)
         error = relative_error(reference.sample_logits, candidate.sample_logits)
         checks += [
@@ -84,14 +94,28 @@ def judge(candidate: Run, reference: Run, settings: GateSettings, on_gpu: bool =
             _check("relative logit error", error, "max", settings.max_logit_error),
         ]
         if candidate.scores:
-            loss = reference.scores[task.main_score] - candidate.scores[task.main_score]
+            results, settled = _settle_ties(task, reference.results, candidate.results)
+            scores = task.score(candidate.examples, results) if settled else candidate.scores
+            loss = reference.scores[task.main_score] - scores[task.main_score]
             checks.append(_check(f"{task.main_score} lost", loss, "max", settings.max_score_loss))
     return Trial(
         precision=candidate.precision,
         runner=candidate.runner,
         checks=checks,
         scores=candidate.scores,
+        near_ties=near_ties,
     )
+
+
+def _settle_ties(
+    task: AnyTask, reference: Sequence[Any], candidate: Sequence[Any]
+) -> tuple[list[Any], int]:
+    """The candidate's results, with the reference's where any rounding could tip the decision."""
+    results, count = list(candidate), 0
+    for at, pair in enumerate(zip(reference, candidate, strict=True)):
+        if task.is_near_tie(*pair) and task.choice(pair[0]) != task.choice(pair[1]):
+            results[at], count = pair[0], count + 1
+    return results, count
 
 
 def describe_failure(trial: Trial) -> str:

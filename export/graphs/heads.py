@@ -3,11 +3,12 @@
 import numpy as np
 
 from ...checkpoints.checkpoint import Checkpoint
+from ...checkpoints.vector_head import VectorHead
 from ...checkpoints.weights import Lstm
 from ...runtime.repository.layout import OUTPUT_NAME
 from ...tasks.text.tokens import Floats
 from .builder import GraphBuilder
-from .ops import OnnxOps, Rows, float_products
+from .ops import Bias, OnnxOps, Rows, float_products
 
 _GATE_ORDER = [0, 3, 1, 2]  # torch has input, forget, cell, output; ONNX puts output second
 
@@ -15,7 +16,9 @@ _GATE_ORDER = [0, 3, 1, 2]  # torch has input, forget, cell, output; ONNX puts o
 def add_head(ops: OnnxOps, checkpoint: Checkpoint, states: list[str]) -> None:
     """`states` are those that it reads, each as [rows, hidden]."""
     ops.products, head = float_products, checkpoint.head
-    if head == "features":
+    if checkpoint.vector_head:
+        logits = _on_vector(ops, Rows(states[-1]), checkpoint.vector_head)
+    elif head == "features":
         logits = Rows(_features(ops.graph, checkpoint, states))
     elif head == "tagger":
         rows = _features(ops.graph, checkpoint, states)
@@ -25,6 +28,14 @@ def add_head(ops: OnnxOps, checkpoint: Checkpoint, states: list[str]) -> None:
     else:
         logits = checkpoint.config.family.head(ops, Rows(states[-1]), head)
     ops.graph.op("Identity", ops.whole(logits), output=OUTPUT_NAME)
+
+
+def _on_vector(ops: OnnxOps, tokens: Rows, head: VectorHead) -> Rows:
+    graph = ops.graph
+    vectors = ops.whole(ops.pick(tokens) if head.pooling == "cls" else ops.mean(tokens))
+    units = graph.op("Div", vectors, graph.op("ReduceL2", vectors, graph.constant([1])))
+    [logits] = float_products(graph, units, {"vector_head": head.weight.T}, False)
+    return Rows(logits, Bias("vector_head.bias", head.bias))
 
 
 def _features(graph: GraphBuilder, checkpoint: Checkpoint, states: list[str]) -> str:

@@ -25,6 +25,7 @@ def write_graph(checkpoint: Checkpoint, path: Path, products: Products = float_p
         graph.op("Concat", *entries, axis=1, output=OUTPUT_NAME)
     else:
         add_head(ops, checkpoint, list(read.values()))
+    is_by_text = head in PICKING_HEADS or checkpoint.vector_head
     graph.save(
         inputs=[
             helper.make_tensor_value_info(
@@ -36,7 +37,7 @@ def write_graph(checkpoint: Checkpoint, path: Path, products: Products = float_p
             helper.make_tensor_value_info(
                 OUTPUT_NAME,
                 TensorProto.FLOAT,
-                ["texts" if head in PICKING_HEADS else "tokens", "outputs"],
+                ["texts" if is_by_text else "tokens", "outputs"],
             )
         ],
         description=Blueprint(family, read, picks).as_json(),

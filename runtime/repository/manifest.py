@@ -48,6 +48,7 @@ class Trial(_Record):
     runner: str | None = None  # what ran it; format 1 does not say
     checks: list[Check]
     scores: dict[str, float]  # empty without labelled data
+    near_ties: int = 0  # decisions that changed, and that the checks do not count
 
     @property
     def passed(self) -> bool:

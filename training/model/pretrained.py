@@ -15,20 +15,12 @@ from tokenizers import Tokenizer
 from ...architectures.family import Family
 from ...architectures.heads import POOLED_HEADS
 from ...architectures.pruning import idle_tensors, kept_tensors
-from ...checkpoints.config import (
-    DOCUMENTS_KEY,
-    INSIDE_WORDS_KEY,
-    TAGGER_KEY,
-    TASK_KEY,
-    THRESHOLD_KEY,
-    ModelConfig,
-    Seq2SeqConfig,
-)
+from ...checkpoints.config import TAGGER_KEY, ModelConfig, Seq2SeqConfig
 from ...checkpoints.errors import CheckpointError, Note
 from ...checkpoints.leftovers import check_unread_weights, foreign_weights
 from ...checkpoints.parts import open_parts
 from ...checkpoints.pruned import with_zeros
-from ...checkpoints.saved_task import saved_head, task_settings
+from ...checkpoints.saved_task import HEAD_KEYS, saved_head, task_settings
 from ...checkpoints.source import Source
 from ...checkpoints.weights import Weights
 from ...tasks.errors import quote_all
@@ -91,7 +83,7 @@ def check_is_encoder(source: Source, config: ModelConfig) -> None:
 
 def transformers_config(source: Source) -> Any:
     """Less what we recorded about its old head, and any pointer to code of its own."""
-    dropped = (TAGGER_KEY, DOCUMENTS_KEY, INSIDE_WORDS_KEY, THRESHOLD_KEY, TASK_KEY, "auto_map")
+    dropped = (*HEAD_KEYS, TAGGER_KEY, "auto_map")
     saved = source.read_json("config.json")
     return transformers.AutoConfig.for_model(**{k: v for k, v in saved.items() if k not in dropped})
 

@@ -1,0 +1,83 @@
+"""A classifier on a text's pooled vector, which transformers' own heads cannot express.
+
+It is stored as a sentence-transformers folder whose `encode` gives the logits: a Transformer, a
+Pooling, a Normalize and a Dense. config.json names the task and the labels.
+"""
+
+import json
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from safetensors.numpy import save
+
+from ..tasks.pooling import unpacked
+from ..tasks.text.tokens import Floats
+from .config import ModelConfig
+from .errors import CheckpointError
+from .sentence import Modules
+from .tensors import WEIGHTS_FILE
+
+HeadPooling = Literal["mean", "cls"]
+_KINDS = ["Transformer", "Pooling", "Normalize", "Dense"]
+
+
+class VectorHead(NamedTuple):
+    pooling: HeadPooling
+    weight: Floats  # [labels, width], on vectors of unit length
+    bias: Floats
+
+
+def head_pooling(modules: Modules) -> HeadPooling | None:
+    """How it pools, if a vector head can do the same."""
+    modes = modules.pooling_modes() if modules.kinds[:2] == _KINDS[:2] else []
+    return "cls" if modes == ["cls"] else "mean" if modes == ["mean"] else None
+
+
+def read_vector_head(modules: Modules | None, config: ModelConfig) -> VectorHead | None:
+    if not (modules and config.task and modules.kinds == _KINDS):
+        return None
+    dense, pooling = modules.dense(modules.listed[-1], config.hidden_size), head_pooling(modules)
+    is_linear = dense.activation == "Identity" and not dense.has_residual
+    if not (pooling and is_linear and dense.outputs == len(config.id2label)):
+        raise CheckpointError(
+            f"the modules of {modules.source.name} no longer give a logit for each label in its "
+            "config.json; restore the folder, or train it again"
+        )
+    weight = unpacked(dense.weight, dense.outputs, dense.inputs)
+    return VectorHead(pooling, weight, unpacked(dense.bias, -1))
+
+
+def write_vector_head(
+    head: VectorHead, folder: Path, max_length: int, *, lower_case: bool = False
+) -> list[Path]:
+    """In the older layout, which every release of sentence-transformers reads. Gives its files."""
+    outputs, width = head.weight.shape
+    paths = ["", *(f"{index}_{kind}" for index, kind in enumerate(_KINDS) if index)]
+    contents: dict[str, Any] = {
+        "modules.json": [
+            {"idx": at, "name": str(at), "path": path, "type": f"sentence_transformers.models.{x}"}
+            for at, (path, x) in enumerate(zip(paths, _KINDS, strict=True))
+        ],
+        "sentence_bert_config.json": {"max_seq_length": max_length, "do_lower_case": lower_case},
+        f"{paths[1]}/config.json": {
+            "word_embedding_dimension": width,
+            "pooling_mode_cls_token": head.pooling == "cls",
+            "pooling_mode_mean_tokens": head.pooling == "mean",
+        },
+        f"{paths[3]}/config.json": {
+            "in_features": width,
+            "out_features": outputs,
+            "bias": True,
+            "activation_function": "torch.nn.modules.linear.Identity",
+        },
+    }
+    tensors = {"linear.weight": head.weight, "linear.bias": head.bias}
+    files = {folder / name: json.dumps(each, indent=2).encode() for name, each in contents.items()}
+    files[folder / paths[3] / WEIGHTS_FILE] = save(
+        {name: np.ascontiguousarray(each, np.float32) for name, each in tensors.items()}
+    )
+    for path, content in files.items():
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(content)
+    return list(files)

@@ -1,0 +1,142 @@
+"""Making scores mean what they say, from answers on rows that the model did not learn."""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Annotated, Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field
+
+from .text.tokens import Floats
+
+Temperature = Annotated[float | None, Field(gt=0, description="It divides the logits.")]
+SureThreshold = Annotated[
+    float | None, Field(ge=0, le=1, description="An answer that scores no more is unsure.")
+]
+
+NEVER_SURE = 1.0
+_BINS = 10
+_TEMPERATURES = (0.02, 50)
+_DOUBT = 0.1  # the chance that is allowed of a sample flattering the model
+# With this many positive rows, a label's threshold is half its own best and half the shared one.
+_TRUSTED_POSITIVES = 20
+
+
+class Outcomes(NamedTuple):
+    """For each answer, the model's chance that it is right, and whether it was."""
+
+    chances: NDArray[np.float64]
+    right: NDArray[np.bool_]
+
+    @classmethod
+    def of(cls, pairs: Iterable[tuple[float, bool]]) -> Self:
+        table = np.array(list(pairs), float).reshape(-1, 2)
+        return cls(table[:, 0], table[:, 1] > 0)
+
+    def log_loss(self) -> float:
+        """Against Platt's softened targets, so that a few right answers never prove certainty."""
+        hits, misses = self.right.sum(), (~self.right).sum()
+        targets = np.where(self.right, (hits + 1) / (hits + 2), 1 / (misses + 2))
+        chances = self.chances.clip(1e-12, 1 - 1e-12)
+        return float(-np.mean(targets * np.log(chances) + (1 - targets) * np.log1p(-chances)))
+
+    def bins(self) -> list[tuple[float, float, int]]:
+        """The mean chance, the share that is right and the count, in each tenth that has any."""
+        places = (self.chances * _BINS).astype(int).clip(max=_BINS - 1)
+        masks = (places == place for place in np.unique(places))
+        return [
+            (float(self.chances[own].mean()), float(self.right[own].mean()), int(own.sum()))
+            for own in masks
+        ]
+
+    def calibration_error(self) -> float:
+        gaps = (count * abs(chance - share) for chance, share, count in self.bins())
+        return sum(gaps) / max(len(self.right), 1)
+
+    def surest_first(self) -> tuple[NDArray[np.float64], NDArray[np.int64], NDArray[np.int64]]:
+        """Each distinct chance, with how many answers reach it, and how many of those are right."""
+        order = np.argsort(-self.chances)
+        chances = self.chances[order]
+        last = np.flatnonzero(np.diff(chances, append=-1.0))
+        return chances[last], last + 1, np.cumsum(self.right[order])[last]
+
+    def sure_threshold(self, percent: float) -> float:
+        """The lowest above which Clopper and Pearson's lower bound on accuracy reaches that."""
+        from scipy import stats
+
+        chances, counts, hits = self.surest_first()
+        bounds = stats.beta.ppf(_DOUBT, hits, counts - hits + 1)  # NaN with no hit
+        if not len(enough := np.flatnonzero(bounds >= percent / 100)):
+            return NEVER_SURE
+        # Halfway to the next, so that rounding moves no answer across it.
+        lower = np.append(chances[1:], 0.999 * chances[-1])
+        return float(chances[enough[-1]] + lower[enough[-1]]) / 2
+
+    def scores(self, temperature: float | None, threshold: float | None) -> dict[str, float]:
+        """In percent. A model that was never calibrated has none."""
+        scores = {} if temperature is None else {"calibration_error": self.calibration_error()}
+        if threshold is not None:
+            sure = self.chances > threshold
+            scores["unsure"] = float((~sure).sum() / max(len(sure), 1))
+            scores |= {"sure_accuracy": float(self.right[sure].mean())} if sure.any() else {}
+        return {name: 100 * value for name, value in scores.items()}
+
+
+def describe_promise(outcomes: Outcomes, percent: float, threshold: float) -> str:
+    total = len(outcomes.right)
+    if sure := int((outcomes.chances > threshold).sum()):
+        return (
+            f"Answers that score above {threshold:.3f} are at least {percent:g}% right: "
+            f"{sure:,} of the {total:,} that were checked. The others are marked unsure"
+        )
+    needed = math.ceil(math.log(_DOUBT) / math.log(percent / 100))
+    cause = (
+        f"that takes at least {needed:,} right answers, and only {total:,} could be checked"
+        if total < needed
+        else f"even the surest of the {total:,} that were checked do not show it"
+    )
+    return (
+        f"{percent:g}% accuracy cannot be promised: {cause}. Every answer is marked unsure; "
+        "label more rows, or lower --sure-accuracy"
+    )
+
+
+def unsure_flag(chance: float, threshold: float | None) -> dict[str, Any]:
+    return {"unsure": True} if threshold is not None and chance <= threshold else {}
+
+
+def fit_temperature(outcomes_at: Callable[[float], Outcomes]) -> float | None:
+    from scipy import optimize
+
+    if not len(outcomes_at(1).right):
+        return None
+    best = optimize.minimize_scalar(
+        lambda power: outcomes_at(math.exp(power)).log_loss(),
+        bounds=np.log(_TEMPERATURES),
+        options={"xatol": 0.01},
+    )
+    return float(f"{math.exp(best.x):.3g}")
+
+
+def label_thresholds(chances: Floats, holds: NDArray[np.bool_]) -> tuple[float, ...]:
+    """Those that raise micro F1, from [rows, labels]. A rare label leans on the shared one."""
+    if not holds.any():
+        return (0.5,) * holds.shape[1]
+    cuts, counts, hits = _cuts(Outcomes(chances.ravel().astype(float), holds.ravel()))
+    scores = 2 * hits / (counts + holds.sum())
+    shared, thresholds = cuts[scores.argmax()], []
+    for column, own in zip(chances.T, holds.T, strict=True):
+        cuts, counts, hits = _cuts(Outcomes(column.astype(float), own))
+        # An answer raises F1 if its chance of being right is more than half of F1.
+        best = cuts[(hits - counts * scores.max() / 2).argmax()]
+        trust = own.sum() / (own.sum() + _TRUSTED_POSITIVES)
+        thresholds.append(float(trust * best + (1 - trust) * shared))
+    return tuple(thresholds)
+
+
+def _cuts(outcomes: Outcomes) -> tuple[NDArray[np.float64], NDArray[np.int64], NDArray[np.int64]]:
+    """Each threshold that lies between answers, with the answers and the hits above it."""
+    chances, counts, hits = outcomes.surest_first()
+    edges = np.r_[1, chances, 0]
+    return (edges[:-1] + edges[1:]) / 2, np.r_[0, counts], np.r_[0, hits]

@@ -25,6 +25,7 @@ from .settings import RuntimeSettings
 
 # A stream of inputs is read this far ahead, twice over: enough to keep every core busy.
 _CHUNK_TOKENS = 8192
+_FIRST_CHUNK_TOKENS = 512  # the cores wait while it is tokenised; each next is twice as large
 # A batch cannot be interrupted, so the kernel's scheduler is what lets a small request in. This
 # leaves the bulk lane a sixth of a core that both lanes want.
 _BULK_NICENESS = 7
@@ -190,7 +191,7 @@ class Pipeline:
         self, inputs: Iterable[Any], parameters: Parameters
     ) -> Iterator[list[Encoded | MaskwellError]]:
         chunk: list[Encoded | MaskwellError] = []
-        tokens = 0
+        tokens, enough = 0, _FIRST_CHUNK_TOKENS
         for item in inputs:
             try:
                 row = (
@@ -200,9 +201,9 @@ class Pipeline:
                 row = error
             chunk.append(row)
             tokens += row.token_count if isinstance(row, Encoded) else 1
-            if tokens >= _CHUNK_TOKENS:
+            if tokens >= enough:
                 yield chunk
-                chunk, tokens = [], 0
+                chunk, tokens, enough = [], 0, min(2 * enough, _CHUNK_TOKENS)
         yield chunk
 
     def close(self) -> None:

@@ -13,9 +13,6 @@ from ..repository.manifest import Precision
 from ..runners.base import Runner
 from ..settings import RuntimeSettings
 
-# On plain AVX2 they have not been measured against ONNX Runtime, so there they must be asked for.
-_CHOSEN_BY_DEFAULT = ("amx", "avx512-vnni", "avx-vnni", "avx512")
-
 
 def open_native(
     folder: Path, settings: TaskSettings, precision: Precision, runtime: RuntimeSettings
@@ -30,15 +27,17 @@ def open_native(
         from ._kernels import PANELS
     except ImportError:
         raise ModelError("they are not built; install gcc, and then Maskwell again") from None
-    target = next((each for each in PANELS if is_forced or each in _CHOSEN_BY_DEFAULT), None)
-    if not target:
-        raise ModelError(f"this processor has no {'AVX2' if is_forced else 'VNNI or AVX-512'}")
+    if not (target := next(iter(PANELS), None)):
+        raise ModelError("this processor has no AVX2")
 
     from .encoder import NativeEncoder
     from .format1 import infer_blueprint
     from .generation import NativeSeq2Seq
+    from .race import is_outrun
     from .stored import StoredGraph
 
+    if target == "avx2" and not is_forced and is_outrun(target):
+        raise ModelError("ONNX Runtime multiplies faster on this processor")
     has_decoder = task_type(settings.task).head == "decoder"
     generation = cast(GenerationSettings, settings) if has_decoder else None
     try:

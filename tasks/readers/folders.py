@@ -22,7 +22,11 @@ def list_files(folder: Path) -> list[Path]:
 def _entries(folder: Path) -> list[Path]:
     """At any depth and in order of name, all that is neither hidden nor a folder that opens."""
     found: list[Path] = []
-    for parent, folders, files in os.walk(folder, onerror=lambda x: found.append(Path(x.filename))):
+
+    def add_unopened(error: OSError) -> None:
+        found.append(Path(error.filename))
+
+    for parent, folders, files in os.walk(folder, onerror=add_unopened):
         folders[:] = [name for name in folders if not name.startswith(".")]
         links = [name for name in folders if Path(parent, name).is_symlink()]
         found += [Path(parent, name) for name in files + links if not name.startswith(".")]

@@ -14,6 +14,7 @@ _BY_FLAG = {
     "avx512_vnni": "native-avx512-vnni",
     "avx_vnni": "native-avx-vnni",
     "avx512bw": "native-avx512",
+    "avx2": "native-avx2",
 }
 #: The runner of an int8 version, unless one is asked for.
 USUAL_RUNNER = next(

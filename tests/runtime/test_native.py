@@ -133,12 +133,23 @@ def test_the_processor_chooses_and_a_setting_overrides_it(every_task, open_on):
 
 
 @needs_kernels
+@pytest.mark.parametrize(("lead", "runner"), [(0, "onnxruntime"), (1e9, "native-avx2")])
+def test_with_only_avx2_a_race_chooses_the_runner(repository, open_on, monkeypatch, lead, runner):
+    from maskwell.runtime.native import _kernels, race
+
+    monkeypatch.setattr(_kernels, "PANELS", {"avx2": _kernels.PANELS["avx2"]})
+    monkeypatch.setattr(race, "_CLEAR_LEAD", lead)
+    monkeypatch.setattr(race, "is_outrun", race.is_outrun.__wrapped__)
+    for asked, expected in [("auto", runner), ("native", "native-avx2")]:
+        with open_on(asked, repository, "ner") as predictor:
+            assert predictor.pipeline.runner.name == expected
+
+
+@needs_kernels
 @pytest.mark.parametrize("fault", ["wrong results", "unknown graph"])
 def test_onnx_runtime_takes_over_from_kernels_that_fail(repository, open_on, monkeypatch, fault):
-    from maskwell.runtime.native import loader as choice
     from maskwell.runtime.native import packing, plan
 
-    monkeypatch.setattr(choice, "_CHOSEN_BY_DEFAULT", ["avx2"])
     if fault == "wrong results":
         monkeypatch.setattr(plan, "activation_table", lambda _: np.ones((3, 32), np.float32))
     else:

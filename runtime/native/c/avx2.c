@@ -15,4 +15,6 @@ INLINE Ints dot(Ints sums, Ints inputs, Ints weights) {
 
 #include "kernels.h"
 
-const Target AVX2 = TARGET_NAMED("avx2");
+#include "short_sums.h"
+
+const Target AVX2 = TARGET_NAMED("avx2", product_in_shorts);

@@ -8,7 +8,7 @@
 #include "product.h"
 #include "rows.h"
 
-#define TARGET_NAMED(name)                                                                     \
+#define TARGET_NAMED(name, product)                                                            \
     {                                                                                          \
         name, PANEL, { gather, normalise, quantise, product, rotate, attend, attend_to_cache } \
     }

@@ -1,0 +1,177 @@
+// The product without VNNI, where widening each product to 32 bits costs more than making it.
+//
+// So a run of steps is summed in 16 bits, and widened once. Such sums wrap, but they are right if
+// the true sum fits, and Cauchy-Schwarz shows beforehand that it does: the length of a lane's
+// inputs, taken from their centre, times that of its weights. A run for which that fails is summed
+// in 32 bits. Either way, the sums are the same integers.
+
+enum { RUN_STEPS = 8, RUN_BYTES = RUN_STEPS * DEPTH };  // of each row
+enum { MOST_RUNS = 512 };
+enum { BLOCK_RUNS = 1536 };  // of all a block's tiles, which then stay in a cache of 512 KB
+enum { LEAST_ROWS = 2 * PRODUCT_ROWS };  // with fewer, surveying the weights does not pay
+
+typedef uint16_t Shorts __attribute__((vector_size(32)));
+
+INLINE Shorts pair_products(Ints inputs, Ints weights) {
+    return (Shorts)_mm256_maddubs_epi16((__m256i)inputs, (__m256i)weights);
+}
+INLINE Ints widen(Ints sums, Shorts shorts) {
+    return dot_pairs(sums, (Ints)shorts, (Ints)_mm256_set1_epi16(1));
+}
+
+// What every tile needs to know of a panel.
+typedef struct {
+    Ints centre;                                // a row that has it in every byte
+    Ints offsets[PRODUCT_VECTORS];              // with the sums of that row
+    Shorts starts[MOST_RUNS][PRODUCT_VECTORS];  // they take the centre out of a run's inputs
+    int32_t room[MOST_RUNS];                    // the largest squared length that fits
+} Survey;
+
+static void survey_panel(const Step *step, Size panel, Size runs, Survey *survey) {
+    const char *weights = ROW(char, step->weights, panel);
+    const Ints centre = survey->centre;
+    Ints offsets[PRODUCT_VECTORS];
+    UNROLLED (int v = 0; v < PRODUCT_VECTORS; v++)
+        offsets[v] = load_ints(ROW(int32_t, step->column_offsets, 0) + panel * PANEL + v * LANES);
+    for (Size run = 0; run < runs; run++, weights += RUN_STEPS * PANEL_STEP_BYTES) {
+        __m256i longest = {0};
+        UNROLLED (int v = 0; v < PRODUCT_VECTORS; v++) {
+            Shorts start = {0}, squares = {0};  // the squares in units of RUN_STEPS, rounded down
+            UNROLLED (int i = 0; i < RUN_STEPS; i++) {
+                const Ints columns = load_ints(weights + i * PANEL_STEP_BYTES + v * sizeof(Ints));
+                const Ints sizes = (Ints)_mm256_abs_epi8((__m256i)columns);
+                const Shorts centred = pair_products(centre, columns);
+                squares += pair_products(sizes, sizes) / RUN_STEPS;
+                start -= centred;
+                offsets[v] = widen(offsets[v], centred);
+            }
+            survey->starts[run][v] = start;
+            longest = _mm256_max_epu16(longest, (__m256i)squares);
+        }
+        const __m128i folded =
+            _mm_max_epu16(_mm256_castsi256_si128(longest), _mm256_extracti128_si256(longest, 1));
+        const uint16_t most = ~_mm_cvtsi128_si32(_mm_minpos_epu16(~folded));
+        survey->room[run] = INT16_MAX * INT16_MAX / ((most + RUN_STEPS) * RUN_STEPS);
+    }
+    UNROLLED (int v = 0; v < PRODUCT_VECTORS; v++) survey->offsets[v] = offsets[v];
+}
+
+// For each run, the largest squared length of what one lane multiplies in any of these rows.
+static void measure_rows(Matrix inputs, Size row, Size stop, Size runs, uint8_t centre,
+                         int32_t *lengths) {
+    for (Size run = 0; run < runs; run++) {
+        __m128i longest = {0};
+        for (Size r = row; r < stop; r++) {
+            const __m128i *halves = (const __m128i *)(ROW(char, inputs, r) + run * RUN_BYTES);
+            Ints squares = {0};  // even lanes hold the first pair of a step, odd ones the second
+            UNROLLED (int i = 0; i < 2; i++) {
+                const Shorts apart =
+                    (Shorts)_mm256_cvtepu8_epi16(_mm_loadu_si128(halves + i)) - (uint16_t)centre;
+                squares = dot_pairs(squares, (Ints)apart, (Ints)apart);
+            }
+            squares += (Ints)_mm256_permute2x128_si256((__m256i)squares, (__m256i)squares, 1);
+            squares += (Ints)_mm256_shuffle_epi32((__m256i)squares, _MM_SHUFFLE(1, 0, 3, 2));
+            longest = _mm_max_epi32(longest, _mm256_castsi256_si128((__m256i)squares));
+        }
+        lengths[run] = larger(_mm_extract_epi32(longest, 0), _mm_extract_epi32(longest, 1));
+    }
+}
+
+static __attribute__((noinline)) void add_widely(Tile *tile, const char *inputs, Size stride,
+                                                 const char *weights, Ints centre) {
+    for (int v = 0; v < PRODUCT_VECTORS; v++) {
+        Ints columns[RUN_STEPS], centred = {0};
+        UNROLLED (int i = 0; i < RUN_STEPS; i++) {
+            columns[i] = load_ints(weights + i * PANEL_STEP_BYTES + v * sizeof(Ints));
+            centred = dot(centred, centre, columns[i]);
+        }
+        for (Size r = 0; r < tile->rows; r++) {
+            Ints sums = tile->sums[r][v] - centred;
+            UNROLLED (int i = 0; i < RUN_STEPS; i++)
+                sums = dot(sums, splat_lane(inputs + r * stride + i * DEPTH), columns[i]);
+            tile->sums[r][v] = sums;
+        }
+    }
+}
+
+// Fetches `bytes_per_run` of `ahead` for each run.
+INLINE void multiply_runs(const Step *step, const int ROWS, Size row, Size panel,
+                          const Survey *survey, const int32_t *lengths, const char *ahead,
+                          Size bytes_per_run) {
+    Tile tile;
+    tile.row = row, tile.rows = ROWS, tile.column = panel * PANEL;
+    UNROLLED (int r = 0; r < ROWS; r++) {
+        __builtin_prefetch(ROW(float, step->outputs, row + r) + tile.column, 1, 2);
+        UNROLLED (int v = 0; v < PRODUCT_VECTORS; v++) tile.sums[r][v] = survey->offsets[v];
+    }
+
+    const Size stride = step->quantised.stride, runs = step->quantised.columns / RUN_BYTES;
+    for (Size run = 0; run < runs; run++) {
+        const char *inputs = ROW(char, step->quantised, row) + run * RUN_BYTES;
+        const char *weights = ROW(char, step->weights, panel) + run * RUN_BYTES * PANEL;
+        prefetch(ahead + run * bytes_per_run, bytes_per_run);
+        if (__builtin_expect(lengths[run] > survey->room[run], 0)) {
+            add_widely(&tile, inputs, stride, weights, survey->centre);
+            continue;
+        }
+        Shorts sums[PRODUCT_ROWS][PRODUCT_VECTORS];
+        UNROLLED (int r = 0; r < ROWS; r++)
+            UNROLLED (int v = 0; v < PRODUCT_VECTORS; v++) sums[r][v] = survey->starts[run][v];
+        UNROLLED (int i = 0; i < RUN_STEPS; i++) {
+            Ints columns[PRODUCT_VECTORS];
+            UNROLLED (int v = 0; v < PRODUCT_VECTORS; v++)
+                columns[v] = load_ints(weights + i * PANEL_STEP_BYTES + v * sizeof(Ints));
+            UNROLLED (int r = 0; r < ROWS; r++) {
+                const Ints four = splat_lane(inputs + r * stride + i * DEPTH);
+                UNROLLED (int v = 0; v < PRODUCT_VECTORS; v++) {
+                    sums[r][v] += pair_products(four, columns[v]);
+                    __asm__ volatile("" : "+x"(sums[r][v]));  // or GCC adds last, and spills
+                }
+            }
+        }
+        UNROLLED (int r = 0; r < ROWS; r++)
+            UNROLLED (int v = 0; v < PRODUCT_VECTORS; v++)
+                tile.sums[r][v] = widen(tile.sums[r][v], sums[r][v]);
+    }
+    finish_tile(step, &tile);
+}
+
+static bool product_in_shorts(const Step *step, Share share) {
+    const Matrix inputs = step->quantised;
+    const Size runs = inputs.columns / RUN_BYTES;
+    if (share.rows < LEAST_ROWS || inputs.columns % RUN_BYTES || !runs || runs > MOST_RUNS)
+        return product(step, share);
+
+    // Any centre gives the same sums, and a row's mean makes the lengths short.
+    Size total = 0;
+    for (Size at = 0; at < inputs.columns; at++) total += ROW(uint8_t, inputs, 0)[at];
+    const uint8_t centre = total / inputs.columns;
+    Survey survey;
+    survey.centre = (Ints)_mm256_set1_epi8(centre);
+
+    int32_t lengths[BLOCK_RUNS];
+    const Size tiles = (share.rows + PRODUCT_ROWS - 1) / PRODUCT_ROWS;
+    const Size blocks = (tiles - 1) / (BLOCK_RUNS / runs) + 1;
+    const Size stop_panel = share_start(step->weights.rows, share, 1);
+#define TILE_START(tile) (share.rows * (first + (tile)) / tiles)
+    for (Size block = 0; block < blocks; block++) {
+        const Size first = tiles * block / blocks, count = tiles * (block + 1) / blocks - first;
+        for (Size tile = 0; tile < count; tile++)
+            measure_rows(inputs, TILE_START(tile), TILE_START(tile + 1), runs, centre,
+                         lengths + tile * runs);
+        // As in `product`, the tiles share the fetching of the next panel.
+        const Size bytes_per_run = (RUN_BYTES * PANEL + count - 1) / count;
+        for (Size panel = share_start(step->weights.rows, share, 0); panel < stop_panel; panel++) {
+            survey_panel(step, panel, runs, &survey);
+            for (Size tile = 0; tile < count; tile++) {
+                const char *ahead = ROW(char, step->weights, panel + 1);
+                const Size row = TILE_START(tile);
+                WITH_CONSTANT_ROWS(
+                    TILE_START(tile + 1) - row, PRODUCT_ROWS,
+                    multiply_runs(step, ROWS, row, panel, &survey, lengths + tile * runs,
+                                  ahead + tile * runs * bytes_per_run, bytes_per_run));
+            }
+        }
+    }
+    return true;
+}

@@ -1,0 +1,51 @@
+"""Which runner is faster on a processor with only AVX2, where both use the same instructions."""
+
+import time
+from collections.abc import Callable
+from functools import cache
+
+import numpy as np
+from onnx import TensorProto, helper, numpy_helper
+
+from ..runners.onnx_runtime import open_session
+from ._kernels import PANELS, Run, Step
+from .memory import Arena
+from .packing import pack_linear
+
+_ROWS, _WIDTH, _ZERO_POINT = 192, 768, 128  # a usual batch of BERT-base
+_ROUNDS = 7
+# The kernels also save on everything around the products, and noise should not change the runner.
+_CLEAR_LEAD = 1.25
+
+
+@cache
+def is_outrun(target: str) -> bool:
+    """Whether ONNX Runtime's int8 product clearly beats this target's. It takes about 30 ms."""
+    chance = np.random.default_rng(0)
+    weight = chance.normal(0, 25, (_WIDTH, _WIDTH)).clip(-64, 64).astype(np.int8)
+    rows = chance.normal(_ZERO_POINT, 25, (_ROWS, _WIDTH)).clip(0, 255).astype(np.uint8)
+    ones = np.ones(_WIDTH, np.float32)
+    buffers = pack_linear(weight, ones, ones, _ZERO_POINT, PANELS[target], Arena(weight.nbytes))
+    buffers |= {"quantised": rows, "row_scales": ones[:_ROWS, None]}
+    step = Step(target, "product", buffers | {"outputs": np.empty(rows.shape, np.float32)})
+
+    graph = helper.make_graph(
+        [helper.make_node("MatMulInteger", ["rows", "weight"], ["sums"])],
+        "race",
+        [helper.make_tensor_value_info("rows", TensorProto.UINT8, rows.shape)],
+        [helper.make_tensor_value_info("sums", TensorProto.INT32, rows.shape)],
+        [numpy_helper.from_array(weight, "weight")],
+    )
+    model = helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", 13)])
+    session = open_session(model.SerializeToString(), 1)
+    ours = _least_seconds(lambda: Run((step,), _ROWS, 1, 1).lead())
+    return ours > _CLEAR_LEAD * _least_seconds(lambda: session.run(None, {"rows": rows}))
+
+
+def _least_seconds(work: Callable[[], object]) -> float:
+    times = []
+    for _ in range(_ROUNDS):
+        started = time.thread_time()
+        work()
+        times.append(time.thread_time() - started)
+    return min(times)

@@ -9,6 +9,7 @@ from .evaluation import Evaluation, evaluate, load
 from .exporting import Exported, export
 from .finetuning import Finetuned, finetune
 from .pretraining import Pretrained, pretrain
+from .reviewing import Reviewed, review
 from .shrinking import Shrunk, Stage, shrink
 
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "Predictor",
     "Pretrained",
     "Progress",
+    "Reviewed",
     "Shrunk",
     "Stage",
     "UnknownModelError",
@@ -32,5 +34,6 @@ __all__ = [
     "finetune",
     "load",
     "pretrain",
+    "review",
     "shrink",
 ]

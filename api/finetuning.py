@@ -5,16 +5,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Unpack
 
-from ..checkpoints.checkpoint import open_checkpoint
 from ..export.publishing import check_destination
 from ..runtime.settings import RuntimeSettings
-from ..tasks.errors import InputError, MaskwellError, quote, quote_all
+from ..tasks.errors import InputError, quote, quote_all
 from ..tasks.progress import Progress
 from ..tasks.registry import TYPES
 from ..tasks.settings import Layers
 from .arguments import Data, PathLike, Reading, Recipe, checked
 from .call import Call, require_train_extra
-from .exporting import Exported, add_version
+from .exporting import Exported, deploy_trained
 
 
 @dataclass(frozen=True)
@@ -22,18 +21,20 @@ class Finetuned:
     """Under torchrun, the processes other than the first get only `output`."""
 
     output: Path  # the checkpoint's folder, with report.html
-    epoch: int = 0  # the one that was kept, from 1
+    epoch: int = 0  # the one that was kept, from 1; 0 if the baseline was better
     scores: dict[str, float] = field(default_factory=dict)  # on dev, from 0 to 100
-    examples: int = 0  # in dev
+    examples: int = 0  # in dev, or in all the folds
     deployed: Exported | None = None
     notes: tuple[str, ...] = field(default=(), repr=False)
+    folds: int = 0  # of the cross-validation that gave `scores`, if there was no dev
+    baseline: dict[str, float] = field(default_factory=dict)  # the frozen encoder's scores
 
 
 @checked
 def finetune(
     *,
     task: str,
-    model: PathLike,
+    model: PathLike | None = None,
     train: Data,
     output: PathLike,
     dev: Data | None = None,
@@ -43,6 +44,7 @@ def finetune(
     seed: int | None = None,
     search: bool = False,
     restarts: int | None = None,
+    sure_accuracy: float | None = None,
     frozen: Layers | None = None,
     document_context: bool = False,
     languages: str | tuple[str, str] | list[str] | None = None,
@@ -75,6 +77,7 @@ def finetune(
             seed=seed,
             search=search or None,
             restarts=restarts,
+            sure_accuracy=sure_accuracy,
             frozen=frozen,
             document_context=document_context or None,
             languages=languages,
@@ -88,6 +91,8 @@ def finetune(
         files = call.data("train", train), None if dev is None else call.data("dev", dev)
         from ..training.finetuning.finetune import finetune as run  # last: torch takes seconds
 
+        if model is None:
+            call.note(f"Starting from {(model := TYPES[task].default_model)}")
         outcome = run(
             task,
             os.fspath(model),
@@ -103,11 +108,12 @@ def finetune(
             return Finetuned(folder)
         deployed = None
         if deploy is not None:
-            try:
-                checkpoint = open_checkpoint(str(folder))
-                deployed = add_version(checkpoint, models, deploy, call, examples=outcome.dev)
-            except MaskwellError as error:
-                error.args = (f"the checkpoint is whole in {folder}, but {error}",)
-                raise
-    scores = {name: float(value) for name, value in outcome.scores.items()}
-    return Finetuned(folder, outcome.epoch, scores, len(outcome.dev), deployed, tuple(call.notes))
+            examples = [] if outcome.folds else outcome.dev  # the model has learnt every fold
+            given = {"examples": examples, "unlabelled": outcome.train}
+            deployed = deploy_trained(folder, models, deploy, call, **given)
+    scores, baseline = (
+        {name: float(value) for name, value in each.items()}
+        for each in (outcome.scores, outcome.baseline)
+    )
+    found = (outcome.epoch, scores, len(outcome.dev), deployed, tuple(call.notes))
+    return Finetuned(folder, *found, folds=outcome.folds, baseline=baseline)

@@ -22,7 +22,7 @@ from .arguments import Data, PathLike, Reading, Recipe, checked
 from .call import Call, require_train_extra
 from .exporting import Exported, deploy_trained
 
-_USUAL_LOSS = 1.0  # points on dev
+USUAL_LOSS = 1.0  # points on dev
 _GATE_TEXTS = 400
 
 
@@ -131,7 +131,7 @@ def shrink(
             for point in points
         )
 
-        limit = _USUAL_LOSS if max_score_loss is None and scored else max_score_loss
+        limit = USUAL_LOSS if max_score_loss is None and scored else max_score_loss
         if limit is not None and round(curve[-1].loss, 9) > limit:
             problem = _too_lossy(curve, limit, task.main_score if scored else "agreement")
             if deploy is not None or max_score_loss is not None:

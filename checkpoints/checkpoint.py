@@ -69,7 +69,9 @@ def open_checkpoint(
     return Checkpoint(source, config, head, settings, tokenizer, weights, layers, *found)
 
 
-def _described(parts: Parts, vector_head: VectorHead | None, note: Note) -> tuple[Head, int, TaskSettings | None]:
+def _described(
+    parts: Parts, vector_head: VectorHead | None, note: Note
+) -> tuple[Head, int, TaskSettings | None]:
     """Its head and length, and its settings where files other than the weights give them."""
     source, config, modules = parts.source, parts.config, parts.modules
     max_length = config.max_length

@@ -5,7 +5,6 @@ Pooling, a Normalize and a Dense. config.json names the task and the labels.
 """
 
 import json
-from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -26,6 +25,9 @@ class VectorHead(NamedTuple):
     pooling: HeadPooling
     weight: Floats  # [labels, width], on vectors of unit length
     bias: Floats
+
+    def logits(self, vectors: Floats) -> Floats:
+        return vectors @ self.weight.T + self.bias
 
 
 def head_pooling(modules: Modules) -> HeadPooling | None:
@@ -48,10 +50,8 @@ def read_vector_head(modules: Modules | None, config: ModelConfig) -> VectorHead
     return VectorHead(pooling, weight, unpacked(dense.bias, -1))
 
 
-def write_vector_head(
-    head: VectorHead, folder: Path, max_length: int, *, lower_case: bool = False
-) -> list[Path]:
-    """In the older layout, which every release of sentence-transformers reads. Gives its files."""
+def vector_head_files(head: VectorHead, max_length: int) -> dict[str, bytes]:
+    """In the older layout, which every release of sentence-transformers reads."""
     outputs, width = head.weight.shape
     paths = ["", *(f"{index}_{kind}" for index, kind in enumerate(_KINDS) if index)]
     contents: dict[str, Any] = {
@@ -59,7 +59,7 @@ def write_vector_head(
             {"idx": at, "name": str(at), "path": path, "type": f"sentence_transformers.models.{x}"}
             for at, (path, x) in enumerate(zip(paths, _KINDS, strict=True))
         ],
-        "sentence_bert_config.json": {"max_seq_length": max_length, "do_lower_case": lower_case},
+        "sentence_bert_config.json": {"max_seq_length": max_length, "do_lower_case": False},
         f"{paths[1]}/config.json": {
             "word_embedding_dimension": width,
             "pooling_mode_cls_token": head.pooling == "cls",
@@ -73,11 +73,6 @@ def write_vector_head(
         },
     }
     tensors = {"linear.weight": head.weight, "linear.bias": head.bias}
-    files = {folder / name: json.dumps(each, indent=2).encode() for name, each in contents.items()}
-    files[folder / paths[3] / WEIGHTS_FILE] = save(
-        {name: np.ascontiguousarray(each, np.float32) for name, each in tensors.items()}
-    )
-    for path, content in files.items():
-        path.parent.mkdir(exist_ok=True)
-        path.write_bytes(content)
-    return list(files)
+    files = {name: json.dumps(each, indent=2).encode() for name, each in contents.items()}
+    whole = {name: np.ascontiguousarray(each, np.float32) for name, each in tensors.items()}
+    return files | {f"{paths[3]}/{WEIGHTS_FILE}": save(whole)}

@@ -13,13 +13,16 @@ from .console import say, show_export, show_scores
 
 def finetune(
     task: Annotated[TrainedTask, typer.Option()],
-    model: Annotated[str, typer.Option(metavar="SOURCE", help="A Hub id or a folder.")],
     train: Annotated[
         Path, typer.Option(metavar="FILE", help="A labelled file, or aligned ones: A,B.")
     ],
     output: options.Output,
+    model: Annotated[
+        str | None,
+        typer.Option(metavar="SOURCE", help="A Hub id or a folder.", show_default="by task"),
+    ] = None,
     dev: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="By default, a tenth of the training file.")
+        Path | None, typer.Option(metavar="FILE", help="By default, part of the training file.")
     ] = None,
     epochs: Annotated[int | None, typer.Option(help="3, or more for little data.")] = None,
     learning_rate: options.LearningRate = None,
@@ -29,6 +32,7 @@ def finetune(
         bool, typer.Option("--search", help="Try four learning rates, and keep the best on dev.")
     ] = False,
     restarts: Annotated[int | None, typer.Option(help="Seeds to try at each rate.")] = None,
+    sure_accuracy: options.SureAccuracy = None,
     frozen: Annotated[
         options.LayersChoice | None,
         typer.Option(help="NER: train only a BiLSTM tagger, on these layers."),
@@ -61,7 +65,9 @@ def finetune(
     """Train a checkpoint on a labelled file, and keep the epoch that is best on dev."""
     result = call_api("finetune", locals())
     if result.scores:
-        say(f"Wrote {output}, from epoch {result.epoch}, with report.html. On dev:")
+        kept = f"epoch {result.epoch}" if result.epoch else "the baseline"
+        where = f"Over {result.folds} folds" if result.folds else "On dev"
+        say(f"Wrote {output}, from {kept}, with report.html. {where}:")
         show_scores({**result.scores, "examples": result.examples})
     if result.deployed:
         show_export(result.deployed)

@@ -17,13 +17,14 @@ from .finetune import finetune
 from .models import models
 from .predict import predict
 from .pretrain import pretrain
+from .review import review
 from .serve import serve
 from .shrink import shrink
 from .training import limit_spinning
 from .worker import worker
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (pretrain, finetune, shrink, export, serve, worker, predict, evaluate):
+for command in (pretrain, finetune, review, shrink, export, serve, worker, predict, evaluate):
     app.command()(command)
 app.add_typer(models, name="models")
 

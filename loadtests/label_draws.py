@@ -32,6 +32,8 @@ def banking77(data: Path) -> tuple[list[Row], list[list[Row]]]:
 def sst2(data: Path) -> tuple[list[Row], list[Row]]:
     """The training file also holds each sentence's phrases; those that end in a stop are drawn."""
     train, dev = (read(data / f"sst2/{x}.tsv", "sentence", "label") for x in ("train", "dev"))
+    for row in train + dev:
+        row["label"] = ("negative", "positive")[int(row["label"])]
     return [row for row in train if row["text"].endswith(" . ") and len(row["text"]) > 40], dev
 
 

@@ -69,6 +69,8 @@ class Task(ABC, Generic[SettingsT, ParametersT, EncodedT]):
     decisions = "labels"  # what `agreement` counts, for reports
     agreement_aim = 0.0  # percent; export tries for it if the gate's floor is lower
     has_chances = False  # whether its answers have `outcomes`, and so can be marked unsure
+    has_classes = False  # whether a whole text gets one or more of its labels
+    default_model: ClassVar[str] = "FacebookAI/roberta-base"  # to fine-tune
     probe_count = 12  # fewer, if each has many rows of logits
     route: ClassVar[str]  # the typed route, or gRPC call, that serves it
     input_schema: ClassVar[dict[str, Any]] = TEXT
@@ -166,6 +168,10 @@ class Task(ABC, Generic[SettingsT, ParametersT, EncodedT]):
         """What the loss compares the logits with."""
         return np.array([answer], np.int64)
 
+    def answer_of(self, label: str) -> Any:
+        """With `has_classes`: the right answer for a text that has only this label."""
+        return label
+
     def score(self, examples: Sequence[Example], results: Sequence[Any]) -> Scores:
         """Scores from 0 to 100, from results decoded with `scoring_parameters`."""
         raise DataError(NO_LABELS)
@@ -183,7 +189,10 @@ class Task(ABC, Generic[SettingsT, ParametersT, EncodedT]):
         ]
 
     def calibrated(self, examples: Sequence[Example], logits: Sequence[Logits]) -> Self:
-        """This task with scores that are chances, as fitted on examples that were not learnt."""
+        """With the temperature that makes scores chances, on examples that were not learnt.
+
+        The trainer divides the model's last layer by it, so decoding never does.
+        """
         return self
 
     def outcomes(self, examples: Sequence[Example], results: Sequence[Any]) -> Outcomes:

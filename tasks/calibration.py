@@ -10,7 +10,7 @@ from pydantic import Field
 
 from .text.tokens import Floats
 
-Temperature = Annotated[float | None, Field(gt=0, description="It divides the logits.")]
+Temperature = Annotated[float | None, Field(gt=0, description="What the head was divided by.")]
 SureThreshold = Annotated[
     float | None, Field(ge=0, le=1, description="An answer that scores no more is unsure.")
 ]

@@ -115,7 +115,8 @@ class Classification(Task[ClassificationSettings, ClassificationParameters, Enco
     reader_type: ClassVar[type[Reader]] = ClassificationReader
     main_score = "accuracy"
     input_schema: ClassVar = {"anyOf": [TEXT, object_schema(text=TEXT, text_pair=TEXT)]}
-    wraps_lone_result = has_chances = True
+    wraps_lone_result = has_chances = has_classes = True
+    default_model = "sentence-transformers/all-MiniLM-L6-v2"
     function = "softmax"  # from logits to scores, unless a request says otherwise
 
     @classmethod
@@ -245,13 +246,10 @@ class Classification(Task[ClassificationSettings, ClassificationParameters, Enco
             return ranked[: parameters.top_k]
         pooled = logits[0][0] if len(logits) == 1 else self.pool(np.concatenate(logits), encoded)
         usual = "sigmoid" if self.settings.sigmoid else self.function
-        asked, scaled = parameters.function_to_apply or usual, pooled
-        if self.settings.temperature:
-            scaled = pooled / self.settings.temperature
-        scores = _FUNCTIONS[asked](pooled if asked == "none" else scaled)
-        flags = encoded.flagged({})
+        asked = parameters.function_to_apply or usual
+        scores, flags = _FUNCTIONS[asked](pooled), encoded.flagged({})
         if (threshold := self.settings.sure_threshold) is not None:
-            flags |= unsure_flag(self.chance_of_answer(_FUNCTIONS[usual](scaled)), threshold)
+            flags |= unsure_flag(self.chance_of_answer(_FUNCTIONS[usual](pooled)), threshold)
         labels, own = self.settings.labels, self.settings.thresholds if asked == usual else ()
         return [
             {"label": labels[at], "score": float(scores[at])}
@@ -295,8 +293,6 @@ class Classification(Task[ClassificationSettings, ClassificationParameters, Enco
         return Outcomes.of((best["score"], best["label"] == x.target) for x, (best, *_) in pairs)
 
     def calibrated(self, examples: Sequence[Example], logits: Sequence[Logits]) -> Self:
-        if not self.has_chances:
-            return self
         rows: Any = np.concatenate([own[0] for own in logits]).astype(float)
         targets = np.stack([self.target(example.target) for example in examples])
         return self.with_settings(**self.fit_scores(rows, targets))

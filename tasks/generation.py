@@ -126,6 +126,7 @@ class Generation(Task[GenerationSettings, GenerationParameters, EncodedSource]):
     settings_type, parameters_type = GenerationSettings, GenerationParameters
     example: ClassVar = "Two children are playing with a dog on the beach."
     reader_type, decisions, probe_count, wraps_lone_result = GenerationReader, "tokens", 2, True
+    default_model = "facebook/bart-base"
     recipe_keys = (
         *("languages", "both_directions", "back_translation"),
         *("label_smoothing", "dropout", "num_beams", "use"),

@@ -92,6 +92,9 @@ class MultiLabel(Classification):
     def target(self, answer: set[str]) -> Floats:
         return np.array([label in answer for label in self.settings.labels], np.float32)
 
+    def answer_of(self, label: str) -> set[str]:
+        return {label}
+
     def choice(self, result: LabelScores) -> set[str]:
         return {entry["label"] for entry in result if entry["score"] > _threshold(entry)}
 

@@ -10,8 +10,17 @@ import numpy as np
 from pydantic import Field
 
 from .analysis import Analysis
-from .base import are_nearly_tied
-from .base import TEXT, Encoded, Example, Scores, Task, object_schema, ranked_cells, softmax
+from .base import (
+    TEXT,
+    Encoded,
+    Example,
+    Scores,
+    Task,
+    are_nearly_tied,
+    object_schema,
+    ranked_cells,
+    softmax,
+)
 from .errors import DataError, InputError, quote, quote_all
 from .readers.cells import as_index, fold_label, fold_name
 from .readers.columns import TEXTS, Columns, Header

@@ -6,4 +6,5 @@ TrainedTask = Literal[
     "classification", "multi-label", "regression", "multiple-choice", "ner", "qa", "generation"
 ]
 TRAINED: tuple[TrainedTask, ...] = get_args(TrainedTask)
-NAMES = (*TRAINED, "features", "fill-mask")
+AnyTaskName = Literal[TrainedTask, "features", "fill-mask"]
+NAMES: tuple[str, ...] = get_args(AnyTaskName)

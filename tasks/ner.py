@@ -142,6 +142,7 @@ class Ner(Task[NerSettings, NerParameters, EncodedWords]):
     settings_type, parameters_type, reader_type = NerSettings, NerParameters, NerReader
     example: ClassVar = "Marie Curie moved from Warsaw to Paris."
     main_score, decisions, probe_count, has_chances = "f1", "entities", 2, True
+    default_model = "google-bert/bert-base-cased"
     recipe_keys = ("frozen", "document_context", "inside_words")
     format_1_parameters: ClassVar = {"split": "none"}
 
@@ -206,7 +207,7 @@ class Ner(Task[NerSettings, NerParameters, EncodedWords]):
             return []
         strategy = parameters.aggregation_strategy
         merged = encoded.plan.merge(logits, self.encoder.single.specials_before_last_text)
-        chances = _pool_pieces(softmax(merged / (self.settings.temperature or 1)), encoded, strategy)
+        chances = _pool_pieces(softmax(merged), encoded, strategy)
         tags = [self.settings.labels[index] for index in chances.argmax(axis=1)]
         _close_stray_stops(tags, encoded)
         scores = chances.max(axis=1).tolist()
@@ -292,8 +293,10 @@ class Ner(Task[NerSettings, NerParameters, EncodedWords]):
         pairs = [(self.encode(x.input, usual), y) for x, y in zip(examples, logits, strict=True)]
 
         def outcomes_at(temperature: float) -> Outcomes:
-            task = self.with_settings(temperature=temperature)
-            return self.outcomes(examples, [task.decode(*each, usual) for each in pairs])
+            found = [
+                self.decode(each, [x / temperature for x in own], usual) for each, own in pairs
+            ]
+            return self.outcomes(examples, found)
 
         return self.with_settings(temperature=fit_temperature(outcomes_at))
 

@@ -112,6 +112,7 @@ class QaReader(Reader):
 
 class QuestionAnswering(Task[QaSettings, QaParameters, EncodedQuestion]):
     name, head, route = "qa", "span", "qa"
+    default_model = "deepset/roberta-base-squad2"  # it answers already, so a few rows can adapt it
     settings_type, parameters_type, reader_type = QaSettings, QaParameters, QaReader
     example: ClassVar = {
         "question": "Where does the Nile end?",

@@ -60,7 +60,8 @@ class RegressionReader(Reader):
 
 class Regression(Classification):
     name, loss, reader_type = "regression", "squared-error", RegressionReader
-    main_score, function, has_chances = "pearson", "none", False
+    main_score, function = "pearson", "none"
+    has_chances = has_classes = False
 
     def cells(self, result: LabelScores, parameters: ClassificationParameters) -> dict[str, Any]:
         if len(self.settings.labels) > 1:

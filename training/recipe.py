@@ -26,6 +26,8 @@ _ENOUGH_STEPS = 300
 _STEPS_PER_LABEL = 25
 _SEARCH_FACTORS = (2 / 3, 1, 4 / 3, 5 / 3)  # the paper's 2e-5 to 5e-5, around 3e-5
 _DOCUMENTS_PER_BATCH = 4
+_VECTOR_EPOCHS = 4
+_SMALL_FILE_BATCH, _SMALL_FILE_RATE = 16, 0.5  # the rate as a share of the usual one
 _TAGGER_EPOCHS = 5
 _TAGGER_RATE = 1e-3
 _SMALL_WIDTH = 512
@@ -94,6 +96,8 @@ class Recipe(LoopSettings):
     search: bool = False  # also try the rates around it
     restarts: PositiveInt = 1  # runs at each rate, with successive seeds
     patience: PositiveInt | None = None  # epochs without a better dev score; None never stops
+    head: Literal["auto", "vector", "standard"] = "auto"  # of a classifier
+    sure_accuracy: float | None = None  # percent
     frozen: Layers | None = None
     document_context: bool = False
     inside_words: bool | None = None  # NER; by default, as the file's spans need
@@ -110,10 +114,35 @@ class Recipe(LoopSettings):
     def is_two_way(self) -> bool:
         return self.both_directions or self.back_translation
 
+    @property
+    def chooses_on_dev(self) -> bool:
+        has_rates = isinstance(self.learning_rate, list) or self.search
+        return has_rates or self.restarts > 1 or self.patience is not None
+
+    @property
+    def is_set_by_hand(self) -> bool:
+        return bool(self.epochs or self.learning_rate or self.chooses_on_dev)
+
+    def identity(self) -> dict[str, Any]:
+        """The promise is only worked out at the end."""
+        return {key: value for key, value in super().identity().items() if key != "sure_accuracy"}
+
+    def for_vector_head(self, config: ModelConfig, *, is_small: bool) -> Self:
+        """That head starts near its goal, so it needs few epochs, whatever the data."""
+        usual: dict[str, Any] = {"epochs": self.epochs or _VECTOR_EPOCHS}
+        if is_small:
+            rate = float(f"{_SMALL_FILE_RATE * usual_rate(config):.2g}")
+            usual["learning_rate"] = self.learning_rate or rate
+        if is_small and "batch_size" not in self.model_fields_set:
+            usual["batch_size"] = _SMALL_FILE_BATCH
+        return self.model_copy(update=usual)
+
     def for_task(self, name: str) -> Self:
         task = task_type(name)
         if task.loss is None:
             raise InputError(f"{name} is not fine-tuned; export the model as it is")
+        if self.sure_accuracy is not None:
+            task.check_promise(self.sure_accuracy)
         given = {key for key, value in self if value is not None and value is not False}
         given = given & self.model_fields_set - {*task.recipe_keys}
         for other in TYPES.values():

@@ -18,6 +18,7 @@ class Chart:
     x_range: tuple[float, float]
     y_range: tuple[float, float]
     points: list[tuple[float, float]]  # each from 0 to 1
+    has_diagonal: bool = False
 
 
 def chart(title: str, points: Sequence[tuple[float, float]]) -> Chart:

@@ -1,9 +1,13 @@
 """Whether a job's export goes live: it must be no worse than the live version, on the job's dev."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
 
+from ...api.shrinking import USUAL_LOSS
+from ...checkpoints.out_of_fold import read_choices, row_key
 from ...runtime import Predictor, load
 from ...runtime.evaluation import score_examples
 from ...runtime.health import load_live
@@ -13,7 +17,6 @@ from ...service.jobs.record import JobRecord, Promotion
 from ...service.jobs.store import Job
 from ...tasks.base import Example, Scores
 from ...tasks.errors import DataError, MaskwellError, quote_all
-from ...tasks.metrics.labels import multi_label_scores
 from ...tasks.readers.labels import label_converter
 from ...tasks.readers.options import Notify
 from ...tasks.registry import task_type
@@ -26,7 +29,14 @@ class _OvertakenError(Exception):
     """Another version went live during the comparison."""
 
 
-def conclude(job: Job, dev: Sequence[Example], reporter: JobReporter) -> None:
+class Parts(NamedTuple):
+    learnt: Sequence[Example]
+    dev: Sequence[Example]
+    #: After cross-validation, by `row_key`. The model has then learnt dev too.
+    choices: Mapping[str, Any] = {}
+
+
+def conclude(job: Job, parts: Parts, reporter: JobReporter) -> None:
     while True:
         record = job.read()
         live = _live_version(job.repository, record.deploy)
@@ -34,7 +44,7 @@ def conclude(job: Job, dev: Sequence[Example], reporter: JobReporter) -> None:
             scores, verdict = record.scores, Promotion(promoted=True, reason="it passed the checks")
         else:
             reporter.begin("Comparing")
-            scores, verdict = _judge(job, record, dev, reporter)
+            scores, verdict = _judge(job, record, parts, reporter)
             with job.editing() as record:  # in case we are killed just after publishing
                 record.scores = scores
         with suppress(_OvertakenError), job.editing() as record:
@@ -50,10 +60,12 @@ def conclude(job: Job, dev: Sequence[Example], reporter: JobReporter) -> None:
 
 
 def _judge(
-    job: Job, record: JobRecord, dev: Sequence[Example], reporter: JobReporter
+    job: Job, record: JobRecord, parts: Parts, reporter: JobReporter
 ) -> tuple[Scores, Promotion]:
     with load(record.deploy, job.export) as candidate:
-        name, scores = candidate.pipeline.task.main_score, candidate.manifest.scores
+        task, scores, dev = candidate.pipeline.task, candidate.manifest.scores, parts.dev
+        if parts.choices:
+            scores = _score_choices(task, parts.learnt, parts.choices)
         if not job.repository.versions(record.deploy):
             return scores, Promotion(promoted=True, reason=f"{record.deploy} had no live version")
         try:
@@ -64,18 +76,29 @@ def _judge(
                 if current.task != record.task:
                     reason = f"{title} is for {current.task}, and this model for {record.task}"
                     return scores, Promotion(promoted=False, reason=reason)
-                # The gate may have scored only a sample, so both are scored here, alike.
-                scores = score_examples(candidate.pipeline, dev, reporter)
-                to_beat = _score_live(current, dev, reporter)[name]
+                if not dev:
+                    reason = f"there is no dev file on which to compare it with {title}"
+                    return scores, Promotion(promoted=False, reason=reason)
+                name, known = task.main_score, read_choices(Path(current.manifest.origin.source))
+                if parts.choices:
+                    dev = parts.learnt if known else dev  # as no row then favours either
+                    scores = _score_choices(task, dev, parts.choices)
+                else:  # the gate may have scored only a sample, so both are scored here, alike
+                    scores = score_examples(candidate.pipeline, dev, reporter)
+                    del scores["examples"]
+                to_beat = _score_live(current, dev, known, reporter)[name]
                 lost = _lost_labels(current.manifest.settings, candidate.manifest.settings)
         except MaskwellError as error:
             reason = f"the live version could not be scored for comparison: {job.plain(error)}"
             return scores, Promotion(promoted=False, reason=reason)
     reason = (
-        f"its {name} on the {scores.pop('examples'):,} dev examples is {scores[name]:.2f}, "
+        f"its {name} on the {len(dev):,} dev examples is {scores[name]:.2f}, "
         f"against {to_beat:.2f} for {title}"
     )
-    is_no_worse = scores[name] >= to_beat
+    allowed = record.settings.max_score_loss
+    if allowed is None:
+        allowed = USUAL_LOSS * (record.kind == "shrink")
+    is_no_worse = scores[name] >= to_beat - allowed
     if lost:
         reason = f"it lacks the labels {quote_all(lost)}, which {title} has; {reason}"
     elif is_no_worse and scores[name] <= 0:
@@ -83,9 +106,9 @@ def _judge(
     return scores, Promotion(promoted=is_no_worse and scores[name] > 0 and not lost, reason=reason)
 
 
-def _has_classes(name: str) -> bool:
-    task = task_type(name)
-    return task.head == "text" and task.loss != "squared-error"
+def _score_choices(task: Any, examples: Sequence[Example], choices: Mapping[str, Any]) -> Scores:
+    chosen = [choices[row_key(each)] for each in examples]
+    return dict(task.measure([each.target for each in examples], chosen))
 
 
 def _lost_labels(live: TaskSettings, new: TaskSettings) -> list[str]:
@@ -94,7 +117,7 @@ def _lost_labels(live: TaskSettings, new: TaskSettings) -> list[str]:
     if task_type(live.task).reader_type.reads_tags:
         kinds = [{split_tag(tag)[1] for tag in tags} for tags in (had, has)]
         return sorted(kinds[0] - kinds[1] - {OUTSIDE})
-    if not _has_classes(live.task):
+    if not task_type(live.task).has_classes:
         return []
     kept = _respell(has, live, lambda _: None).values()
     return [label for label in had if label not in kept]
@@ -109,22 +132,28 @@ def _respell(labels: Sequence[str], model: TaskSettings, notify: Notify) -> dict
     return renamed
 
 
-def _score_live(model: Predictor, dev: Sequence[Example], reporter: JobReporter) -> Scores:
-    """It may spell the labels differently, and a label that it lacks counts as a miss."""
-    if not _has_classes(model.task):
-        return score_examples(model.pipeline, dev, reporter)
+def _score_live(
+    model: Predictor, dev: Sequence[Example], known: Mapping[str, Any], reporter: JobReporter
+) -> Scores:
+    """It may spell the labels differently, and a label that it lacks counts as a miss.
+
+    `known` has what it chose, before it learnt them, for the rows that it was trained on.
+    """
     task = model.pipeline.task
+    if not task.has_classes:
+        return score_examples(model.pipeline, dev, reporter)
     is_single = task.loss == "cross-entropy"
     used = sorted({x for each in dev for x in ([each.target] if is_single else each.target)})
     if not (renamed := _respell(used, task.settings, reporter.note)):
         raise DataError(f"it has none of the job's labels, but {quote_all(task.settings.labels)}")
-    if is_single:
-        examples = [each._replace(target=renamed.get(each.target, each.target)) for each in dev]
-        return score_examples(model.pipeline, examples, reporter)
-    targets = [{renamed.get(label, label) for label in each.target} for each in dev]
-    results = model.predict([each.input for each in dev], **task.scoring_parameters)
-    labels = sorted({*task.settings.labels, *(renamed.get(label, label) for label in used)})
-    return multi_label_scores(targets, list(map(task.choice, results)), labels)
+    new = [each for each in dev if row_key(each) not in known]
+    results = model.predict([each.input for each in new], **task.scoring_parameters)
+    choices = {**known, **dict(zip(map(row_key, new), map(task.choice, results), strict=True))}
+    names = {label: renamed.get(label, label) for label in used}
+    targets = [names[x.target] if is_single else {names[y] for y in x.target} for x in dev]
+    labels = tuple(sorted({*task.settings.labels, *names.values()}))
+    examples = [each._replace(target=target) for each, target in zip(dev, targets, strict=True)]
+    return _score_choices(task.with_settings(labels=labels), examples, choices)
 
 
 def _live_version(repository: Repository, name: str) -> int | None:

@@ -15,6 +15,7 @@ from .store import Job
 from .wording import hide_paths
 
 _CHUNK_BYTES = 1 << 20
+_LEFT_OUT = (".", "run-state", "stages/", "tensorboard/")
 _NAMING_PATHS = ("config.json", "training.json")
 
 
@@ -26,6 +27,13 @@ def read_report(job: Job) -> bytes:
     return hide_paths(page, job.folder, job.read(), _as_in_html).encode()
 
 
+def read_review(job: Job) -> bytes:
+    try:
+        return job.review.read_bytes()
+    except FileNotFoundError:
+        raise UnknownModelError(f"{job.id} has no table; a review gives one when it ends") from None
+
+
 def pack_model(job: Job) -> tuple[int, Iterator[bytes]]:
     """A tar archive's size, and its bytes a piece at a time.
 
@@ -35,10 +43,11 @@ def pack_model(job: Job) -> tuple[int, Iterator[bytes]]:
         raise UnknownModelError(f"{job.id} has no model; it comes when training ends")
     members: list[tuple[bytes, BinaryIO, int]] = []
     with ExitStack() as stack:
-        for path in sorted(job.checkpoint.iterdir()):
-            if path.is_file() and not path.name.startswith((".", "run-state")):
+        for path in sorted(job.checkpoint.rglob("*")):
+            name = path.relative_to(job.checkpoint).as_posix()
+            if path.is_file() and not name.startswith(_LEFT_OUT):
                 file = stack.enter_context(_open(job, path))
-                entry = tarfile.TarInfo(f"{job.id}/{path.name}")
+                entry = tarfile.TarInfo(f"{job.id}/{name}")
                 entry.size, entry.mtime = file.seek(0, os.SEEK_END), int(path.stat().st_mtime)
                 members.append((entry.tobuf(), file, entry.size))
         opened = stack.pop_all()

@@ -11,8 +11,10 @@ from ...tasks.errors import DataError, MaskwellError
 from ...tasks.holding_out import hold_out
 from ...tasks.readers.files import convert_rows, read_examples, read_labelled_rows
 from ...tasks.readers.lines import binary_format
+from ...tasks.readers.options import ReadOptions
+from ...tasks.readers.unlabelled import sample_rows, split_texts
 from ...tasks.readers.workbooks import split_sheet
-from ...tasks.registry import new_settings, reader_for
+from ...tasks.registry import new_settings, reader_for, task_type
 from .store import Job
 
 _ANY_LENGTH = 512  # the readers use nothing of a model but its task and labels
@@ -29,6 +31,8 @@ def preview(draft: Job) -> dict[str, Any]:
         raise DataError(
             "`sheet` and `dev_sheet` are the same; score on rows that are not trained on"
         )
+    if record.kind == "shrink":
+        return _preview_texts(draft, record.task, train, dev, options)
     bare = new_settings(record.task, _ANY_LENGTH)
     reader, rows = reader_for(bare), read_labelled_rows(train, bare, options, notes.append)
     labels = reader.find_labels([row.label for row in rows], train)
@@ -41,6 +45,9 @@ def preview(draft: Job) -> dict[str, Any]:
         )
     else:
         hold_out(record.task, examples, documents)  # refuses too few now, and not in the worker
+    if upload := record.files.get("unlabelled"):
+        pool = sample_rows(draft.folder / upload.stored_as, settings, options, notes.append)
+        notes.append(f"unlabelled has {len(pool):,} texts")
     counts = Counter(x for each in examples if labels for x in reader.counted(each.target))
     return {
         "notes": list(dict.fromkeys(map(draft.plain, notes))),
@@ -54,6 +61,30 @@ def preview(draft: Job) -> dict[str, Any]:
         ],
         "labels": [[_cut(label), count] for label, count in counts.most_common(_SHOWN_LABELS)],
         "label_count": len(counts),
+    }
+
+
+def _preview_texts(
+    draft: Job, task: str, texts: Path, dev: Path | None, options: ReadOptions
+) -> dict[str, Any]:
+    """Labels are checked later, against the model's."""
+    notes = list[str]()
+    bare = new_settings(task if task_type(task).loss else "classification", _ANY_LENGTH)
+    learned, held_out = split_texts(texts, bare, options, [], notes.append)
+    notes.append(f"train has {len(learned) + len(held_out):,} distinct texts")
+    if dev and not task_type(task).loss:
+        raise DataError(f"{task} has no labels to score against; leave out `dev`")
+    if dev:
+        rows = read_labelled_rows(dev, bare, options, notes.append)
+        notes.append(f"dev has {len(rows):,} examples")
+    return {
+        "notes": list(dict.fromkeys(map(draft.plain, notes))),
+        "examples": [
+            {"place": x.place.removeprefix(f"{texts}, "), "input": _texts(x.input), "target": ""}
+            for x in learned[:_SHOWN_ROWS]
+        ],
+        "labels": [],
+        "label_count": 0,
     }
 
 

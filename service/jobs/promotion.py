@@ -28,6 +28,8 @@ def promote_by_hand(job: Job, change_task: bool = False) -> None:
             check_same_task(job.repository, record.deploy, record.task)
 
     with job.editing() as record:
+        if record.kind == "review":
+            raise ConflictError(f"{job.id} is a review, which makes no model")
         if record.status != "succeeded" or not record.promotion:
             raise ConflictError(
                 f"{job.id} is {record.status}; only a job that succeeded has a model"

@@ -5,15 +5,29 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field, PositiveFloat
 
-from ...tasks.names import TrainedTask
+from ...tasks.names import AnyTaskName
 from ...tasks.readers.options import Format, ReadOptions
 from ...tasks.settings import Frozen
 
-# Format 2 only adds `separator`, `sheet` and `dev_sheet`, so a record of format 1 is read as it is.
+# Format 2 only adds fields that have defaults, so a record of format 1 is read as it is.
 FORMAT_VERSION = 2
 _PROGRESS_VERSION = 1
 _SHEET_NAME = r"^[^/\x00]{1,100}$"  # it becomes the end of a path
 Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
+Kind = Literal["fine-tune", "shrink", "review"]
+Part = Literal["train", "dev", "unlabelled"]
+#: The settings and files that not every kind takes.
+OWN_FIELDS: dict[Kind, tuple[str, ...]] = {
+    "fine-tune": (
+        *("deploy", "dev", "dev_sheet", "epochs", "learning_rate", "batch_size", "seed"),
+        *("languages", "sure_accuracy"),
+    ),
+    "shrink": (
+        *("deploy", "dev", "dev_sheet", "learning_rate", "seed"),
+        *("speedup", "max_score_loss", "tokens"),
+    ),
+    "review": ("unlabelled", "count"),
+}
 
 
 def now() -> str:
@@ -21,13 +35,18 @@ def now() -> str:
 
 
 class JobSettings(Frozen):
-    """The optional fields of the form. They mean what `maskwell finetune`'s options do."""
+    """The optional fields of the form. They mean what the commands' options do."""
 
     epochs: int | None = Field(default=None, ge=1, le=1000)
     learning_rate: PositiveFloat | None = None
     batch_size: int | None = Field(default=None, ge=1, le=65536)
     seed: int | None = Field(default=None, ge=0, lt=2**32)
     languages: str | None = Field(default=None, pattern=r"^[\w-]+,[\w-]+$")
+    sure_accuracy: float | None = None
+    speedup: float | None = Field(default=None, gt=1)
+    max_score_loss: float | None = Field(default=None, ge=0)
+    tokens: int | None = Field(default=None, ge=1, le=10**10)
+    count: int | None = Field(default=None, ge=1, le=10**6)
     format: Format | None = None
     encoding: str | None = None
     separator: str | None = None
@@ -62,11 +81,12 @@ class JobRecord(BaseModel):
     format_version: int = FORMAT_VERSION
     id: str
     status: Status = "queued"
-    task: TrainedTask
+    kind: Kind = "fine-tune"
+    task: AnyTaskName
     model: str  # a Hub id, or an earlier job's id
-    deploy: str
+    deploy: str  # empty for a review
     settings: JobSettings
-    files: dict[Literal["train", "dev"], Upload]
+    files: dict[Part, Upload]
     notes: list[str] = []  # what the readers said about the files
     created_at: str = Field(default_factory=now)
     finished_at: str | None = None

@@ -15,7 +15,7 @@ from ..calls import log
 from ..errors import RoutesOffError, json_response
 from ..handlers import Handlers
 from ..routes.admin import Action, allows_task_change
-from .downloads import pack_model, read_report
+from .downloads import pack_model, read_report, read_review
 from .promotion import promote_by_hand, version_state
 from .queue import Queue
 from .store import Job, JobStore
@@ -122,6 +122,12 @@ async def _show_report(request: Request, handlers: Handlers) -> Response:
     return Response(page, 200, _PLAIN | _SANDBOXED, "text/html")
 
 
+async def _send_review(request: Request, handlers: Handlers) -> Response:
+    table = await asyncio.to_thread(read_review, job := _job(request, handlers))
+    headers = {"Content-Disposition": f'attachment; filename="{job.id}.csv"'}
+    return Response(table, 200, _PLAIN | headers, "text/csv")
+
+
 async def _send_model(request: Request, handlers: Handlers) -> Response:
     size, pieces = await asyncio.to_thread(pack_model, job := _job(request, handlers))
     headers = {
@@ -141,5 +147,6 @@ JOB_ROUTES: list[tuple[str, str, Action]] = [
     ("POST", "/fine-tunes/{id}/promote", _promote),
     ("GET", "/fine-tunes/{id}/log", _show_log),
     ("GET", "/fine-tunes/{id}/report", _show_report),
+    ("GET", "/fine-tunes/{id}/review", _send_review),
     ("GET", "/fine-tunes/{id}/model", _send_model),
 ]

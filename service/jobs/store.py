@@ -34,6 +34,7 @@ class Job:
         self.log = folder / "log.txt"
         self.checkpoint = folder / "checkpoint"
         self.report = self.checkpoint / "report.html"
+        self.review = folder / "review.csv"
         # A repository of its own, from which promotion moves the version out.
         self.export = folder / "export"
         self._record, self._progress = folder / "job.json", folder / "progress.json"
@@ -121,6 +122,7 @@ class Job:
             "files": {part: upload.name for part, upload in record.files.items()},
             "has_report": self.report.is_file(),
             "has_model": self.has_model,
+            "has_review": self.review.is_file(),
             "progress": progress.model_dump(include={"stage", "done", "total"}),
             **progress.model_dump(include={"steps", "losses", "dev_scores"}),
         }

@@ -6,7 +6,7 @@ import shutil
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 from pathlib import PurePosixPath
-from typing import Any
+from typing import Any, get_args
 
 from pydantic import ValidationError
 from starlette.datastructures import FormData, UploadFile
@@ -23,12 +23,18 @@ from ...tasks.registry import task_type
 from ..errors import DeadlineError, MalformedRequestError
 from ..settings import ServerSettings
 from .checking import check_files
-from .record import JobRecord, JobSettings, Upload
+from .record import OWN_FIELDS, JobRecord, JobSettings, Part, Upload
 from .store import JOB_ID, Job, JobStore, UnknownJobError, new_job_id
+from .wording import name_fields
 
-_REQUIRED, _FILES = ("task", "model", "deploy", "train"), ("train", "dev")
-_FIELDS = (*_REQUIRED, "dev", *JobSettings.model_fields)
-_UNUSED_BY_PREVIEWS = {"model": "unused", "deploy": "unused"}
+_FILES = get_args(Part)
+_FIELDS = ("kind", "task", "model", "deploy", *_FILES, *JobSettings.model_fields)
+_REQUIRED = {
+    "fine-tune": ("task", "deploy", "train"),
+    "shrink": ("task", "model", "deploy", "train", "speedup"),
+    "review": ("task", "train"),
+}
+_UNUSED_BY_PREVIEWS = {"model": "unused", "deploy": "unused", "speedup": "2"}
 _HUB_ID = re.compile(r"([A-Za-z0-9][\w.-]{0,95}/)?[A-Za-z0-9][\w.-]{0,95}", re.ASCII)
 SUFFIX = re.compile(r"(\.[a-z0-9]{1,8})?(\.gz)?$")
 _MAX_FIELD_BYTES = 4096
@@ -66,6 +72,7 @@ async def _checked_draft(
                 draft = await asyncio.to_thread(drafts.enter_context, store.drafting())
                 if not is_preview:
                     _check_base(record.model, store, settings.allowed_bases)
+                if not is_preview and record.deploy:
                     await asyncio.to_thread(_check_deploy, draft.repository, record.deploy)
                 await asyncio.to_thread(_save, draft, record, uploads)
                 read = await check_files(draft)
@@ -117,8 +124,13 @@ def _given_fields(form: FormData, overrides: dict[str, str]) -> dict[str, Any]:
         if is_file != (name in _FILES):
             raise InputError(f"{name} must be {'text' if is_file else 'a file'}, {_EXAMPLE}")
         fields[name] = value
-    fields |= overrides
-    if missing := [name for name in _REQUIRED if name not in fields]:
+    if (kind := fields.setdefault("kind", "fine-tune")) not in _REQUIRED:
+        raise InputError(f"`kind` must be one of {quote_all(_REQUIRED)}, not {quote(kind)}")
+    others = {name for own in OWN_FIELDS.values() for name in own} - {*OWN_FIELDS[kind]}
+    if misplaced := others.intersection(fields):
+        raise InputError(f"`{min(misplaced)}` is not for a {kind}; leave it out, or change `kind`")
+    fields |= {name: value for name, value in overrides.items() if name not in others}
+    if missing := [name for name in _REQUIRED[kind] if name not in fields]:
         raise InputError(f"{quote_all(missing)} is missing; send it, {_EXAMPLE}")
     return fields
 
@@ -129,28 +141,39 @@ def _record(fields: dict[str, Any], uploads: dict[Any, UploadFile]) -> JobRecord
         name = PurePosixPath(upload.filename or "").name[-_MAX_NAME_CHARS:]
         suffix = next(SUFFIX.finditer(name.lower()))[0]  # the readers go by it
         files[part] = Upload(name=name.encode(errors="replace").decode(), stored_as=part + suffix)
-    task, model, deploy = (fields.pop(name) for name in ("task", "model", "deploy"))
+    named = {name: fields.pop(name, "") for name in ("kind", "task", "model", "deploy")}
     try:
         settings = JobSettings(**fields)
-        record = JobRecord(
-            id=new_job_id(), task=task, model=model, deploy=deploy, settings=settings, files=files
-        )
+        record = JobRecord(id=new_job_id(), **named, settings=settings, files=files)
     except ValidationError as error:
         raise InputError(f"bad field {explain(error)}") from None
-    check_name(record.deploy)
-    if settings.languages and "languages" not in task_type(record.task).recipe_keys:
+    task = task_type(record.task)
+    fits = {"fine-tune": task.loss, "shrink": task.head != "decoder", "review": task.has_classes}
+    if not fits[record.kind]:
+        raise InputError(f"a {record.kind} is not for the `task` {task.name}; choose another")
+    if record.kind != "review":
+        check_name(record.deploy)
+    if settings.languages and "languages" not in task.recipe_keys:
         raise InputError("`languages` is for the task generation; leave it out")
+    if settings.sure_accuracy is not None:
+        try:
+            task.check_promise(settings.sure_accuracy)
+        except InputError as error:
+            raise InputError(name_fields(str(error))) from None
+    record.model = record.model or task.default_model
     return record
 
 
 def _check_base(model: str, store: JobStore, allowed: Sequence[str]) -> None:
     if JOB_ID.fullmatch(model):
         try:
-            status = store.find(model).read().status
+            earlier = store.find(model).read()
         except UnknownJobError as error:
             raise InputError(error) from None
-        if status != "succeeded":
-            raise InputError(f"{model} is {status}; start from a job that has succeeded")
+        if earlier.status != "succeeded":
+            raise InputError(f"{model} is {earlier.status}; start from a job that has succeeded")
+        if earlier.kind == "review":
+            raise InputError(f"{model} is a review, which makes no model; start from another job")
     elif not _HUB_ID.fullmatch(model) or ".." in model:
         raise InputError(
             f"{quote(model)} is neither a Hub id nor a job's id, and a path is never taken; "

@@ -6,7 +6,9 @@ from pathlib import Path
 
 from .record import JobRecord, JobSettings
 
-_FIELDS = "|".join(name.replace("_", "-") for name in ("task", "dev", *JobSettings.model_fields))
+_FIELDS = "|".join(
+    name.replace("_", "-") for name in ("task", "dev", "unlabelled", *JobSettings.model_fields)
+)
 # Only a value that cannot be the sentence's next word: a task, a number, an encoding or a pair.
 _VALUE = r"multi-label|regression|generation|ner|[a-z-]*\d[\w-]*|\w+,\w+"
 _FLAG = re.compile(rf"(?<!\S)--({_FIELDS})(?![\w-])(?: ({_VALUE})\b)?")
@@ -38,7 +40,7 @@ def hide_paths(
         else {}
     )
     return re.sub(
-        rf"{re.escape(folder.name)}/((?:train|dev)(?:\.[a-z0-9]+)*)?",
+        rf"{re.escape(folder.name)}/((?:train|dev|unlabelled)(?:\.[a-z0-9]+)*)?",
         lambda found: names.get(found[1], found[1] or ""),
         text,
     )

@@ -3,7 +3,7 @@
 import { explainForAdmin, fetchJson, jobPath } from "./api.js";
 import { byId, element, redraw, setText } from "./dom.js";
 import { dotted, moment } from "./format.js";
-import { closeJob, controlPolling, isActive, showJob } from "./job_panel.js";
+import { closeJob, controlPolling, isActive, jobTitle, showJob } from "./job_panel.js";
 import { Poller } from "./poller.js";
 import { offerChoices } from "./upload_form.js";
 import { badge } from "./widgets.js";
@@ -32,8 +32,9 @@ async function refresh(signal) {
   const listing = await fetchJson("fine-tunes", { signal });
   const jobs = listing.fine_tunes;
   const isListed = jobs.some((job) => job.id === chosenId);
-  const entries = jobs.map(({ id, deploy, task, status, created_at: created }) => {
-    return { id, deploy, task, status, created, isChosen: id === chosenId };
+  const entries = jobs.map((job) => {
+    const { id, task, status, created_at: created } = job;
+    return { id, title: jobTitle(job), task, status, created, isChosen: id === chosenId };
   });
   byId("workshop").hidden = false;
   redraw(byId("job-list"), entries, jobList);
@@ -59,11 +60,11 @@ function showProblem(error) {
 
 function jobList(entries) {
   if (!entries.length) return element("li", { class: "hint" }, "There are no fine-tunes yet.");
-  return entries.map(({ id, deploy, task, status, created, isChosen }) => {
+  return entries.map(({ id, title, task, status, created, isChosen }) => {
     const link = element(
       "a",
       { href: `#fine-tunes/${id}`, "data-key": id, "aria-current": isChosen && "true" },
-      element("b", {}, deploy),
+      element("b", {}, title),
       badge(status),
       element("small", {}, dotted(task, moment(created))),
     );

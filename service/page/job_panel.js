@@ -13,6 +13,7 @@ let shown = null;
 let polling = null;
 
 export const isActive = (job) => job.status === "queued" || job.status === "running";
+export const jobTitle = (job) => job.deploy || `Review of ${job.files.train}`;
 
 /** `controls.pause()` stops the polling that calls `showJob`, and `resume()` polls at once. */
 export function controlPolling(controls) {
@@ -30,7 +31,7 @@ export async function showJob(job, signal) {
   if (shown?.status !== job.status) setText(byId("job-action-error"), "");
   shown = job;
   byId("job").hidden = false;
-  setText(byId("job-title"), job.deploy);
+  setText(byId("job-title"), jobTitle(job));
   redraw(byId("job-status"), job.status, badge);
   showActions(job);
   showProgress(job);
@@ -49,7 +50,8 @@ function showActions(job) {
     "try-job": isPromoted && job.version_state !== "deleted",
     "download-model": job.has_model,
     "download-report": job.has_report,
-    "promote-job": job.status === "succeeded" && !isPromoted,
+    "download-review": job.has_review,
+    "promote-job": job.status === "succeeded" && job.has_model && !isPromoted,
     "cancel-job": isActive(job),
     "delete-job": !isActive(job),
   };
@@ -73,10 +75,11 @@ function showProgress(job) {
 
 function factsOf(job) {
   const settings = Object.entries(job.settings).filter(([, value]) => value !== null);
+  const titledFile = (part) => job.files[part] && `${job.files[part]} (${part})`;
   return {
     Id: job.id,
     Task: `${job.task}, from ${job.model}`,
-    Files: dotted(job.files.train, job.files.dev && `${job.files.dev} (dev)`),
+    Files: dotted(job.files.train, ...["dev", "unlabelled"].map(titledFile)),
     Settings: settings.map(([name, value]) => `${name} ${value}`).join(", "),
     Notes: inFormWords(job.notes.join("\n")),
     Created: moment(job.created_at),
@@ -146,10 +149,11 @@ onPress("promote-job", (job, path) => {
   return json && change(`${path}/promote`, { method: "POST", json });
 });
 onPress("delete-job", (job, path) => {
-  const question = `Delete this fine-tune of ${job.deploy}, with its files and log?`;
+  const question = `Delete this ${job.kind} of ${job.deploy || job.files.train}, with its files and log?`;
   return confirm(question) && change(path, { method: "DELETE" });
 });
 onPress("download-model", (job, path) => download(`${path}/model`, `${job.deploy}-${job.id}.tar`));
+onPress("download-review", (job, path) => download(`${path}/review`, `review-${job.id}.csv`));
 onPress("download-report", (job, path) =>
   download(`${path}/report`, `${job.deploy}-${job.id}.html`),
 );

@@ -21,7 +21,9 @@ function scoreBars(rows, show = percent) {
   return element("ul", { class: "scores" }, rows.map(item));
 }
 
-const labels = ([ranked]) => scoreBars(ranked);
+const doubt = (entries, text) => entries.some((each) => each.unsure) && notice(text, "warning");
+
+const labels = ([ranked]) => [scoreBars(ranked), doubt(ranked, "Unsure: a person should check it.")];
 
 // A regression's output has no range, so a bar's length would mean nothing.
 const quantities = ([outputs]) =>
@@ -46,7 +48,12 @@ function entities(found, text, model) {
     ...each,
     label: [each.word, " ", element("small", {}, each.entity_group)],
   }));
-  return [highlight(text, spans), found.length ? scoreBars(rows) : hint("No entities were found.")];
+  const unsure = found.filter((each) => each.unsure).map((each) => each.word);
+  return [
+    highlight(text, spans),
+    found.length ? scoreBars(rows) : hint("No entities were found."),
+    doubt(found, `Unsure of: ${unsure.join(", ")}`),
+  ];
 }
 
 function answer(found, { context }) {

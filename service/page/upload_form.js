@@ -17,7 +17,7 @@ let previewing = null;
 
 export function offerChoices({ fine_tunes: jobs, base_models: allowed, max_upload_bytes: limit }) {
   mostBytes = limit;
-  const earlier = jobs.filter((job) => job.status === "succeeded");
+  const earlier = jobs.filter((job) => job.status === "succeeded" && job.has_model);
   const choices = [
     ...allowed.map((id) => ["", id]),
     ...earlier.map((job) => [`the fine-tune of ${job.deploy}`, job.id]),
@@ -29,7 +29,23 @@ export function offerChoices({ fine_tunes: jobs, base_models: allowed, max_uploa
   if (allowed.length) form.elements.model.placeholder = allowed[0];
 }
 
-const chosenBytes = () => fileInputs.reduce((sum, input) => sum + (input.files[0]?.size ?? 0), 0);
+/** Only the fields that this kind of job takes are shown, and sent. */
+function showKind() {
+  const { kind, task, model } = form.elements;
+  for (const part of form.querySelectorAll("[data-kinds]")) {
+    part.hidden = !part.dataset.kinds.split(" ").includes(kind.value);
+  }
+  for (const control of form.querySelectorAll("input, option")) {
+    control.disabled = Boolean(control.closest("[data-kinds][hidden]"));
+  }
+  if (task.selectedOptions[0].disabled) task.selectedIndex = 0;
+  model.required = kind.value === "shrink";
+}
+form.elements.kind.addEventListener("change", showKind);
+showKind();
+
+const sentInputs = () => fileInputs.filter((input) => !input.disabled);
+const chosenBytes = () => sentInputs().reduce((sum, input) => sum + (input.files[0]?.size ?? 0), 0);
 
 /** A browser will not send a file that has changed since it was chosen, and gives no reason. */
 async function checkUnchanged(input) {
@@ -44,7 +60,7 @@ async function checkUnchanged(input) {
 }
 
 async function filledFields() {
-  await Promise.all(fileInputs.map(checkUnchanged));
+  await Promise.all(sentInputs().map(checkUnchanged));
   // The server would close the connection in mid-upload, and browsers then hide its reason.
   if (chosenBytes() > mostBytes) {
     throw new ApiError(
@@ -113,6 +129,7 @@ form.addEventListener("submit", async (event) => {
   try {
     const job = await fetchJson("fine-tunes", { method: "POST", body: await filledFields() });
     form.reset();
+    showKind();
     showReading({});
     if (!byId("fine-tunes-view").hidden) location.hash = `fine-tunes/${job.id}`;
   } catch (error) {
@@ -123,7 +140,7 @@ form.addEventListener("submit", async (event) => {
 });
 
 form.addEventListener("change", ({ target }) => {
-  if (isSending || !target.matches("[name=task], [type=file], #reading *")) return;
+  if (isSending || !target.matches("[name=kind], [name=task], [type=file], #reading *")) return;
   outdateReading();
   if (form.elements.train.files.length && chosenBytes() <= MAX_UNASKED_BYTES) showPreview();
 });

@@ -13,7 +13,7 @@ from ..registry import reader_for
 from ..settings import TaskSettings
 from .cells import is_blank
 from .files import read_rows
-from .options import Notify, ReadOptions
+from .options import Notify, ReadOptions, Row
 
 MOST_TEXTS = 100_000
 LEAST_TEXTS = 20
@@ -24,7 +24,8 @@ def split_texts(
     path: Path, settings: TaskSettings, options: ReadOptions, dev: Sequence[Example], notify: Notify
 ) -> tuple[list[Example], list[Example]]:
     """The first part is in the file's order, and the second shuffled. Neither has a text of dev."""
-    key, texts = reader_for(settings).split_key, _sample(path, settings, options, notify)
+    key, rows = reader_for(settings).split_key, sample_rows(path, settings, options, notify)
+    texts = [Example(row.input, None, f"{path}, {row.place}") for row in rows]
     in_dev = set(map(key, dev))
     distinct = {repr(each.input): each for each in texts if not is_blank(each.input)}
     kept = [each for each in distinct.values() if key(each) not in in_dev]
@@ -48,19 +49,19 @@ def split_texts(
     return [each for each in kept if key(each) not in held], held_out
 
 
-def _sample(
+def sample_rows(
     path: Path, settings: TaskSettings, options: ReadOptions, notify: Notify
-) -> list[Example]:
-    """In flat memory, however large the file is."""
+) -> list[Row]:
+    """In the file's order, and in flat memory however large it is."""
     chance, numbers = random.Random(0), count()
 
-    def numbered() -> Iterator[tuple[int, Example]]:
+    def numbered() -> Iterator[tuple[int, Row]]:
         for row in read_rows(path, settings, options, notify):
             if isinstance(row.input, DataError):
                 raise DataError(f"{path}, {row.place}: {row.input}")
-            yield next(numbers), Example(row.input, None, f"{path}, {row.place}")
+            yield next(numbers), row._replace(source=None)
 
     sample = heapq.nsmallest(MOST_TEXTS, numbered(), key=lambda _: chance.random())
     if (total := next(numbers)) > MOST_TEXTS:
         notify(f"A random {MOST_TEXTS:,} of the {total:,} texts are used")
-    return [example for _, example in sorted(sample, key=lambda each: each[0])]
+    return [row for _, row in sorted(sample, key=lambda each: each[0])]

@@ -20,6 +20,7 @@ from ..readers.options import Notify
 from ..readers.parquet import column_types
 from .table import Column, Table, kind_of_cell
 
+TABLE_KINDS = ("csv", "tsv", "xlsx", "parquet")
 # A spreadsheet may trim a cell first, and some take the full-width signs too.
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 _NUMBER = re.compile(r"\s*[+-]([0-9]+([.,][0-9]+)*|\.[0-9]+)([eE][+-]?[0-9]+)?%?\s*|-")
@@ -43,12 +44,13 @@ def as_text(value: Any) -> str:
     return text if text.isascii() else text.encode(errors="backslashreplace").decode()
 
 
-def write_table(kind: str, table: Table, file: IO[bytes], source: Path, notify: Notify) -> None:
+def write_table(
+    kind: str, table: Table, file: IO[bytes], source: Path | None, notify: Notify
+) -> None:
     """`kind` is a suffix, and `source` the file that the rows came from."""
     if kind == "parquet":
-        write_parquet(
-            table, file, column_types(source) if binary_format(source) == "Parquet" else {}
-        )
+        types = column_types(source) if source and binary_format(source) == "Parquet" else {}
+        write_parquet(table, file, types)
     elif kind == "xlsx":
         write_workbook(table, file, notify)
     else:

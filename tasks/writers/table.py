@@ -29,8 +29,8 @@ def kind_of_cell(value: Any) -> str:
 class Table:
     """The input's columns, then the result's, then the error."""
 
-    def __init__(self, spool: IO[bytes]) -> None:
-        self._spool, self._count = spool, 0
+    def __init__(self, spool: IO[bytes], *, has_errors: bool = True) -> None:
+        self._spool, self._count, self._has_errors = spool, 0, has_errors
         self._given: dict[str, set[str]] = defaultdict(set)
         self._added: dict[str, set[str]] = defaultdict(set)
 
@@ -52,14 +52,18 @@ class Table:
                 Column(x, kinds, False)
                 for x, kinds in zip(added, self._added.values(), strict=True)
             ),
-            Column(error, {"str"}, False),
+            *[Column(error, {"str"}, False)] * self._has_errors,
         ]
 
     def rows(self) -> Iterator[list[Any]]:
         self._spool.seek(0)
         for _ in range(self._count):
             given, added, error = pickle.load(self._spool)  # our own file, which has no name
-            yield [*map(given.get, self._given), *map(added.get, self._added), error]
+            yield [
+                *map(given.get, self._given),
+                *map(added.get, self._added),
+                *[error] * self._has_errors,
+            ]
 
     def batches(self, size_bytes: int) -> Iterator[list[list[Any]]]:
         batch, start = [], 0

@@ -1,12 +1,12 @@
 """A user's training files: their labels, a dev part, and the windows to learn from."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ...tasks.base import AnyTask, Example
-from ...tasks.errors import quote
-from ...tasks.holding_out import hold_out
+from ...tasks.errors import InputError, quote
+from ...tasks.holding_out import hold_out, split_folds
 from ...tasks.progress import Progress, check_examples
 from ...tasks.readers.files import convert_rows, read_examples, read_labelled_rows
 from ...tasks.readers.options import ReadOptions
@@ -15,8 +15,11 @@ from ...tasks.supervision import Supervised
 from ...tasks.text.tokens import TextEncoder
 from ..model.pretrained import BaseCheckpoint
 from ..recipe import Recipe
+from .linear_heads import label_words
 
 _SHOWN_LABELS = 12
+_FEW_ROWS = 2000  # a tenth of these is too few to score on
+_FOLDS = 3
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,17 @@ class TrainingData:
     task: AnyTask
     keeps_head: bool
     items: list[Supervised]
-    dev: list[Example]
+    dev: list[Example]  # with folds, every row
+    train: list[Example] = field(default_factory=list)
+    folds: list[list[int]] = field(default_factory=list)  # places in both `items` and `dev`
+    has_vector_head: bool = False
+    name_count: int = 0  # of the last items, which are the labels' own names
+    has_baseline: bool = False
+    may_keep_baseline: bool = False
+
+    @property
+    def has_few_rows(self) -> bool:
+        return len(self.train) < _FEW_ROWS
 
 
 def load_data(
@@ -45,6 +58,7 @@ def load_data(
     saved = base.settings if base.settings and base.settings.task == name else None
     keeps_head = saved is not None and reader_for(saved).fits(labels)
     keeps_head &= recipe.frozen == (base.config.tagger and base.config.tagger.layers)
+    keeps_head &= recipe.head in ("auto", "vector" if base.vector_head else "standard")
     if keeps_head:
         progress.note("Continuing the checkpoint's own head")
     elif base.settings is not None:
@@ -58,17 +72,66 @@ def load_data(
     task = build_task(settings, TextEncoder(base.tokenizer))
 
     examples, documents = convert_rows(train_path, rows, settings, progress.note)
+    fits_vectors = task.has_classes and all(isinstance(x.input, str) for x in examples)
+    if recipe.head == "vector" and not fits_vectors:
+        raise InputError("head: vector is for classification or multi-label of single texts")
+    fits_vectors &= not is_format_1
+    is_small = len(examples) < _FEW_ROWS
+    on_vectors = fits_vectors and _wants_vectors(base, recipe, keeps_head, is_small)
+    if on_vectors and not keeps_head:
+        progress.note(
+            f"The head starts from the data, on each text's {base.pooling or 'mean'} vector"
+        )
+    keeps_head &= on_vectors or not base.vector_head
+
+    folds = []
     if dev_path:
         train, dev = examples, read_examples(dev_path, settings, options, progress.note)
+    elif on_vectors and is_small and not recipe.chooses_on_dev:
+        train, dev, folds = examples, examples, split_folds(name, examples, _FOLDS)
+        check_examples(task, train, progress)
+        progress.note(f"{len(train):,} examples to train on, scored over {len(folds)} folds")
     else:
         train, dev = hold_out(name, examples, documents)
-    check_parts(task, train, dev, dev_path, progress)
+    if not folds:
+        check_parts(task, train, dev, dev_path, progress)
+    if on_vectors and base.settings and not dev_path:
+        progress.note("If the checkpoint has already learnt these rows, its scores flatter it")
     if counts := Counter(label for each in train for label in reader.counted(each.target)):
         shown = [f"{quote(label)} {count:,}" for label, count in counts.most_common(_SHOWN_LABELS)]
         more = f" and {len(counts) - len(shown)} more" if len(counts) > len(shown) else ""
         progress.note(f"Labels: {', '.join(shown)}{more}")
     parameters = task.parameters_type.parse(task.format_1_parameters if is_format_1 else {})
-    return TrainingData(task, keeps_head, task.supervise(train, parameters, progress.note), dev)
+    names = named_examples(task) if on_vectors else []
+    return TrainingData(
+        task,
+        keeps_head,
+        task.supervise([*train, *names], parameters, progress.note),
+        dev,
+        train,
+        folds,
+        has_vector_head=on_vectors,
+        name_count=len(names),
+        has_baseline=fits_vectors and not keeps_head,
+        may_keep_baseline=on_vectors or (recipe.head == "auto" and not recipe.is_set_by_hand),
+    )
+
+
+def _wants_vectors(base: BaseCheckpoint, recipe: Recipe, keeps_head: bool, is_small: bool) -> bool:
+    """A random head on the first token throws away what an embedding model knows.
+
+    It also needs more steps than a small file gives, whatever the model.
+    """
+    if keeps_head:
+        return base.vector_head is not None
+    if recipe.head != "auto":
+        return recipe.head == "vector"
+    return base.pooling is not None or (is_small and not recipe.is_set_by_hand)
+
+
+def named_examples(task: AnyTask) -> list[Example]:
+    worded = {label: label_words(label) for label in task.settings.labels}
+    return [Example(words, task.answer_of(label)) for label, words in worded.items() if words]
 
 
 def check_parts(

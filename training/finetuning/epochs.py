@@ -15,6 +15,7 @@ class Epochs:
     epochs: int
     peak_rate: float
     item_count: int
+    is_scored: bool = True  # on dev, after each epoch
 
     @property
     def steps_per_epoch(self) -> int:
@@ -42,4 +43,4 @@ class Epochs:
 
     def milestone(self, steps_done: int) -> str | None:
         epoch, extra_steps = divmod(steps_done, self.steps_per_epoch)
-        return None if extra_steps else f"Epoch {epoch}"
+        return None if extra_steps or not self.is_scored else f"Epoch {epoch}"

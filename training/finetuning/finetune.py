@@ -2,50 +2,25 @@
 
 import hashlib
 import json
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
-import torch
-from accelerate import Accelerator
-from torch import nn
-
-from ...checkpoints.saved_task import config_keys
-from ...tasks.base import Example, Scores
-from ...tasks.generation import Generation
 from ...tasks.progress import Progress
 from ...tasks.readers.options import ReadOptions
 from ...tasks.registry import task_type
 from ..generation.data import load_pairs
-from ..generation.initial_model import Seq2SeqBase, as_seq2seq, load_seq2seq, save_seq2seq
-from ..generation.model import Seq2Seq
-from ..generation.objective import GenerationObjective
-from ..loop.curves import CURVES_FOLDER
-from ..loop.run_state import RunState, began_in_format_1
-from ..loop.trainer import OnStep, Selection, best_epoch, train
-from ..loop.workspace import (
-    accelerating,
-    claiming_output,
-    describe_hardware,
-    remove_state,
-    write_record,
-)
-from ..model.pretrained import BaseCheckpoint, check_is_encoder, load_encoder, open_base, save_model
-from ..model.tagger import FeatureStore
+from ..generation.initial_model import as_seq2seq
+from ..loop.run_state import began_in_format_1
+from ..loop.trainer import OnStep
+from ..loop.workspace import accelerating, claiming_output, describe_hardware
+from ..model.pretrained import BaseCheckpoint, check_is_encoder, open_base
 from ..recipe import Recipe
 from .data import TrainingData, load_data
 from .epochs import Epochs
-from .initial_model import load_model, load_tagger, save_tagger
-from .objective import TaskObjective
-from .report import write_report
+from .finishing import Outcome, finish
+from .runs import Runs
 from .search import Trial, search
-
-
-@dataclass(frozen=True)
-class Outcome:
-    epoch: int  # the best one, from 1
-    scores: Scores
-    dev: list[Example]
+from .vector_runs import VectorRuns
 
 
 def finetune(
@@ -76,6 +51,8 @@ def finetune(
             data = load_data(
                 task, base, train_path, dev_path, reading, progress, recipe, is_format_1=is_old
             )
+        if data.has_vector_head:
+            recipe = recipe.for_vector_head(base.config, is_small=data.has_few_rows)
         trials = _plan(base, data, recipe)
         first = trials[0].schedule
         rates = ", ".join(f"{rate:g}" for rate in recipe.learning_rates_for(base.config))
@@ -83,17 +60,22 @@ def finetune(
             f"{first.epochs} epochs of {first.steps_per_epoch:,} steps, at a learning rate of "
             f"{rates}, {describe_hardware(accelerator)}"
         )
-        job = _FineTuning(base, data, recipe, accelerator, output, progress, on_step)
-        summaries: list[dict[str, Any]] = []
-        if len(trials) == 1:
-            state = job.run(trials[0], output)
+        shared = (base, data, recipe, accelerator, output, progress, on_step)
+        on_vectors = VectorRuns(*shared)
+        runs = on_vectors if data.has_vector_head else Runs(*shared)
+        trained, searched = None, list[dict[str, Any]]()
+        if data.folds:
+            state, trained = on_vectors.cross_validate(trials[0])
+        elif len(trials) == 1:
+            state = runs.run(trials[0], output)
         else:
             score = data.task.main_score
-            state, summaries = search(trials, job.run, score, accelerator, output, progress)
+            state, searched = search(trials, runs.run, score, accelerator, output, progress)
         accelerator.wait_for_everyone()
         if not accelerator.is_main_process:
             return None
-    return job.finish(state, summaries)
+    baseline = on_vectors.baseline() if data.has_baseline else None
+    return finish(runs, state, trained or runs.candidate(state), baseline, searched)
 
 
 def _plan(base: BaseCheckpoint, data: TrainingData, recipe: Recipe) -> list[Trial]:
@@ -105,109 +87,15 @@ def _plan(base: BaseCheckpoint, data: TrainingData, recipe: Recipe) -> list[Tria
         for restart in range(recipe.restarts):
             changes = {"epochs": epochs, "learning_rate": rate, "seed": recipe.seed + restart}
             own = recipe.model_copy(update=changes)
-            trials.append(
-                Trial(Epochs(own, epochs, rate, len(data.items)), shared | own.identity())
-            )
+            schedule = Epochs(own, epochs, rate, len(data.items), is_scored=not data.folds)
+            trials.append(Trial(schedule, shared | own.identity()))
     return trials
-
-
-class _FineTuning:
-    """What the runs of a search share."""
-
-    def __init__(
-        self,
-        base: BaseCheckpoint,
-        data: TrainingData,
-        recipe: Recipe,
-        accelerator: Accelerator,
-        output: Path,
-        progress: Progress,
-        on_step: OnStep,
-    ) -> None:
-        self._on_step = on_step
-        self._base, self._data, self._recipe = base, data, recipe
-        self._accelerator, self._output, self._progress = accelerator, output, progress
-        self._objective: TaskObjective | GenerationObjective
-        if data.task.head == "decoder":
-            self._objective = GenerationObjective(
-                cast(Generation, data.task), data.items, data.dev, recipe, accelerator.device
-            )
-            return
-        self._objective = TaskObjective(data.task, data.items, data.dev, accelerator.device)
-        if recipe.frozen:
-            self._objective.pack = FeatureStore(
-                load_encoder(base),
-                recipe.frozen,
-                self._objective.windows(),
-                folder=output,
-                device=accelerator.device,
-                progress=progress,
-            ).pack
-
-    def run(self, trial: Trial, folder: Path) -> RunState:
-        self._accelerator.free_memory()  # it holds the last run's model
-        torch.manual_seed(trial.schedule.recipe.seed)
-        return train(
-            self._new_model(),
-            self._objective,
-            trial.schedule,
-            Selection(self._recipe.patience),
-            accelerator=self._accelerator,
-            folder=folder,
-            curves=self._output / CURVES_FOLDER / trial.name,
-            identity=trial.identity,
-            progress=self._progress,
-            on_step=self._on_step,
-        )
-
-    def finish(self, state: RunState, runs: list[dict[str, Any]]) -> Outcome:
-        """The model comes last, as it is what marks the folder as finished."""
-        task, output = self._data.task, self._output
-        self._accelerator.free_memory()
-        model = self._new_model()
-        model.load_state_dict(state.best_model)
-        best = best_epoch(state, task.main_score)
-        scores = state.dev_scores[best]
-        if not any(each[task.main_score] for each in state.dev_scores):
-            self._progress.note(
-                f"Dev's {task.main_score} is 0 at every epoch, so the last is kept: the model "
-                "learnt nothing, or dev is too small to show it"
-            )
-        write_record(
-            output,
-            settings=state.identity,
-            best_epoch=best + 1,
-            dev_scores=state.dev_scores,
-            losses=state.losses,
-            runs=runs,
-        )
-        results = self._objective.dev_results(model.to(self._accelerator.device))
-        write_report(output, state, task.main_score, task.analyse(self._data.dev, results), runs)
-
-        extra = config_keys(task.settings, scores)
-        if isinstance(model, Seq2Seq) and isinstance(self._base, Seq2SeqBase):
-            save_seq2seq(model, self._base, task.settings, output)
-        elif self._recipe.frozen:
-            save_tagger(model, self._recipe.frozen, task.settings.labels, self._base, output, extra)
-        else:
-            save_model(model.pretrained, self._base, output, extra)
-        remove_state(output)
-        return Outcome(best + 1, scores, self._data.dev)
-
-    def _new_model(self) -> nn.Module:
-        if isinstance(self._base, Seq2SeqBase):
-            return load_seq2seq(self._base)
-        settings, keep_head = self._data.task.settings, self._data.keeps_head
-        if self._recipe.frozen:
-            return load_tagger(
-                self._base, self._recipe.frozen, settings.labels, keep_head=keep_head
-            )
-        return load_model(self._base, settings, keep_head=keep_head)
 
 
 def _digest(data: TrainingData) -> str:
     # Runs that were stopped before these settings existed must keep their digest.
     later = {"document_context", "inside_words", "sigmoid"}
+    later |= {"temperature", "thresholds", "sure_threshold"}
     settings = data.task.settings.model_dump_json(exclude=later)
     digest = hashlib.sha256(settings.encode())
     for item in data.items:

@@ -23,7 +23,7 @@ def load_model(base: BaseCheckpoint, settings: TaskSettings, *, keep_head: bool)
         base,
         _CLASS_ENDINGS[head],
         problem_type=PROBLEM_TYPES[loss] if head == "text" else None,
-        **_label_maps(getattr(settings, "labels", ("LABEL_0", "LABEL_1"))),
+        **label_maps(getattr(settings, "labels", ("LABEL_0", "LABEL_1"))),
     )
     if not keep_head:  # an old head of the same shape would have been loaded
         last = pretrained.get_submodule(base.config.family.module(f"{head}.classifier"))
@@ -51,7 +51,7 @@ def save_tagger(
     extra_config: dict[str, Any],
 ) -> None:
     """Beside the bare encoder, so that transformers does not take it for a linear head."""
-    pretrained = load_pretrained(base, "Model", **_label_maps(labels))
+    pretrained = load_pretrained(base, "Model", **label_maps(labels))
     pretrained.tagger = tagger
     # cuDNN keeps an LSTM's weights in one buffer, which safetensors would refuse as shared.
     for parameter in tagger.parameters():
@@ -60,6 +60,6 @@ def save_tagger(
     save_model(pretrained, base, folder, extra_config)
 
 
-def _label_maps(labels: Sequence[str]) -> dict[str, Any]:
+def label_maps(labels: Sequence[str]) -> dict[str, Any]:
     ids = {label: index for index, label in enumerate(labels)}
     return {"id2label": dict(enumerate(labels)), "label2id": ids}

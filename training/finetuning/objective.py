@@ -10,7 +10,7 @@ from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
 from ...architectures.heads import POOLED_HEADS
-from ...tasks.base import AnyTask, Example, Scores
+from ...tasks.base import AnyTask, Example, Logits, Scores
 from ...tasks.supervision import IGNORED, Supervised
 from ...tasks.text.tokens import Floats, Window
 from ..model.packing import Packed
@@ -25,7 +25,10 @@ class TaskObjective:
         items: Sequence[Supervised],
         dev: Sequence[Example],
         device: torch.device,
+        margin: float = 0,
     ) -> None:
+        """With one label to a text, `margin` is taken from its logit in training."""
+        self._margin = margin
         self.pack: Callable[[Sequence[Window], torch.device], Packed] = Packed.of
         self._task = task
         self.main_score = task.main_score
@@ -65,15 +68,16 @@ class TaskObjective:
         elif self._task.head == "choice":
             by_item = logits.flatten().split([len(item.windows) for item in items])
             logits = pad_sequence(list(by_item), batch_first=True, padding_value=-torch.inf)
+        elif self._margin:
+            logits = logits - self._margin * functional.one_hot(targets, logits.shape[1])
         return functional.cross_entropy(logits, targets, ignore_index=IGNORED, reduction="sum")
 
     def dev_scores(self, model: nn.Module) -> Scores:
-        results = self.dev_results(model)
+        results = self.decode(self.dev_logits(model))
         return self._task.tuned(self._dev, results).score(self._dev, results)
 
     @torch.no_grad()
-    def dev_results(self, model: nn.Module) -> list[Any]:
-        """By the task's own decoding, as when the model is served."""
+    def dev_logits(self, model: nn.Module) -> list[Logits]:
         model.eval()
         windows = sorted((w for each in self._encoded_dev for w in each.windows), key=len)
         logits: dict[Window, Floats] = {}
@@ -82,7 +86,9 @@ class TaskObjective:
             rows = model(self.pack(group, self._device)).cpu()
             sizes = 1 if self._task.head in POOLED_HEADS else list(map(len, group))
             logits |= zip(group, (part.numpy() for part in rows.split(sizes)), strict=True)
-        return [
-            self._task.decode(each, [logits[window] for window in each.windows], self._parameters)
-            for each in self._encoded_dev
-        ]
+        return [[logits[window] for window in each.windows] for each in self._encoded_dev]
+
+    def decode(self, logits: Sequence[Logits]) -> list[Any]:
+        """By the task's own decoding, as when the model is served."""
+        pairs = zip(self._encoded_dev, logits, strict=True)
+        return [self._task.decode(*each, self._parameters) for each in pairs]

@@ -17,10 +17,11 @@ from .epochs import Epochs
 class Trial:
     schedule: Epochs
     identity: dict[str, Any]
+    part: str = ""
 
     @property
     def name(self) -> str:
-        return f"rate-{self.schedule.peak_rate:g}-seed-{self.schedule.recipe.seed}"
+        return f"rate-{self.schedule.peak_rate:g}-seed-{self.schedule.recipe.seed}{self.part}"
 
 
 def search(

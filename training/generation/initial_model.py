@@ -179,7 +179,7 @@ def save_seq2seq(
     }
     ours = GenerationConfig(**settings.model_dump(include={"use", "languages", "directions"}))
     model.pretrained.generation_config = transformers.GenerationConfig()
-    files = {"generation_config.json": json.dumps(decoding, indent=2) + "\n"}
+    files = {"generation_config.json": f"{json.dumps(decoding, indent=2)}\n".encode()}
     save_model(
         model.pretrained, base, folder, {GENERATION_KEY: ours.model_dump(mode="json")}, files
     )

@@ -18,7 +18,7 @@ from ..recipe import LoopSettings
 from .run_state import STATE_FILE, TrainingError
 
 RECORD_FILE = "training.json"
-_RECORD_VERSION = 1
+_RECORD_VERSION = 2  # it only adds keys to format 1
 
 
 @contextmanager

@@ -1,9 +1,10 @@
 """Loading a checkpoint for training, and saving the result as an ordinary Hugging Face folder."""
 
 import logging
+import shutil
 import tempfile
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ from ...checkpoints.parts import open_parts
 from ...checkpoints.pruned import with_zeros
 from ...checkpoints.saved_task import HEAD_KEYS, saved_head, task_settings
 from ...checkpoints.source import Source
+from ...checkpoints.vector_head import HeadPooling, VectorHead, head_pooling, read_vector_head
 from ...checkpoints.weights import Weights
 from ...tasks.errors import quote_all
 from ...tasks.settings import TaskSettings
@@ -41,6 +43,8 @@ class BaseCheckpoint:
     settings: TaskSettings | None  # of its trained head, if it has one
     weights: Weights | None = field(default=None, kw_only=True)  # None for a new model
     note: Note = field(default=_warn, kw_only=True)
+    pooling: HeadPooling | None = field(default=None, kw_only=True)  # of an embedding model
+    vector_head: VectorHead | None = field(default=None, kw_only=True)
 
 
 def open_base(name: str, note: Note = _warn, *, tokenizer_as_saved: bool = False) -> BaseCheckpoint:
@@ -56,9 +60,15 @@ def open_base(name: str, note: Note = _warn, *, tokenizer_as_saved: bool = False
         if head not in POOLED_HEADS or weights.has_head(head):
             weights.check_head(head)
     check_unread_weights(source, config, weights, note, serves_head=False)
-    if parts.modules and not parts.modules.is_cross_encoder:
-        note("Only the encoder is trained: its pooling, prompts and any SetFit head are left out")
-    return BaseCheckpoint(source, config, tokenizer, settings, weights=weights, note=note)
+    base = BaseCheckpoint(source, config, tokenizer, settings, weights=weights, note=note)
+    if not (modules := parts.modules) or modules.is_cross_encoder:
+        return base
+    pooling, vector_head = head_pooling(modules), read_vector_head(modules, config)
+    if vector_head:
+        settings = task_settings(config, "text", len(vector_head.bias))
+    else:
+        note("Only the encoder is trained: any prompts, dense layers or SetFit head are left out")
+    return replace(base, settings=settings, pooling=pooling, vector_head=vector_head)
 
 
 def _check_table_sizes(source: Source, weights: Weights) -> None:
@@ -163,7 +173,7 @@ def save_model(
     base: BaseCheckpoint,
     folder: Path,
     extra_config: dict[str, Any],
-    extra_files: Mapping[str, str] | None = None,
+    extra_files: Mapping[str, bytes] | None = None,
 ) -> None:
     """config.json arrives last, so a folder that has one is complete."""
     silence_transformers()
@@ -171,10 +181,13 @@ def save_model(
         pretrained.config.update(extra_config)
         pretrained.save_pretrained(draft, state_dict=whole_state(pretrained, base.config.family))
         base.tokenizer.save(f"{draft}/tokenizer.json")
-        for name, text in (extra_files or {}).items():
-            Path(draft, name).write_text(text, "utf-8")
+        for name, content in (extra_files or {}).items():
+            Path(draft, name).parent.mkdir(exist_ok=True)
+            Path(draft, name).write_bytes(content)
         copy_tokenizer_options(base.source, Path(draft))
         for path in [path for path in Path(draft).iterdir() if path.name != "config.json"]:
+            flush(*path.rglob("*"))
+            shutil.rmtree(folder / path.name, ignore_errors=True)  # of a run killed just here
             path.replace(folder / path.name)
         # With the record and the report, as the run's state is deleted next.
         flush(*(path for path in folder.iterdir() if path.is_file()), folder)

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from safetensors.numpy import save_file
 from torch import Tensor
+from torch.nn import functional
 
 from ...architectures.family import LAYER_SIZES_KEY, Family, LayerSize
 from ...architectures.pruning import Half, idle_tensors, kept_of_half, kept_tensors
@@ -82,17 +83,23 @@ class Shrinkable(PackedEncoder):
         head, batch, settings = self.checkpoint.head, ops.batch, self.checkpoint.settings
         if head in ("features", "tagger"):
             read = torch.cat([states[at].values for at in self.checkpoint.read_states], dim=1)
+            if on_vector := self.checkpoint.vector_head:
+                vectors = functional.normalize(_pooled(ops, read, on_vector.pooling))
+                weight, bias = (vectors.new_tensor(each) for each in on_vector[1:])
+                return self._from_logits(functional.linear(vectors, weight, bias).float())
             if self.tagger:
                 return Outputs(self.tagger(replace(batch, features=read)), compete=True)
             return Outputs(_pooled(ops, read, getattr(settings, "pooling", "")), compete=False)
-        logits, loss = self.family.head(ops, states[-1], head).values.float(), None
+        logits = self.family.head(ops, states[-1], head).values.float()
         if head == "span":  # a start and an end for each text, each among its own tokens
             logits = batch.grid.spread(logits, _PADDING_LOGIT).transpose(1, 2).flatten(0, 1)
-        if head == "text":
-            loss = task_type(settings.task).loss
-        if loss == "binary-cross-entropy":  # each label competes with its absence
+        return self._from_logits(logits)
+
+    def _from_logits(self, logits: Tensor) -> Outputs:
+        task = task_type(self.checkpoint.settings.task)
+        if task.loss == "binary-cross-entropy":  # each label competes with its absence
             logits = torch.stack([logits.flatten(), torch.zeros_like(logits.flatten())], dim=1)
-        return Outputs(logits, compete=head != "choice" and loss != "squared-error")
+        return Outputs(logits, compete=task.head != "choice" and task.loss != "squared-error")
 
     @torch.no_grad()
     def keep(self, half: Half, units: Sequence[int]) -> None:

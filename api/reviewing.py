@@ -1,0 +1,162 @@
+"""`review`: the labels that are probably wrong, or the texts that are most worth labelling."""
+
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import Any, Unpack
+
+from ..runtime.settings import RuntimeSettings
+from ..tasks.base import Example
+from ..tasks.errors import DataError, InputError, quote, quote_all
+from ..tasks.progress import Progress, check_examples
+from ..tasks.readers.files import convert_rows, read_labelled_rows
+from ..tasks.readers.options import Notify, Row
+from ..tasks.readers.unlabelled import sample_rows
+from ..tasks.readers.workbooks import split_sheet
+from ..tasks.registry import TYPES, build_task, new_settings, reader_for
+from ..tasks.text.tokens import TextEncoder
+from ..tasks.writers.formats import TABLE_KINDS, write_table
+from ..tasks.writers.table import Table
+from .arguments import Data, PathLike, Reading, checked
+from .call import Call, require_train_extra
+
+_USUAL_COUNT = 100  # of texts to label next
+_ANY_LENGTH = 512  # the readers use nothing of a model but its task and labels
+
+
+@dataclass(frozen=True)
+class Reviewed:
+    rows: list[dict[str, Any]]  # as in the table, the most deserving of attention first
+    conflicts: list[list[int]]  # the rows of each text that is repeated with different labels
+    notes: tuple[str, ...] = field(repr=False)
+
+
+@checked
+def review(
+    *,
+    data: Data,
+    model: PathLike | None = None,
+    output: PathLike | None = None,
+    unlabelled: Data | None = None,
+    count: int | None = None,
+    task: str = "classification",
+    progress: Progress | None = None,
+    **reading: Unpack[Reading],
+) -> Reviewed:
+    """Rank labelled rows by the chance that their label is wrong.
+
+    With `unlabelled`, choose instead which of those texts to label next.
+    """
+    with Call(progress, reading) as call:
+        if task not in (reviewed := [name for name, each in TYPES.items() if each.has_classes]):
+            raise InputError(f"task must be one of {quote_all(reviewed)}, not {quote(task)}")
+        if count is not None and count < 1:
+            raise InputError(f"--count must be 1 or more, not {count}")
+        require_train_extra()
+        path = call.data("data", data)
+        pool_path = None if unlabelled is None else call.data("unlabelled", unlabelled)
+        table = None if output is None else _check_output(call.path(output), path, pool_path)
+
+        bare = new_settings(task, _ANY_LENGTH)
+        rows = read_labelled_rows(path, bare, call.reading, call.note)
+        labels = reader_for(bare).find_labels([row.label for row in rows], path)
+        settings = new_settings(task, _ANY_LENGTH, labels)
+        examples = convert_rows(path, rows, settings, call.note)[0]
+        pool = sample_rows(pool_path, settings, call.reading, call.note) if pool_path else []
+        if not all(isinstance(row.input, str) for row in (*rows, *pool)):
+            raise InputError("review compares single texts, and these are pairs; use --text-column")
+        conflicts = _conflicts(rows, examples, call.note)
+        pool = _new_texts(pool, rows, pool_path, call.note) if pool_path else []
+
+        import torch  # last: it takes seconds
+
+        from ..training.model.pretrained import check_is_encoder, open_base
+        from ..training.review import Reviewer
+
+        torch.set_num_threads(RuntimeSettings.read().thread_count)
+        base = open_base(os.fspath(model or TYPES[task].default_model), call.note)
+        check_is_encoder(base.source, base.config)
+        if base.settings:
+            call.note(
+                "This model has been fine-tuned. If that was on these rows, it has learnt their "
+                "mistakes too; review with the model that it started from"
+            )
+        settings = new_settings(task, base.config.max_length, labels)
+        classifier = build_task(settings, TextEncoder(base.tokenizer))
+        check_examples(classifier, examples, call)
+        reviewer = Reviewer(base, classifier, examples, call)
+        if pool:
+            chosen = reviewer.next_to_label([row.input for row in pool], count or _USUAL_COUNT)
+            found = [_cells(pool[x.place], {"label": None}, *x[1:]) for x in chosen]
+        else:
+            others = {row: [x for x in group if x != row] for group in conflicts for row in group}
+            found = [
+                _cells(rows[at], {"given": _shown(examples[at].target)}, *verdict)
+                | {"conflicts_with": " ".join(map(str, others.get(rows[at].number, ())))}
+                for at, *verdict in reviewer.doubts()[:count]
+            ]
+            differing = sum(each["given"] != each["suggested"] for each in found)
+            call.note(f"Another label is suggested for {differing:,} of the {len(found):,} rows")
+        if table:
+            _write(found, table, call.note)
+    return Reviewed(found, conflicts, tuple(call.notes))
+
+
+def _check_output(output: Path, *inputs: Path | None) -> Path:
+    if output.suffix.lower()[1:] not in TABLE_KINDS:
+        raise InputError(f"--output is a table; end its name with .{', .'.join(TABLE_KINDS)}")
+    for file in (split_sheet(each)[0] for each in inputs if each):
+        if output.exists() and file.exists() and output.samefile(file):
+            raise InputError("--output is an input file, which would be lost; choose another")
+    if not output.parent.is_dir():
+        raise InputError(f"there is no folder {output.parent}; make it, or change --output")
+    return output
+
+
+def _folded(text: str) -> str:
+    return " ".join(text.casefold().split())
+
+
+def _conflicts(rows: Sequence[Row], examples: Sequence[Example], note: Notify) -> list[list[int]]:
+    by_text = defaultdict(list)
+    for row, example in zip(rows, examples, strict=True):
+        by_text[_folded(row.input)].append((row.number, _shown(example.target)))
+    groups = [[row for row, _ in x] for x in by_text.values() if len({label for _, label in x}) > 1]
+    if groups:
+        first = ", ".join(map(str, groups[0][:5]))
+        note(f"{len(groups):,} texts are repeated with different labels (first: rows {first})")
+    return groups
+
+
+def _new_texts(pool: Sequence[Row], labelled: Sequence[Row], path: Path, note: Notify) -> list[Row]:
+    seen, new = {"", *(_folded(row.input) for row in labelled)}, []
+    for row in pool:
+        if (text := _folded(row.input)) not in seen:
+            seen.add(text)
+            new.append(row)
+    if not new:
+        raise DataError(f"{path} has no text that is not labelled already; give other texts")
+    if left_out := len(pool) - len(new):
+        note(f"{left_out:,} of the unlabelled texts are empty, repeats or labelled already")
+    return new
+
+
+def _shown(answer: str | set[str]) -> str:
+    return answer if isinstance(answer, str) else "|".join(sorted(answer))
+
+
+def _cells(row: Row, label: dict[str, Any], suggested: Any, score: Any) -> dict[str, Any]:
+    head = {"row": row.number, "text": row.input}
+    return head | label | {"suggested": _shown(suggested), "score": score}
+
+
+def _write(rows: Sequence[dict[str, Any]], path: Path, note: Notify) -> None:
+    with TemporaryFile() as spool:
+        table = Table(spool, has_errors=False)
+        for cells in rows:
+            table.add({}, cells, None)
+        with path.open("wb") as file:
+            write_table(path.suffix.lower()[1:], table, file, None, note)

@@ -1,0 +1,120 @@
+"""Training a task's own head with the encoder, or an encoder-decoder."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, NamedTuple, cast
+
+import torch
+from accelerate import Accelerator
+from torch import nn
+
+from ...tasks.base import Logits
+from ...tasks.generation import Generation
+from ...tasks.progress import Progress
+from ..generation.initial_model import Seq2SeqBase, load_seq2seq, save_seq2seq
+from ..generation.model import Seq2Seq
+from ..generation.objective import GenerationObjective
+from ..loop.curves import CURVES_FOLDER
+from ..loop.run_state import RunState
+from ..loop.trainer import OnStep, Selection, train
+from ..model.pretrained import BaseCheckpoint, load_encoder, save_model
+from ..model.tagger import FeatureStore, Tagger
+from ..recipe import Recipe
+from .data import TrainingData
+from .initial_model import load_model, load_tagger, save_tagger
+from .objective import TaskObjective
+from .search import Trial
+
+
+class Candidate(NamedTuple):
+    """A model that could be the result."""
+
+    results: Sequence[Any]  # for dev
+    logits: Sequence[Logits]  # for dev too; generation has none
+    #: It takes a temperature to divide the logits by, and keys for config.json.
+    save: Callable[[float, dict[str, Any]], None]
+
+
+@dataclass
+class Runs:
+    """What the runs of a search share."""
+
+    base: BaseCheckpoint
+    data: TrainingData
+    recipe: Recipe
+    accelerator: Accelerator
+    output: Path
+    progress: Progress
+    on_step: OnStep
+
+    def run(self, trial: Trial, folder: Path) -> RunState:
+        return self._train(self._new_model, self._objective, trial, folder)[1]
+
+    def candidate(self, state: RunState) -> Candidate:
+        self.accelerator.free_memory()
+        model, objective = self._new_model(), self._objective
+        model.load_state_dict(state.best_model)
+        model.to(self.accelerator.device)
+        if isinstance(objective, GenerationObjective):
+            return Candidate(objective.dev_results(model), [], partial(self._save, model))
+        logits = objective.dev_logits(model)
+        return Candidate(objective.decode(logits), logits, partial(self._save, model))
+
+    def _train(
+        self, build: Callable[[], nn.Module], objective: Any, trial: Trial, folder: Path
+    ) -> tuple[nn.Module, RunState]:
+        self.accelerator.free_memory()  # it holds the last run's model
+        torch.manual_seed(trial.schedule.recipe.seed)
+        return (model := build()), train(
+            model,
+            objective,
+            trial.schedule,
+            Selection(self.recipe.patience) if trial.schedule.is_scored else None,
+            accelerator=self.accelerator,
+            folder=folder,
+            curves=self.output / CURVES_FOLDER / trial.name,
+            identity=trial.identity,
+            progress=self.progress,
+            on_step=self.on_step,
+        )
+
+    @cached_property
+    def _objective(self) -> TaskObjective | GenerationObjective:
+        data, device = self.data, self.accelerator.device
+        if data.task.head == "decoder":
+            task = cast(Generation, data.task)
+            return GenerationObjective(task, data.items, data.dev, self.recipe, device)
+        objective = TaskObjective(data.task, data.items, data.dev, device)
+        if self.recipe.frozen:
+            objective.pack = FeatureStore(
+                load_encoder(self.base),
+                self.recipe.frozen,
+                objective.windows(),
+                folder=self.output,
+                device=device,
+                progress=self.progress,
+            ).pack
+        return objective
+
+    def _new_model(self) -> nn.Module:
+        if isinstance(self.base, Seq2SeqBase):
+            return load_seq2seq(self.base)
+        settings, keep_head = self.data.task.settings, self.data.keeps_head
+        if self.recipe.frozen:
+            return load_tagger(self.base, self.recipe.frozen, settings.labels, keep_head=keep_head)
+        return load_model(self.base, settings, keep_head=keep_head)
+
+    @torch.no_grad()
+    def _save(self, model: Any, temperature: float, keys: dict[str, Any]) -> None:
+        base, task = self.base, self.data.task
+        if isinstance(model, Seq2Seq) and isinstance(base, Seq2SeqBase):
+            return save_seq2seq(model, base, task.settings, self.output)
+        name = base.config.family.module(f"{task.head}.classifier")
+        last = model.classifier if isinstance(model, Tagger) else model.find(name)
+        for parameter in last.parameters():  # so that transformers gives the same scores
+            parameter.div_(temperature)
+        if layers := self.recipe.frozen:
+            return save_tagger(model, layers, task.settings.labels, base, self.output, keys)
+        return save_model(model.pretrained, base, self.output, keys)

@@ -1,0 +1,75 @@
+"""An encoder with a linear head on each text's pooled vector, at unit length."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ...checkpoints.config import ModelConfig
+from ...checkpoints.vector_head import HeadPooling, VectorHead
+from ...tasks.progress import Progress
+from ...tasks.text.tokens import Floats, Window
+from ..loop.step import split_passes
+from .encoder import PackedEncoder
+from .packing import Packed
+
+_PASS_TOKENS = 2048
+
+
+class VectorClassifier(PackedEncoder):
+    """Each label's weights keep their length, so a logit is a fixed multiple of a cosine."""
+
+    lengths: Tensor
+
+    def __init__(self, pretrained: Any, config: ModelConfig, head: VectorHead) -> None:
+        super().__init__(pretrained, config)
+        self.pooling, weight = head.pooling, torch.tensor(head.weight)
+        self.register_buffer("lengths", weight.norm(dim=1, keepdim=True))
+        self.directions = nn.Parameter(functional.normalize(weight))
+        self.bias = nn.Parameter(torch.tensor(head.bias))
+        if pooler := getattr(pretrained, "pooler", None):  # nothing reads it
+            pooler.requires_grad_(False)
+
+    @property
+    def head(self) -> VectorHead:
+        weight, bias = (each.detach().cpu().numpy() for each in (self._weight(), self.bias))
+        return VectorHead(self.pooling, weight, bias)
+
+    def forward(self, batch: Packed) -> Tensor:
+        vectors = unit_vectors(self, batch, self.pooling)
+        with torch.autocast(vectors.device.type, enabled=False):  # cosines differ by little
+            return functional.linear(vectors, self._weight(), self.bias)
+
+    def _weight(self) -> Tensor:
+        return self.lengths * functional.normalize(self.directions)
+
+
+def unit_vectors(encoder: PackedEncoder, batch: Packed, pooling: HeadPooling) -> Tensor:
+    ops = encoder.ops(batch)
+    last = ops.family.states(ops)[-1]
+    pooled = ops.mean(last).values if pooling == "mean" else batch.grid.spread(last.values)[:, 0]
+    return functional.normalize(pooled.float())
+
+
+@torch.no_grad()
+def embed(
+    encoder: PackedEncoder,
+    windows: Sequence[Window],
+    pooling: HeadPooling,
+    progress: Progress | None = None,
+) -> Floats:
+    """[windows, width], on the device that the encoder is on."""
+    encoder.eval()
+    order = sorted(range(len(windows)), key=lambda at: len(windows[at]), reverse=True)
+    passes = split_passes(order, lambda at: len(windows[at]), _PASS_TOKENS)
+    vectors = np.empty((len(windows), encoder.config.hidden_size), np.float32)
+    tracked: Iterable[list[int]] = passes
+    if progress:
+        tracked = progress.track(passes, "Computing vectors", len(passes))
+    for part in tracked:
+        batch = Packed.of([windows[at] for at in part], encoder.pretrained.device)
+        vectors[part] = unit_vectors(encoder, batch, pooling).cpu().numpy()
+    return vectors

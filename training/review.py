@@ -1,0 +1,104 @@
+"""Which labels are probably wrong, and which texts are worth labelling next.
+
+Both come from logistic regression on frozen vectors, which takes seconds and cannot learn a wrong
+label by heart.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from sklearn.cluster import KMeans
+
+from ..tasks.base import AnyTask, Example
+from ..tasks.holding_out import split_folds
+from ..tasks.progress import Progress
+from ..tasks.text.tokens import Floats
+from .finetuning.data import named_examples
+from .finetuning.linear_heads import logistic_head
+from .model.pretrained import BaseCheckpoint, load_encoder
+from .model.vector_classifier import embed
+
+_FOLDS = 10
+_DISTRUSTED = 0.05  # the share of rows, the most doubted, that the second round does not learn
+_CANDIDATES = 5  # of the least sure texts, for each one that is chosen
+
+
+class Verdict(NamedTuple):
+    place: int  # among the examples or the texts
+    suggested: Any  # a label, or a set of them
+    score: float  # from 0 to 1
+
+
+class Reviewer:
+    def __init__(
+        self, base: BaseCheckpoint, task: AnyTask, examples: Sequence[Example], progress: Progress
+    ) -> None:
+        self._task, self._examples, self._progress = task, examples, progress
+        self._encoder = load_encoder(base).to("cuda" if torch.cuda.is_available() else "cpu")
+        self._pooling = base.pooling or "mean"
+        learnt = [*examples, *named_examples(task)]
+        self._vectors = self._embed([each.input for each in learnt])
+        self._targets = np.stack([task.target(each.target) for each in learnt])
+
+    def doubts(self) -> list[Verdict]:
+        """Every example, by the chance that its label is wrong."""
+        first = self._out_of_fold(set())
+        distrusted = {each.place for each in first[: int(_DISTRUSTED * len(first))]}
+        return self._out_of_fold(distrusted)
+
+    def next_to_label(self, texts: Sequence[str], count: int) -> list[Verdict]:
+        """The least sure texts are clustered, and each cluster gives its most typical one."""
+        vectors = self._embed(texts)
+        weight, bias = self._fit(set())
+        logits = vectors @ weight.T + bias
+        doubt = np.exp(-self._margins(logits))
+        unsure = np.argsort(-doubt, kind="stable")[: _CANDIDATES * count]
+        unsure = unsure[np.unique(vectors[unsure], axis=0, return_index=True)[1]]
+        if len(unsure) > count:
+            clusters = KMeans(count, n_init=1, random_state=0)
+            clusters.fit(vectors[unsure], sample_weight=doubt[unsure])
+            apart = vectors[unsure] - clusters.cluster_centers_[clusters.labels_]
+            by_distance = np.argsort(np.linalg.norm(apart, axis=1))
+            firsts = np.unique(clusters.labels_[by_distance], return_index=True)[1]
+            unsure = unsure[by_distance[firsts]]
+        chosen = [Example(texts[at], None) for at in unsure]
+        results = self._task.decode_all(chosen, [[logits[at : at + 1]] for at in unsure])
+        return self._ranked(unsure, results, doubt[unsure])
+
+    def _out_of_fold(self, distrusted: set[int]) -> list[Verdict]:
+        task, examples = self._task, self._examples
+        rows = np.empty((len(examples), len(task.settings.labels)), np.float32)
+        folds = split_folds(task.name, examples, _FOLDS)
+        for held in self._progress.track(folds, "Cross-validating", len(folds)):
+            weight, bias = self._fit(distrusted.union(held))
+            rows[held] = self._vectors[held] @ weight.T + bias
+        rows /= task.calibrated(examples, [[row[None]] for row in rows]).settings.temperature
+        targets = self._targets[: len(examples)]
+        logits = torch.from_numpy(rows).double()
+        if targets.dtype.kind == "f":  # by the least likely of its decisions
+            given = (logits * torch.from_numpy(2 * targets - 1)).sigmoid().amin(1)
+        else:
+            given = logits.softmax(1).gather(1, torch.from_numpy(targets))[:, 0]
+        results = task.decode_all(examples, [[row[None]] for row in rows])
+        return self._ranked(range(len(examples)), results, 1 - given.numpy())
+
+    def _margins(self, logits: Floats) -> Any:
+        """How far each text is from another answer."""
+        if self._targets.dtype.kind == "f":
+            return np.abs(logits).min(axis=1)
+        return np.diff(np.sort(logits, axis=1)[:, -2:])[:, 0]
+
+    def _ranked(self, places: Any, results: Sequence[Any], scores: Any) -> list[Verdict]:
+        found = zip(places, map(self._task.choice, results), scores, strict=True)
+        verdicts = [Verdict(int(at), choice, float(score)) for at, choice, score in found]
+        return sorted(verdicts, key=lambda each: (-each.score, each.place))
+
+    def _fit(self, left_out: set[int]) -> tuple[Floats, Floats]:
+        rows = [at for at in range(len(self._vectors)) if at not in left_out]
+        labels = len(self._task.settings.labels)
+        return logistic_head(self._vectors[rows], self._targets[rows], labels)
+
+    def _embed(self, texts: Sequence[str]) -> Floats:
+        return embed(self._encoder, self._task.first_windows(texts), self._pooling, self._progress)

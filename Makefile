@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 # uv does in seconds what takes pip minutes, and compiles no module that is never imported.
 INSTALL := $(BIN)/uv pip install --python $(BIN)/python --system-certs --constraint constraints.txt
+# Or each start of Python would compile torch anew, which takes ten seconds.
+unexport PYTHONDONTWRITEBYTECODE
 TORCH = $(shell grep '^torch==' constraints.txt)
 PACKAGES := api architectures checkpoints cli export runtime service tasks training
 MODELS ?= sentiment=distilbert-base-uncased-finetuned-sst-2-english \

@@ -80,7 +80,7 @@ def kept_of_half(family: Family, half: Half, units: Sequence[int] | Indices) -> 
 
 def kept_tensors(family: Family) -> dict[str, Kept]:
     """By tensor, what `family` reads of a checkpoint, in which every layer has its full size."""
-    whole, found = family.resized([]), {}
+    whole, found = family.resized([]), dict[str, Kept]()
     for half in halves(family) if family.layer_sizes else ():
         size = family.sizes[half.layer]
         found |= kept_of_half(whole, half, size.heads if half.has_heads else range(size.neurons))

@@ -59,7 +59,11 @@ class Outcomes(NamedTuple):
         order = np.argsort(-self.chances)
         chances = self.chances[order]
         last = np.flatnonzero(np.diff(chances, append=-1.0))
-        return chances[last], last + 1, np.cumsum(self.right[order])[last]
+        return (
+            chances[last],
+            last.astype(np.int64) + 1,
+            np.cumsum(self.right[order].astype(np.int64))[last],
+        )
 
     def sure_threshold(self, percent: float) -> float:
         """The lowest above which Clopper and Pearson's lower bound on accuracy reaches that."""
@@ -122,7 +126,7 @@ def fit_temperature(outcomes_at: Callable[[float], Outcomes]) -> float | None:
 def label_thresholds(chances: Floats, holds: NDArray[np.bool_]) -> tuple[float, ...]:
     """Those that raise micro F1, from [rows, labels]. A rare label leans on the shared one."""
     if not holds.any():
-        return (0.5,) * holds.shape[1]
+        return tuple(0.5 for _ in holds.T)
     cuts, counts, hits = _cuts(Outcomes(chances.ravel().astype(float), holds.ravel()))
     scores = 2 * hits / (counts + holds.sum())
     shared, thresholds = cuts[scores.argmax()], []

@@ -114,7 +114,8 @@ class MultiLabel(Classification):
 
     def fit_scores(self, logits: Floats, targets: NDArray[Any]) -> dict[str, Any]:
         holds = targets > 0
-        fitted = fit_temperature(lambda x: Outcomes(sigmoid(logits / x).ravel(), holds.ravel()))
+        flat: Any = logits.ravel()
+        fitted = fit_temperature(lambda x: Outcomes(sigmoid(flat / x).astype(float), holds.ravel()))
         thresholds = label_thresholds(sigmoid(logits / (fitted or 1)), holds)
         return {"temperature": fitted, "thresholds": thresholds}
 

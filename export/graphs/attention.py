@@ -122,5 +122,5 @@ def _distance_vectors(weights: Weights, relative: Relative, name: str) -> Floats
         spread = np.sqrt(rows.var(axis=1, keepdims=True) + weights.family.layer_norm_eps)
         rows = (rows - rows.mean(axis=1, keepdims=True)) / spread * gain + shift
     weight, bias = weights.get(name)
-    vectors: Floats = rows @ weight.T + bias
+    vectors: Floats = rows @ weight.T + (0 if bias is None else bias)
     return vectors

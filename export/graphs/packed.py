@@ -7,6 +7,7 @@ from onnx import TensorProto, helper
 from ...architectures.bart import Bart
 from ...architectures.heads import PICKING_HEADS
 from ...checkpoints.checkpoint import Checkpoint
+from ...checkpoints.saved_task import HEADS
 from ...runtime.repository.blueprint import Blueprint
 from ...runtime.repository.layout import INPUT_NAMES, OUTPUT_NAME
 from .builder import GraphBuilder
@@ -26,6 +27,8 @@ def write_graph(checkpoint: Checkpoint, path: Path, products: Products = float_p
     else:
         add_head(ops, checkpoint, list(read.values()))
     is_by_text = head in PICKING_HEADS or checkpoint.vector_head
+    # Triton's config states it, and ONNX Runtime cannot infer it through our attention.
+    width = checkpoint.weights.output_count(head) if head in HEADS.values() else "outputs"
     graph.save(
         inputs=[
             helper.make_tensor_value_info(
@@ -37,7 +40,7 @@ def write_graph(checkpoint: Checkpoint, path: Path, products: Products = float_p
             helper.make_tensor_value_info(
                 OUTPUT_NAME,
                 TensorProto.FLOAT,
-                ["texts" if is_by_text else "tokens", "outputs"],
+                ["texts" if is_by_text else "tokens", width],
             )
         ],
         description=Blueprint(family, read, picks).as_json(),

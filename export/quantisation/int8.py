@@ -83,7 +83,9 @@ class Recipe(NamedTuple):
     def weight(self, floats: Floats) -> tuple[NDArray[np.int8], Floats]:
         """It undoes what is done to the rows."""
         floats = floats * self.divisors[:, None]
-        return quantise_weight(rotate(floats.T).T / BLOCK if self.rotates else floats)
+        if self.rotates:
+            floats = rotate(floats.T).T / np.float32(BLOCK)
+        return quantise_weight(floats)
 
     def error(self, rows: Floats, floats: Floats) -> float:
         """Of the graph's product, relative to the exact one, for the usual row."""

@@ -263,7 +263,7 @@ def test_a_missing_card_shows_before_any_work(checkpoints, tmp_path, monkeypatch
     monkeypatch.setattr(import_onnxruntime(), "get_available_providers", lambda: providers)
     no_device = SimpleNamespace(cudaFree=lambda _: (100,))
     monkeypatch.setattr(tensorrt_engine, "import_tensorrt", lambda: (None, None, no_device))
-    monkeypatch.setattr(exporter, "build_for_cpu", None)
+    monkeypatch.setattr(exporter, "build_fp32", None)
     with pytest.raises(ModelError, match="driver"):
         export(checkpoints / "ner", tmp_path, target=target)
 

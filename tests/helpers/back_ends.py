@@ -56,8 +56,8 @@ def reference_logits(model, window):
     if type(model).__name__.endswith("MultipleChoice"):
         inputs = {name: tensor[None] for name, tensor in inputs.items()}
     with torch.no_grad():
-        outputs = model(**inputs).to_tuple()
-    logits = torch.stack(outputs, dim=-1) if hasattr(model, "qa_outputs") else outputs[0]
+        outputs = model(**inputs)
+    logits = torch.stack(outputs[:2], dim=-1) if "start_logits" in outputs else outputs[0]
     return np.atleast_2d(logits[0].numpy())
 
 

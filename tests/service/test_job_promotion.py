@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from maskwell.cli.jobs.comparison import conclude
+from maskwell.cli.jobs.comparison import Parts, conclude
 from maskwell.cli.jobs.progress import JobReporter
 from maskwell.runtime import load
 from maskwell.runtime.errors import ConflictError
@@ -68,7 +68,7 @@ def test_a_record_of_format_1_is_saved_as_format_2(exported):
 def judge(job, dev, task="classification"):
     with job.editing() as record:
         record.status, record.task = "running", task
-    conclude(job, dev, JobReporter(job))
+    conclude(job, Parts([], dev), JobReporter(job))
     assert job.read().status == "succeeded"
     return job.read().promotion
 

@@ -1,5 +1,6 @@
 """Fine-tuning jobs, with real Redis, a real server and real workers."""
 
+import csv
 import gzip
 import io
 import json
@@ -14,7 +15,7 @@ import httpx
 import psutil
 import pytest
 
-from maskwell.cli.jobs.comparison import conclude
+from maskwell.cli.jobs.comparison import Parts, conclude
 from maskwell.cli.jobs.progress import JobReporter
 from maskwell.runtime.repository.root import Repository
 from maskwell.service.jobs.routes import JOB_ROUTES
@@ -156,6 +157,52 @@ def test_an_upload_goes_live_and_a_worse_one_only_by_hand(site, tmp_path):
     assert label_of(site, "mine:1", "in the water") == ("sea", 1)
 
 
+def test_few_labels_go_round_with_a_review_and_are_then_shrunk(site, tmp_path):
+    def rows_of(job):
+        finished(site, job)
+        return list(
+            csv.DictReader(site.http.get(f"{job}/review").text.lstrip("\ufeff").split("\n"))
+        )
+
+    http, few = site.http, table(60)
+    with site.worker():
+        first = submit(site, content=few, deploy="few", sure_accuracy="90")
+        doubts = submit(site, content=few + b"the water river,land\n", kind="review", deploy="")
+        assert finished(site, first)["scores"]["sure_accuracy"] >= 90
+        assert label_of(site, "few", "the of in was water") == ("sea", 1)
+        with tarfile.open(fileobj=io.BytesIO(http.get(f"{first}/model").content)) as tar:
+            assert any(name.endswith("3_Dense/model.safetensors") for name in tar.getnames())
+        assert rows_of(doubts)[0]["row"] == "61"
+        assert http.post(f"{doubts}/promote").status_code == 409
+        assert post(site, model=doubts.rpartition("/")[2]).status_code == 422
+
+        files = {"train": ("few.csv", few), "unlabelled": ("more.csv", table(90))}
+        form = {"kind": "review", "task": "classification", "model": "tiny/base", "count": "5"}
+        next_up = http.post("/fine-tunes", data=form, files=files).headers["Location"]
+        second = submit(site, content=table(90), deploy="few")
+        assert [row["label"] for row in rows_of(next_up)] == [""] * 5
+        assert "on the 90 dev examples" in (record := finished(site, second))["promotion"]["reason"]
+
+        given = {"kind": "shrink", "model": record["id"], "speedup": "1.02", "tokens": "2000"}
+        mistaken = submit(site, task="regression", **given)
+        shrunk = submit(
+            site, deploy="few", dev=("dev.csv", table(30)), max_score_loss="60", **given
+        )
+        assert "is a model for classification" in finished(site, mistaken, "failed")["error"]
+        assert finished(site, shrunk)["promotion"]["promoted"]
+        assert "Dev accuracy by speed-up" in http.get(f"{shrunk}/report").text
+
+    for fields, phrase in [
+        ({"speedup": "2"}, "`speedup` is not for a fine-tune"),
+        ({"kind": "shrink"}, "'speedup' is missing"),
+        ({"kind": "review", "deploy": "", "task": "ner"}, "is not for the `task` ner"),
+        ({"kind": "other"}, "`kind` must be one of"),
+        ({"sure_accuracy": "0.95"}, "`sure_accuracy` is 0.95"),
+        ({"model": ""}, "does not train sentence-transformers/all-MiniLM-L6-v2"),
+    ]:
+        assert phrase in post(site, **fields).json()["error"]
+
+
 def test_a_killed_workers_job_resumes_and_publishes_once(site):
     job = submit(site, deploy="sturdy", epochs="150", learning_rate="0.001")
     state = site.root / ".jobs" / job.rpartition("/")[2] / "checkpoint/run-state.pt"
@@ -173,7 +220,7 @@ def test_a_killed_workers_job_resumes_and_publishes_once(site):
     with stored.editing() as editable:
         editable.status, editable.promotion = "running", None
     assert site.http.post(f"{job}/cancel").status_code == 409
-    conclude(stored, [], JobReporter(stored))
+    conclude(stored, Parts([], []), JobReporter(stored))
     assert site.http.get(job).json()["promotion"]["version"] == 1
     assert Repository(site.root).versions("sturdy") == [1]
 

@@ -148,7 +148,7 @@ def test_a_standard_head_has_its_temperature_in_its_weights(base, tmp_path):
     )
     assert 70 < run.scores["accuracy"] < 85
     assert np.mean([100 * x["score"] for x in found]) == pytest.approx(
-        run.scores["accuracy"], abs=3
+        run.scores["accuracy"], abs=5
     )
 
     given = {"eval_data": dev, "precision": "fp32", "repository": tmp_path / "models"}

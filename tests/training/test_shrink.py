@@ -15,7 +15,7 @@ from maskwell import api
 from maskwell.checkpoints.checkpoint import open_checkpoint
 from maskwell.export import rehearsal
 from maskwell.export.gate import data as gate_data
-from tests.checkpoints.test_sentence_models import as_older_layout, save_model
+from tests.checkpoints.test_sentence_models import save_model
 from tests.helpers import tiny
 from tests.helpers.fixtures import write_labelled
 from tests.helpers.support import Interrupting, Quiet, assert_refused, run
@@ -123,7 +123,6 @@ def test_every_task_and_family_comes_closer_to_the_original(base, tmp_path, coun
 
 def test_an_embedding_model_keeps_its_modules(trained, tmp_path, counting):
     source = save_model(tmp_path / "source", modules.Dense(32, 8), prompts={"query": "Find: "})
-    as_older_layout(source)
     shrunk = shrink(source, tmp_path / "out", trained / "train.jsonl", 1.3)
     texts = ["the first was in Paris", "most of Darwin"]
     before, after = (

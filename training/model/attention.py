@@ -80,8 +80,8 @@ def _distance_term(
     buckets = (buckets - first).expand(*query.shape[:2], -1, -1)
 
     def against(rows: Tensor, table: Tensor, chosen: Tensor) -> Tensor:
-        vectors = table[first : last + 1].unflatten(1, (layer.heads, -1)).permute(1, 2, 0)
-        return (rows @ vectors).gather(3, chosen)
+        vectors = torch.unflatten(table[first : last + 1], 1, (layer.heads, -1))
+        return (rows @ vectors.permute(1, 2, 0)).gather(3, chosen)
 
     keys, queries = tables
     term = query.new_zeros(()) if keys is None else against(query, keys, buckets)

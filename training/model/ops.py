@@ -62,7 +62,7 @@ class TorchOps(Ops[Rows]):
         table = rotary_table(layer.rotary_base, layer.head_size, self.family.max_length)
         angles = to_tensor(table[: max(self.batch.lengths)], x.values.device)[self._positions(x)]
         cosines, sines = angles[:, None].chunk(2, dim=-1)
-        first, second = x.values.unflatten(1, (layer.heads, -1)).chunk(2, dim=-1)
+        first, second = torch.unflatten(x.values, 1, (layer.heads, -1)).chunk(2, dim=-1)
         turned = torch.cat([first * cosines - second * sines, second * cosines + first * sines], -1)
         return x.holding(turned.flatten(1).to(x.values.dtype))
 
@@ -96,10 +96,9 @@ class TorchOps(Ops[Rows]):
         queries, relative = (query.picked or self.batch).grid, layer.relative
         is_placed = query.picked and (layer.window or relative)
         mixed = attend(
-            *(
-                self._by_head(*each, layer)
-                for each in [(query, queries), (key, read.grid), (value, read.grid)]
-            ),
+            self._by_head(query, queries, layer),
+            self._by_head(key, read.grid, layer),
+            self._by_head(value, read.grid, layer),
             layer,
             visible=visible[:, None],
             rate=self.family.attention_probs_dropout_prob * self.training,
@@ -109,7 +108,7 @@ class TorchOps(Ops[Rows]):
         return query.holding(queries.gather(mixed.transpose(1, 2)).flatten(1))
 
     def _by_head(self, x: Rows, grid: Grid, layer: Layer) -> Tensor:
-        return grid.spread(x.values.unflatten(1, (layer.heads, -1))).transpose(1, 2)
+        return grid.spread(torch.unflatten(x.values, 1, (layer.heads, -1))).transpose(1, 2)
 
     def _distances(self, relative: Relative) -> list[Tensor | None]:
         """The table; or its keys and its queries."""

@@ -44,7 +44,7 @@ class Costs:
         for half in (each for each in halves(family) if each.units(family)):
             is_picking = picks and half.layer == len(family.layers) - 1
             groups.setdefault((half.has_heads, is_picking), []).append(half)
-        lines, fixed = {}, clock(sized(family, {}))
+        lines, fixed = dict[Half, tuple[float, float]](), clock(sized(family, {}))
         for group in progress.track(groups.values(), "Timing", len(groups)):
             most = {half: half.units(family) for half in group}
             least = {half: min(unit_step(family, half), most[half]) for half in group}

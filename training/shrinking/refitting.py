@@ -59,4 +59,4 @@ def _refit(model: Shrinkable, half: Half, moments: Moments) -> None:
     if part.bias:
         inputs, targets = moments.means()
         model.find(part.bias).copy_(targets - inputs.double() @ solved)
-    torch.clear_autocast_cache()  # type: ignore[no-untyped-call]  # it holds the old weights
+    torch.clear_autocast_cache()  # it holds the old weights

@@ -32,7 +32,7 @@ class Variants:
         """Special tokens stay, and so does the number of them."""
         window = self._windows[index]
         if chance.random() < _SPLICED:
-            near = index + chance.integers(-_NEARBY_ROWS, _NEARBY_ROWS + 1)
+            near = index + int(chance.integers(-_NEARBY_ROWS, _NEARBY_ROWS + 1))
             window = self._spliced(window, self._windows[near % len(self._windows)], chance)
         ids = window.ids.copy()
         swapped = np.flatnonzero((chance.random(len(ids)) < _SWAPPED) & ~self._is_special[ids])
@@ -67,7 +67,7 @@ class Variants:
 def _nearest(embeddings: Tensor, tokens: Ids, special_ids: Sequence[int]) -> Ids:
     """[tokens, neighbours]. They bring in words that the user's texts lack, as other names."""
     vectors, found = functional.normalize(embeddings - embeddings.mean(0)), []
-    for part in torch.from_numpy(tokens).split(_TOKENS_AT_ONCE):
+    for part in torch.split(torch.from_numpy(tokens), _TOKENS_AT_ONCE):
         cosines = vectors[part] @ vectors.T
         cosines[:, list(special_ids)] = -torch.inf
         found.append(cosines.topk(_NEIGHBOURS + 1).indices[:, 1:].cpu())

@@ -59,6 +59,29 @@ def previewed(page):
     return page.each("#preview tbody tr", "[...e.cells].map(cell => cell.textContent)")
 
 
+def test_each_kind_of_job_has_its_own_fields_and_a_review_gives_a_table(page, site, tmp_path):
+    def sent():
+        return set(page.script("return [...new FormData(document.forms.upload).keys()]"))
+
+    page.go("fine-tunes")
+    own = {"deploy", "speedup", "unlabelled", "sure_accuracy"}
+    kinds = Select(page.find("[name=kind]"))
+    assert sent() & own == {"deploy", "sure_accuracy"}
+    kinds.select_by_value("shrink")
+    assert sent() & own == {"deploy", "speedup"}
+    kinds.select_by_value("review")
+    assert sent() & own == {"unlabelled"}
+
+    pick(page, write_labelled(tmp_path / "rows.jsonl", "classification", 30), model=site.base_model)
+    page.click("#start")
+    page.wait_for("#job-title", "Review of rows.jsonl")
+    page.wait_for("#job-status", "succeeded", seconds=120)
+    table = page.download("#download-review", tmp_path / "table").read_text("utf-8-sig")
+    assert (table.count("\n"), table[:9]) == (31, "row,text,")
+    page.confirm("#delete-job")
+    wait_until(lambda: not page.texts("#job-list b"), "the job to leave the list", 30)
+
+
 def test_a_file_becomes_a_model(page, api, site, tmp_path):
     """The name's live version is for another task, so this one has to be promoted by hand."""
     data = write_labelled(tmp_path / "<b>train.jsonl", "classification", 300)

@@ -12,7 +12,7 @@ from ..runtime.settings import RuntimeSettings
 from ..tasks.base import Example
 from ..tasks.errors import DataError, InputError, quote, quote_all
 from ..tasks.progress import Progress, check_examples
-from ..tasks.readers.cells import fold_text
+from ..tasks.readers.cells import fold_label
 from ..tasks.readers.files import convert_rows, read_labelled_rows
 from ..tasks.readers.options import Notify, Row
 from ..tasks.readers.unlabelled import sample_rows
@@ -120,7 +120,7 @@ def _check_output(output: Path, *inputs: Path | None) -> Path:
 def _conflicts(rows: Sequence[Row], examples: Sequence[Example], note: Notify) -> list[list[int]]:
     by_text = defaultdict(list)
     for row, example in zip(rows, examples, strict=True):
-        by_text[fold_text(row.input)].append((row.number, _shown(example.target)))
+        by_text[fold_label(row.input)].append((row.number, _shown(example.target)))
     groups = [[row for row, _ in x] for x in by_text.values() if len({label for _, label in x}) > 1]
     if groups:
         first = ", ".join(map(str, groups[0][:5]))
@@ -129,9 +129,9 @@ def _conflicts(rows: Sequence[Row], examples: Sequence[Example], note: Notify) -
 
 
 def _new_texts(pool: Sequence[Row], labelled: Sequence[Row], path: Path, note: Notify) -> list[Row]:
-    seen, new = {"", *(fold_text(row.input) for row in labelled)}, []
+    seen, new = {"", *(fold_label(row.input) for row in labelled)}, []
     for row in pool:
-        if (text := fold_text(row.input)) not in seen:
+        if (text := fold_label(row.input)) not in seen:
             seen.add(text)
             new.append(row)
     if not new:

@@ -27,7 +27,7 @@ _CALIBRATION_INPUTS = 100
 _LONE_INPUTS = 40
 _BATCH_SIZES = (1, 2, 4, 8, 16, 32, 64)
 _SETTLE_S = 0.3  # the previous runtime's threads spin for a moment after its last batch
-_OURS = "Maskwell"
+_OURS, _SHRUNK = "Maskwell", "Maskwell, shrunk"
 
 
 def timed(run: Predict, inputs: Sequence[Any]) -> tuple[float, list[Any]]:
@@ -78,12 +78,16 @@ def main() -> None:
     parser.add_argument("--examples", type=int, default=400)
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--only", default="", help="run only peers whose name holds this text")
+    parser.add_argument("--skip", nargs="*", default=[], help="peers' names")
     parser.add_argument("--json", type=Path, help="also write the medians here, for the chart")
+    parser.add_argument("--shrunk", metavar="NAME", help="also time this shrunk form of the model")
     arguments = parser.parse_args()
 
-    predictor = load(arguments.name, arguments.repository)
+    names = {_OURS: arguments.name} | ({_SHRUNK: arguments.shrunk} if arguments.shrunk else {})
+    ours = {title: load(name, arguments.repository) for title, name in names.items()}
     with patch.dict(os.environ, MASKWELL_RUNNER="onnxruntime"):
-        fallback = load(arguments.name, arguments.repository)
+        ours |= {f"{x} on ONNX Runtime": load(names[x], arguments.repository) for x in names}
+    predictor = ours[_OURS]
     task = predictor.pipeline.task
     everything = sample_examples(predictor, arguments.data, None)
     examples = everything[: arguments.examples]
@@ -91,12 +95,12 @@ def main() -> None:
     calibration = [example.input for example in everything[-_CALIBRATION_INPUTS:]]
     routes: dict[str, Predict] = {
         name: partial(each.predict, **task.scoring_parameters)
-        for name, each in [(_OURS, predictor), (f"{_OURS} on ONNX Runtime", fallback)]
+        for name, each in ours.items()
     }
     lone_routes, layouts = dict(routes), {_OURS: predictor.pipeline.runner.name}
     with tempfile.TemporaryDirectory() as folder:
         engines = Engines(predictor.manifest.origin.source, task, calibration, Path(folder))
-        for name in (each for each in engines.by_name if arguments.only in each):
+        for name in (x for x in engines.by_name if arguments.only in x and x not in arguments.skip):
             layouts[name], routes[name], lone_routes[name] = best_layouts(engines, name, inputs)
         in_turns(routes, 1, partial(timed, inputs=inputs))
         runs = in_turns(routes, arguments.rounds, partial(timed, inputs=inputs))

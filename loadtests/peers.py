@@ -159,8 +159,8 @@ def _export(model: Any, names: list[str], picks_mask: bool, path: Path) -> None:
         def forward(self, *tensors: torch.Tensor) -> torch.Tensor:
             inputs = dict(zip(names, tensors, strict=True))
             if not picks_mask:
-                outputs = self.model(**inputs).to_tuple()
-                return torch.stack(outputs, dim=-1) if hasattr(model, "qa_outputs") else outputs[0]
+                outputs = self.model(**inputs)
+                return torch.stack(outputs[:2], dim=-1) if "start_logits" in outputs else outputs[0]
             marks = inputs.pop("token_type_ids")[..., None]
 
             def pick(_: Any, __: Any, output: Any) -> None:

@@ -14,7 +14,7 @@ from sklearn.cluster import KMeans
 from ..tasks.base import AnyTask, Example
 from ..tasks.holding_out import split_folds
 from ..tasks.progress import Progress
-from ..tasks.readers.cells import fold_text
+from ..tasks.readers.cells import fold_label
 from ..tasks.text.tokens import Floats
 from .finetuning.data import named_examples
 from .finetuning.linear_heads import logistic_head
@@ -72,7 +72,7 @@ class Reviewer:
         task, examples = self._task, self._examples
         rows = np.empty((len(examples), len(task.settings.labels)), np.float32)
         folds = split_folds(
-            task.name, [x._replace(input=fold_text(x.input)) for x in examples], _FOLDS
+            task.name, [x._replace(input=fold_label(x.input)) for x in examples], _FOLDS
         )
         for held in self._progress.track(folds, "Cross-validating", len(folds)):
             weight, bias = self._fit(distrusted.union(held))

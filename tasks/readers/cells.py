@@ -44,8 +44,3 @@ def is_blank(value: Any) -> bool:
 
 def is_strings(value: Any) -> bool:
     return isinstance(value, list) and all(isinstance(item, str) for item in value)
-
-
-def fold_text(text: str) -> str:
-    """Texts that differ only in case or spacing are repeats."""
-    return " ".join(text.casefold().split())

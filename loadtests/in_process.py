@@ -94,8 +94,7 @@ def main() -> None:
     inputs = [example.input for example in examples]
     calibration = [example.input for example in everything[-_CALIBRATION_INPUTS:]]
     routes: dict[str, Predict] = {
-        name: partial(each.predict, **task.scoring_parameters)
-        for name, each in ours.items()
+        name: partial(each.predict, **task.scoring_parameters) for name, each in ours.items()
     }
     lone_routes, layouts = dict(routes), {_OURS: predictor.pipeline.runner.name}
     with tempfile.TemporaryDirectory() as folder:

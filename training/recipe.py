@@ -27,7 +27,7 @@ _STEPS_PER_LABEL = 25
 _SEARCH_FACTORS = (2 / 3, 1, 4 / 3, 5 / 3)  # the paper's 2e-5 to 5e-5, around 3e-5
 _DOCUMENTS_PER_BATCH = 4
 _VECTOR_EPOCHS = 4
-_SMALL_FILE_BATCH, _SMALL_FILE_RATE = 16, 0.5  # the rate as a share of the usual one
+_SMALL_FILE_BATCH = 16
 _TAGGER_EPOCHS = 5
 _TAGGER_RATE = 1e-3
 _SMALL_WIDTH = 512
@@ -127,12 +127,9 @@ class Recipe(LoopSettings):
         """The promise is only worked out at the end."""
         return {key: value for key, value in super().identity().items() if key != "sure_accuracy"}
 
-    def for_vector_head(self, config: ModelConfig, *, is_small: bool) -> Self:
+    def for_vector_head(self, *, is_small: bool) -> Self:
         """That head starts near its goal, so it needs few epochs, whatever the data."""
         usual: dict[str, Any] = {"epochs": self.epochs or _VECTOR_EPOCHS}
-        if is_small:
-            rate = float(f"{_SMALL_FILE_RATE * usual_rate(config):.2g}")
-            usual["learning_rate"] = self.learning_rate or rate
         if is_small and "batch_size" not in self.model_fields_set:
             usual["batch_size"] = _SMALL_FILE_BATCH
         return self.model_copy(update=usual)

@@ -21,7 +21,7 @@ from tests.helpers.fixtures import write_labelled
 from tests.helpers.support import Interrupting, Quiet, assert_refused, run
 from tests.training.test_finetune import train
 
-RECIPE = {"precision": "fp32", "learning_rate": 3e-3, "sample_tokens": 1500}
+RECIPE = {"precision": "fp32", "learning_rate": 1.5e-3, "sample_tokens": 1500}
 
 
 def weights_share(family):

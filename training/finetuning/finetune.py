@@ -52,7 +52,7 @@ def finetune(
                 task, base, train_path, dev_path, reading, progress, recipe, is_format_1=is_old
             )
         if data.has_vector_head:
-            recipe = recipe.for_vector_head(base.config, is_small=data.has_few_rows)
+            recipe = recipe.for_vector_head(is_small=data.has_few_rows)
         trials = _plan(base, data, recipe)
         first = trials[0].schedule
         rates = ", ".join(f"{rate:g}" for rate in recipe.learning_rates_for(base.config))

@@ -14,7 +14,7 @@ from ...tasks.text.tokens import Floats, Window
 from ..model.pretrained import BaseCheckpoint, load_encoder
 from ..model.vector_classifier import embed
 from .data import TrainingData
-from .linear_heads import logistic_head, nearest_mean_head
+from .linear_heads import COSINE_SCALE, logistic_head, starting_directions
 
 _MOST_ROWS = 20_000  # more would hardly move a linear head
 
@@ -51,7 +51,7 @@ class FrozenVectors:
         names = np.zeros((self._labels, self._vectors.shape[1]), np.float32)
         vectors, targets = self._of([row for row in rows if row >= self._first_name])
         names[targets[:, 0]] = vectors
-        weight = nearest_mean_head(*self._of([x for x in rows if x < self._first_name]), names)
+        weight = COSINE_SCALE * starting_directions(*self._of(rows), names)
         return VectorHead(self.pooling, weight, np.zeros(self._labels, np.float32))
 
     def _of(self, rows: Sequence[int]) -> tuple[Floats, NDArray[Any]]:

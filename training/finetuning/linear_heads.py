@@ -18,6 +18,7 @@ from ...tasks.text.tokens import Floats
 COSINE_SCALE = 15  # logits for a cosine of 1
 _INVERSE_PENALTY = 30
 _NAME_WEIGHT = 0.4
+_MOST_REGRESSION = 0.7
 _NEVER = -20  # the logit of a label that no row has
 _NUMBERED = re.compile(r"(label|class)?[\W\d]*", re.IGNORECASE)
 
@@ -49,9 +50,16 @@ def logistic_head(vectors: Floats, targets: NDArray[Any], labels: int) -> tuple[
     return weight, bias
 
 
-def nearest_mean_head(vectors: Floats, targets: NDArray[Any], names: Floats) -> Floats:
-    """Each class points to its mean, drawn toward its name's vector. A name may be all zeros."""
-    sums = np.zeros_like(names)
+def starting_directions(vectors: Floats, targets: NDArray[Any], names: Floats) -> Floats:
+    """Each class points to its mean and its name, which may be zeros, and away from its neighbours.
+
+    Logistic regression gives the last. With few classes it would part the rows at once, and leave
+    the encoder nothing to learn, so its share grows with their number.
+    """
+    sums, count = np.zeros_like(names), len(names)
     np.add.at(sums, targets[:, 0], vectors)
-    weight: Floats = COSINE_SCALE * normalize(normalize(sums) + _NAME_WEIGHT * names)
-    return weight
+    toward = normalize(normalize(sums) + _NAME_WEIGHT * names)
+    apart = normalize(logistic_head(vectors, targets, count)[0])
+    share = _MOST_REGRESSION * (count - 2) / (count + 10)
+    directions: Floats = normalize((1 - share) * toward + share * apart)
+    return directions

@@ -18,7 +18,7 @@ from ..model.pretrained import load_encoder, load_pretrained, save_model
 from ..model.vector_classifier import VectorClassifier, embed
 from .frozen_vectors import FrozenVectors, first_windows
 from .initial_model import label_maps
-from .linear_heads import COSINE_SCALE, logistic_head
+from .linear_heads import COSINE_SCALE
 from .objective import TaskObjective
 from .runs import Candidate, Runs
 from .search import Trial
@@ -35,7 +35,7 @@ class VectorRuns(Runs):
         self.accelerator.free_memory()
         model = self._new_classifier(self._all_rows)
         model.load_state_dict(state.best_model)
-        head = self._refitted(model.to(self.accelerator.device), self._all_rows)
+        head = model.to(self.accelerator.device).head
         vectors = embed(model, first_windows(self.data.task, self.data.dev), head.pooling)
         return self._as_candidate(head.logits(vectors), model, head)
 
@@ -47,7 +47,7 @@ class VectorRuns(Runs):
             logits[held] = self._fold_logits(trial, number, held)
         self.progress.note("Training on every row")
         model, state = self._train_on(self._all_rows, trial, self.output)
-        return state, self._as_candidate(logits, model, self._refitted(model, self._all_rows))
+        return state, self._as_candidate(logits, model, model.head)
 
     def baseline(self) -> Candidate:
         """Logistic regression on the vectors of the encoder as it came."""
@@ -79,7 +79,7 @@ class VectorRuns(Runs):
         if _LOGITS not in (state := load_state(folder, trial.identity)).best_model:
             rows = self._rows_but(held)
             model, state = self._train_on(rows, replace(trial, part=f"-fold-{number}"), folder)
-            head = self._refitted(model, rows)
+            head = model.head
             vectors = embed(model, [self.data.items[at].windows[0] for at in held], head.pooling)
             state.best_model = {_LOGITS: torch.from_numpy(head.logits(vectors))}
             if self.accelerator.is_main_process:
@@ -102,16 +102,6 @@ class VectorRuns(Runs):
         if self.data.has_few_rows:  # the words that they hold would drift from those they lack
             model.pretrained.embeddings.requires_grad_(False)
         return model
-
-    def _refitted(self, model: VectorClassifier, rows: Sequence[int]) -> VectorHead:
-        """With few rows, the mean of its head and of logistic regression on its new vectors."""
-        head, items = model.head, [self.data.items[at] for at in rows]
-        if self.data.keeps_head or not self.data.has_few_rows:
-            return head
-        vectors = embed(model, [item.windows[0] for item in items], head.pooling)
-        targets = np.stack([item.target for item in items])
-        weight, bias = logistic_head(vectors, targets, len(head.bias))
-        return VectorHead(head.pooling, (head.weight + weight) / 2, (head.bias + bias) / 2)
 
     def _as_candidate(
         self, rows: Floats, encoder: PackedEncoder | None, head: VectorHead

@@ -134,7 +134,7 @@ class _Run:
 
         model, losses = Shrinkable(open_checkpoint(str(pruned))), []
         if not (folder / "config.json").exists():
-            losses = self._distil(model, pruned, output, ledger.identity, number)
+            losses = self._distil(model, pruned, ledger, speedup)
             model.save(folder)
         found = self.rehearsal.assess(folder) | _sizes(model.family)
         ledger.curve.append(point := Point(**found, asked=speedup, folder=name, losses=losses))
@@ -162,9 +162,10 @@ class _Run:
         return model
 
     def _distil(
-        self, model: Shrinkable, folder: Path, output: Path, identity: dict[str, Any], number: int
+        self, model: Shrinkable, folder: Path, ledger: Ledger, speedup: float
     ) -> list[float]:
-        recipe = self.recipe.model_copy(update={"seed": self.recipe.seed + number})
+        number = len(ledger.curve)
+        recipe = self.recipe.for_stage(number, speedup)
         batch_tokens = recipe.batch_size * np.mean(list(map(len, self.windows)))
         self._objective.recipe = recipe
         state = train(
@@ -174,8 +175,8 @@ class _Run:
             None,
             accelerator=self.accelerator,
             folder=folder,
-            curves=output / CURVES_FOLDER / f"stage-{number}",
-            identity=identity,
+            curves=folder.parent / CURVES_FOLDER / f"stage-{number}",
+            identity=ledger.identity,
             progress=self.progress,
             on_step=self.on_step,
         )
@@ -228,8 +229,7 @@ def _describe(
     progress: Progress,
 ) -> None:
     progress.note(
-        f"{len(asked)} stages of {recipe.tokens:,} tokens, at a learning rate of "
-        f"{recipe.learning_rate:g}, {describe_hardware(accelerator)}"
+        f"{len(asked)} stages of {recipe.tokens:,} tokens, {describe_hardware(accelerator)}"
     )
     if recipe.variants:
         progress.note(

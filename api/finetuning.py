@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Unpack
+from typing import Literal, Unpack
 
 from ..export.publishing import check_destination
 from ..runtime.settings import RuntimeSettings
@@ -44,6 +44,7 @@ def finetune(
     seed: int | None = None,
     search: bool = False,
     restarts: int | None = None,
+    head: Literal["auto", "vector", "standard"] | None = None,
     sure_accuracy: float | None = None,
     frozen: Layers | None = None,
     document_context: bool = False,
@@ -77,6 +78,7 @@ def finetune(
             seed=seed,
             search=search or None,
             restarts=restarts,
+            head=head,
             sure_accuracy=sure_accuracy,
             frozen=frozen,
             document_context=document_context or None,

@@ -129,9 +129,12 @@ def _conflicts(rows: Sequence[Row], examples: Sequence[Example], note: Notify) -
 
 
 def _new_texts(pool: Sequence[Row], labelled: Sequence[Row], path: Path, note: Notify) -> list[Row]:
-    seen, new = {"", *(fold_label(row.input) for row in labelled)}, []
+    def key(row: Row) -> str:
+        return fold_label(row.input.removeprefix("'"))  # which a CSV of ours may have gained
+
+    seen, new = {"", *map(key, labelled)}, []
     for row in pool:
-        if (text := fold_label(row.input)) not in seen:
+        if (text := key(row)) not in seen:
             seen.add(text)
             new.append(row)
     if not new:

@@ -91,6 +91,11 @@ def shrink(
             raise InputError(f"{source} generates text, and only encoders can be shrunk")
         for note in original.notes:
             call.note(note)
+        if getattr(original.settings, "sure_threshold", None) is not None:
+            call.note(
+                "The threshold for unsure answers was measured on the original; to renew the "
+                "promise, export the result with --sure-accuracy and --eval-data"
+            )
 
         task, options = build_task(original.settings, TextEncoder(original.tokenizer)), call.reading
         scored = []
@@ -153,7 +158,10 @@ def _too_lossy(curve: Sequence[Stage], limit: float, measure: str) -> str:
     )
     if held := [stage for stage in curve[1:] if stage.loss <= limit]:
         best = max(held, key=lambda stage: stage.speedup)
-        return f"{problem}. {best.speedup:.3g}x holds, with {best.loss:.2f}: export {best.path}"
+        return (
+            f"{problem}. {best.speedup:.3g}x holds, with {best.loss:.2f}: export {best.path}, or "
+            "ask for that --speedup"
+        )
     likely = 1 + (first.speedup - 1) * limit / first.loss
     return (
         f"{problem}. Even {first.speedup:.3g}x loses {first.loss:.2f}; at that rate, about "

@@ -6,14 +6,14 @@ stored format.
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from ..tasks.base import Example
 from .errors import CheckpointError
 
-_FILE = "out-of-fold.json"
+CHOICES_FILE = "out-of-fold.json"
 _FORMAT_VERSION = 1
 
 
@@ -21,18 +21,17 @@ def row_key(example: Example) -> str:
     return hashlib.sha256(json.dumps(example.input).encode()).hexdigest()[:16]
 
 
-def write_choices(folder: Path, examples: Sequence[Example], choices: Sequence[Any]) -> None:
-    keyed = dict(zip(map(row_key, examples), choices, strict=True))
+def write_choices(folder: Path, keyed: Mapping[str, Any]) -> None:
     content = json.dumps({"format_version": _FORMAT_VERSION, "choices": keyed}, default=sorted)
-    (folder / _FILE).write_text(content + "\n", "utf-8")
+    (folder / CHOICES_FILE).write_text(content + "\n", "utf-8")
 
 
 def read_choices(folder: Path) -> dict[str, Any]:
     """A label or a set of them, by `row_key`. Empty for a run that had a dev part."""
     try:
-        choices = json.loads((folder / _FILE).read_bytes())["choices"]
+        choices = json.loads((folder / CHOICES_FILE).read_bytes())["choices"]
         return {key: set(x) if isinstance(x, list) else x for key, x in choices.items()}
     except (FileNotFoundError, NotADirectoryError):
         return {}
     except (ValueError, KeyError, TypeError, AttributeError):
-        raise CheckpointError(f"{folder / _FILE} is damaged; restore or delete it") from None
+        raise CheckpointError(f"{folder / CHOICES_FILE} is damaged; restore or delete it") from None

@@ -1,7 +1,7 @@
 """maskwell finetune"""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -24,7 +24,9 @@ def finetune(
     dev: Annotated[
         Path | None, typer.Option(metavar="FILE", help="By default, part of the training file.")
     ] = None,
-    epochs: Annotated[int | None, typer.Option(help="3, or more for little data.")] = None,
+    epochs: Annotated[
+        int | None, typer.Option(help="By default, 3 to 20, by the head and the data.")
+    ] = None,
     learning_rate: options.LearningRate = None,
     batch_size: Annotated[int | None, typer.Option(show_default="32")] = None,
     seed: options.Seed = None,
@@ -32,6 +34,10 @@ def finetune(
         bool, typer.Option("--search", help="Try four learning rates, and keep the best on dev.")
     ] = False,
     restarts: Annotated[int | None, typer.Option(help="Seeds to try at each rate.")] = None,
+    head: Annotated[
+        Literal["auto", "vector", "standard"] | None,
+        typer.Option(help="A classifier's. Only standard opens in transformers' pipeline."),
+    ] = None,
     sure_accuracy: options.SureAccuracy = None,
     frozen: Annotated[
         options.LayersChoice | None,

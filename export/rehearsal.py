@@ -1,5 +1,6 @@
 """Serving a model on trial, in a scratch folder, to see how fast it is and what it answers."""
 
+import hashlib
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
@@ -26,6 +27,7 @@ from ..runtime.settings import RuntimeSettings
 from ..tasks.base import AnyTask, Example
 from ..tasks.errors import MaskwellError
 from ..tasks.progress import Progress
+from ..tasks.registry import reader_for
 from ..tasks.text.tokens import Floats
 from .exporter import export_model
 from .graphs.builder import GraphBuilder
@@ -61,6 +63,8 @@ class Rehearsal:
     ) -> None:
         self._original, self._task, self._progress = original, task, _Hushed(progress)
         self._calibration, self._dev = calibration, dev
+        spelled = repr([(x.input, reader_for(task.settings).show(x)) for x in dev])
+        self.dev_digest = hashlib.sha256(spelled.encode()).hexdigest()
         self._held_out = [example.input for example in held_out]
         sizes = [task.encode(x, task.parameters_type()).token_count for x in self._held_out]
         count = int(np.searchsorted(np.cumsum(sizes), _TIMED_TOKENS)) + 1

@@ -210,6 +210,12 @@ class Task(ABC, Generic[SettingsT, ParametersT, EncodedT]):
                 f"--sure-accuracy is {percent:g}; give a percentage above 1 and below 100, like 95"
             )
 
+    def unsure_cell(self, entries: Sequence[dict[str, Any]]) -> dict[str, bool]:
+        """A model that has a threshold always has the column."""
+        if getattr(self.settings, "sure_threshold", None) is None:
+            return {}
+        return {"unsure": any("unsure" in entry for entry in entries)}
+
     def promising(
         self, percent: float, examples: Sequence[Example], results: Sequence[Any], notify: Notify
     ) -> Self:

@@ -11,7 +11,6 @@ from pydantic import Field, model_validator
 
 from .analysis import Analysis
 from .base import (
-    FLAGS,
     TEXT,
     Encoded,
     Example,
@@ -263,15 +262,16 @@ class Classification(Task[ClassificationSettings, ClassificationParameters, Enco
         return float(scores.max())
 
     def cells(self, result: LabelScores, parameters: ClassificationParameters) -> dict[str, Any]:
-        return (candidate_cells if parameters.candidate_labels else ranked_cells)(
-            result, parameters
-        )
+        if parameters.candidate_labels:
+            return candidate_cells(result, parameters)
+        return ranked_cells(result, parameters) | self.unsure_cell(result)
 
     def score_cells(self, result: LabelScores) -> dict[str, Any]:
         """A column for each label, in the model's order."""
         scores = {entry["label"]: entry["score"] for entry in result}
         cells = {f"score_{label}": scores.get(label) for label in self.settings.labels}
-        return cells | {flag: True for flag in FLAGS if flag in result[0]}
+        cut = {"truncated": True} if "truncated" in result[0] else {}
+        return cells | cut | self.unsure_cell(result)
 
     def pool(self, logits: Floats, encoded: Encoded) -> Any:
         """[windows, labels] to [labels]."""

@@ -238,8 +238,7 @@ class Ner(Task[NerSettings, NerParameters, EncodedWords]):
 
     def cells(self, result: Entities, parameters: NerParameters) -> dict[str, Any]:
         shown = "; ".join(f"{each['word']} ({each['entity_group']})" for each in result)
-        flag = {"unsure": True} if any("unsure" in each for each in result) else {}
-        return {"entities": shown, "spans": result} | flag
+        return {"entities": shown, "spans": result} | self.unsure_cell(result)
 
     def supervise(
         self, examples: Sequence[Example], parameters: NerParameters, notify: Notify

@@ -86,11 +86,11 @@ class _PaddedOps(OnnxOps):
         self._penalty = graph.op("Unsqueeze", penalty, graph.constant([1, 2]))
 
     def pick(self, x: Rows) -> Rows:
-        graph = self.graph
+        graph, rows = self.graph, self._by_text(self.whole(x))
         if not self._marked:
-            return Rows(graph.op("Gather", self.whole(x), graph.constant(0), axis=1))
+            return Rows(graph.op("Gather", rows, graph.constant(0), axis=1))
         marks = graph.op("Unsqueeze", graph.cast("token_type_ids"), graph.constant([2]))
-        marked = graph.op("Mul", self.whole(x), marks)
+        marked = graph.op("Mul", rows, marks)
         return Rows(graph.op("ReduceSum", marked, graph.constant([1]), keepdims=0))
 
     def rotate(self, x: Rows, layer: Layer) -> Rows:

@@ -20,7 +20,7 @@ Part = Literal["train", "dev", "unlabelled"]
 OWN_FIELDS: dict[Kind, tuple[str, ...]] = {
     "fine-tune": (
         *("deploy", "dev", "dev_sheet", "epochs", "learning_rate", "batch_size", "seed"),
-        *("languages", "sure_accuracy"),
+        *("languages", "sure_accuracy", "head"),
     ),
     "shrink": (
         *("deploy", "dev", "dev_sheet", "learning_rate", "seed"),
@@ -43,6 +43,7 @@ class JobSettings(Frozen):
     seed: int | None = Field(default=None, ge=0, lt=2**32)
     languages: str | None = Field(default=None, pattern=r"^[\w-]+,[\w-]+$")
     sure_accuracy: float | None = None
+    head: Literal["auto", "vector", "standard"] | None = None
     speedup: float | None = Field(default=None, gt=1)
     max_score_loss: float | None = Field(default=None, ge=0)
     tokens: int | None = Field(default=None, ge=1, le=10**10)

@@ -66,7 +66,7 @@ async def _checked_draft(
                 stack.push_async_callback(form.close)
                 fields = _given_fields(form, _UNUSED_BY_PREVIEWS if is_preview else {})
                 uploads = {part: fields.pop(part) for part in _FILES if part in fields}
-                record = _record(fields, uploads)
+                record = _record(fields, uploads, settings.allowed_bases)
                 drafts = ExitStack()  # on threads, as a draft waits for a lock and is deleted
                 stack.push_async_callback(asyncio.to_thread, drafts.close)
                 draft = await asyncio.to_thread(drafts.enter_context, store.drafting())
@@ -135,7 +135,9 @@ def _given_fields(form: FormData, overrides: dict[str, str]) -> dict[str, Any]:
     return fields
 
 
-def _record(fields: dict[str, Any], uploads: dict[Any, UploadFile]) -> JobRecord:
+def _record(
+    fields: dict[str, Any], uploads: dict[Any, UploadFile], allowed: Sequence[str]
+) -> JobRecord:
     files = {}
     for part, upload in uploads.items():
         name = PurePosixPath(upload.filename or "").name[-_MAX_NAME_CHARS:]
@@ -160,7 +162,8 @@ def _record(fields: dict[str, Any], uploads: dict[Any, UploadFile]) -> JobRecord
             task.check_promise(settings.sure_accuracy)
         except InputError as error:
             raise InputError(name_fields(str(error))) from None
-    record.model = record.model or task.default_model
+    is_allowed = not allowed or task.default_model in allowed
+    record.model = record.model or (task.default_model if is_allowed else allowed[0])
     return record
 
 

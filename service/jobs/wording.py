@@ -10,7 +10,7 @@ _FIELDS = "|".join(
     name.replace("_", "-") for name in ("task", "dev", "unlabelled", *JobSettings.model_fields)
 )
 # Only a value that cannot be the sentence's next word: a task, a number, an encoding or a pair.
-_VALUE = r"multi-label|regression|generation|ner|[a-z-]*\d[\w-]*|\w+,\w+"
+_VALUE = r"multi-label|regression|standard|generation|ner|[a-z-]*\d[\w-]*|\w+,\w+"
 _FLAG = re.compile(rf"(?<!\S)--({_FIELDS})(?![\w-])(?: ({_VALUE})\b)?")
 _SHEET = re.compile(r"""(?<=as in )(['"])(train|dev)[.a-z0-9]*#(.+?)\1""")
 _PHRASES = {" --no-header": " `header=false`", "train into a new --output": "start a new job"}

@@ -26,7 +26,6 @@ export function offerChoices({ fine_tunes: jobs, base_models: allowed, max_uploa
   const bases = allowed.length ? allowed.join(", ") : "A Hugging Face Hub id";
   setText(byId("allowed-models"), `${bases}, or the id of an earlier fine-tune.`);
   setText(byId("upload-limit"), `Up to ${byteSize(limit)} in all.`);
-  if (allowed.length) form.elements.model.placeholder = allowed[0];
 }
 
 /** Only the fields that this kind of job takes are shown, and sent. */
@@ -35,7 +34,7 @@ function showKind() {
   for (const part of form.querySelectorAll("[data-kinds]")) {
     part.hidden = !part.dataset.kinds.split(" ").includes(kind.value);
   }
-  for (const control of form.querySelectorAll("input, option")) {
+  for (const control of form.querySelectorAll("input, select, option")) {
     control.disabled = Boolean(control.closest("[data-kinds][hidden]"));
   }
   if (task.selectedOptions[0].disabled) task.selectedIndex = 0;

@@ -1,6 +1,7 @@
 """A record's fields as a task's input and its label."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from ..errors import DataError, quote, quote_all
@@ -15,7 +16,13 @@ from .tools import submitted
 def choose_columns(
     names: Sequence[str], reader: Reader, options: ReadOptions, labelled: bool
 ) -> Columns:
-    columns = reader.find_columns(Header(names), options)
+    header = Header(names)
+    if not labelled and options.label_column:  # it may be meant for another of the command's files
+        try:
+            reader.find_targets(header, options.label_column)
+        except DataError:
+            options = replace(options, label_column=None)
+    columns = reader.find_columns(header, options)
     if labelled and not columns.targets:
         raise DataError(f"none of {quote_all(names)} is known to be the label; use --label-column")
     return columns if labelled else columns._replace(targets=())

@@ -52,7 +52,9 @@ def test_the_next_texts_are_unsure_and_unlike_each_other(base, rows):
     assert {kinds[each["row"] - 1] for each in found.rows} == {"ab", "bc"}
     assert all(each["text"] == pool[each["row"] - 1] for each in found.rows)
     assert any("1 of the unlabelled texts" in note for note in found.notes)
-    assert len(api.review(data=rows, model=base, unlabelled=pool[:3]).rows) == 3
+    renamed = [{"text": row["text"], "queue": row["label"]} for row in rows]
+    few = api.review(data=renamed, model=base, unlabelled=pool[:3], label_column="queue")
+    assert len(few.rows) == 3
 
 
 def test_refusals(base, rows, tmp_path):

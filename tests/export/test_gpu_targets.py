@@ -1,5 +1,7 @@
 """The GPU graphs against the CPU's fp32. ONNX Runtime's CPU provider runs them where no GPU can."""
 
+import json
+import shutil
 import sys
 from contextlib import closing
 from functools import partial
@@ -12,6 +14,7 @@ from google.protobuf import text_format
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from maskwell.checkpoints.checkpoint import open_checkpoint
+from maskwell.checkpoints.vector_head import VectorHead, vector_head_files
 from maskwell.export import devices, exporter
 from maskwell.export.gate.samples import builtin_inputs
 from maskwell.export.gate.settings import GateSettings
@@ -109,6 +112,18 @@ def test_each_head_matches_the_cpu(
     elif not source.exists():
         source, features = base, kind
     assert_close_to_cpu(source, tmp_path / "root", "cuda", precision, features)
+
+
+@pytest.mark.parametrize("pooling", ["mean", "cls"])
+def test_a_vector_head_matches_the_cpu(cpu_for_cuda, base, tmp_path, pooling):
+    source, weight = shutil.copytree(base, tmp_path / "source"), np.eye(2, 32, dtype="f")
+    for name, content in vector_head_files(VectorHead(pooling, weight, weight[0, :2]), 64).items():
+        (source / name).parent.mkdir(exist_ok=True)
+        (source / name).write_bytes(content)
+    config = json.loads((source / "config.json").read_text())
+    config |= {"maskwell_task": "classification", "id2label": {0: "a", 1: "b"}}
+    (source / "config.json").write_text(json.dumps(config))
+    assert_close_to_cpu(source, tmp_path / "root", "cuda", "fp32")
 
 
 @pytest.mark.parametrize("activation", ["relu", "gelu_new"])

@@ -179,7 +179,7 @@ def test_few_labels_go_round_with_a_review_and_are_then_shrunk(site, tmp_path):
         files = {"train": ("few.csv", few), "unlabelled": ("more.csv", table(90))}
         form = {"kind": "review", "task": "classification", "model": "tiny/base", "count": "5"}
         next_up = http.post("/fine-tunes", data=form, files=files).headers["Location"]
-        second = submit(site, content=table(90), deploy="few")
+        second = submit(site, content=table(90), deploy="few", model="")
         assert [row["label"] for row in rows_of(next_up)] == [""] * 5
         assert "on the 90 dev examples" in (record := finished(site, second))["promotion"]["reason"]
 
@@ -198,7 +198,6 @@ def test_few_labels_go_round_with_a_review_and_are_then_shrunk(site, tmp_path):
         ({"kind": "review", "deploy": "", "task": "ner"}, "is not for the `task` ner"),
         ({"kind": "other"}, "`kind` must be one of"),
         ({"sure_accuracy": "0.95"}, "`sure_accuracy` is 0.95"),
-        ({"model": ""}, "does not train sentence-transformers/all-MiniLM-L6-v2"),
     ]:
         assert phrase in post(site, **fields).json()["error"]
 

@@ -111,7 +111,11 @@ def test_a_saved_head_goes_on_with_all_its_labels(embedder, tmp_path):
     rows = rows_of(tmp_path)
     rare = [{"text": f"the {word} of Darwin", "label": "rare"} for word in ("first", "most")]
     finetune(embedder, rows + rare, tmp_path / "first")
-    run = finetune(tmp_path / "first", rows, tmp_path / "second", epochs=1)
+    with pytest.raises(api.InputError, match="already learnt 60 of the rows"):
+        finetune(tmp_path / "first", rows, tmp_path / "second", sure_accuracy=90)
+    more = rows + rows_of(tmp_path, count=40, seed=1)
+    run = finetune(tmp_path / "first", more, tmp_path / "second", epochs=1)
+    assert run.examples == 40
     assert "Continuing the checkpoint's own head" in run.notes
     assert "rare" in transformers.AutoConfig.from_pretrained(run.output).label2id
 
@@ -123,7 +127,7 @@ def test_a_saved_head_goes_on_with_all_its_labels(embedder, tmp_path):
         (False, 2000, {"epochs": 1}, False, 0),
         (True, 50, {"epochs": 1}, True, 0),
         (True, 2000, {"epochs": 1, "restarts": 2}, True, 0),
-        (True, 2000, {"epochs": 1, "recipe": {"head": "standard"}}, False, 0),
+        (True, 2000, {"epochs": 1, "head": "standard"}, False, 0),
     ],
 )
 def test_which_head_is_used(

@@ -134,6 +134,15 @@ def test_an_embedding_model_keeps_its_modules(trained, tmp_path, counting):
     assert open_checkpoint(str(tmp_path / "out")).settings == open_checkpoint(str(source)).settings
 
 
+def test_a_vector_head_stays_on_its_model(base, trained, tmp_path, counting):
+    given = {"task": "classification", "head": "vector", "learning_rate": 3e-3}
+    rows = write_labelled(tmp_path / "rows.jsonl", "classification", 200)
+    api.finetune(**given, model=base, train=rows, output=tmp_path / "source")
+    curve = shrink(tmp_path / "source", tmp_path / "out", rows, dev=trained / "dev.jsonl").curve
+    assert min(stage.score for stage in curve) > 90
+    assert (tmp_path / "out/out-of-fold.json").exists()
+
+
 def test_a_stopped_run_resumes_to_the_same_weights(trained, tmp_path, counting):
     given = (trained / "model", tmp_path / "stopped", trained / "train.jsonl")
     shrink(given[0], tmp_path / "whole", given[2])
@@ -142,6 +151,8 @@ def test_a_stopped_run_resumes_to_the_same_weights(trained, tmp_path, counting):
             shrink(*given, progress=Interrupting(step))
     with pytest.raises(api.MaskwellError, match="differs in speedup"):
         shrink(*given, speedup=3)
+    with pytest.raises(api.MaskwellError, match=r"differs in .*dev"):
+        shrink(*given, dev=trained / "dev.jsonl")
     shrink(*given, progress=(progress := Quiet()))
     assert [note[:8] for note in progress.notes if "toward" in note or "Resuming" in note] == [
         "Stage 2,",

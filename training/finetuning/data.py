@@ -1,11 +1,15 @@
 """A user's training files: their labels, a dev part, and the windows to learn from."""
 
 from collections import Counter
+from collections.abc import Container
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
+from ...checkpoints.out_of_fold import read_choices, row_key
 from ...tasks.base import AnyTask, Example
-from ...tasks.errors import InputError, quote
+from ...tasks.errors import DataError, InputError, quote
 from ...tasks.holding_out import hold_out, split_folds
 from ...tasks.progress import Progress, check_examples
 from ...tasks.readers.files import convert_rows, read_examples, read_labelled_rows
@@ -20,6 +24,7 @@ from .linear_heads import label_words
 _SHOWN_LABELS = 12
 _FEW_ROWS = 2000  # a tenth of these is too few to score on
 _FOLDS = 3
+_LEAST_NEW_ROWS = 30
 
 
 @dataclass(frozen=True)
@@ -27,9 +32,10 @@ class TrainingData:
     task: AnyTask
     keeps_head: bool
     items: list[Supervised]
-    dev: list[Example]  # with folds, every row
+    dev: list[Example]  # with folds, the first rows of `train`
     train: list[Example] = field(default_factory=list)
     folds: list[list[int]] = field(default_factory=list)  # places in both `items` and `dev`
+    earlier_choices: dict[str, Any] = field(default_factory=dict)  # the checkpoint's, out of fold
     has_vector_head: bool = False
     name_count: int = 0  # of the last items, which are the labels' own names
     has_baseline: bool = False
@@ -59,12 +65,6 @@ def load_data(
     keeps_head = saved is not None and reader_for(saved).fits(labels)
     keeps_head &= recipe.frozen == (base.config.tagger and base.config.tagger.layers)
     keeps_head &= recipe.head in ("auto", "vector" if base.vector_head else "standard")
-    if keeps_head:
-        progress.note("Continuing the checkpoint's own head")
-    elif base.settings is not None:
-        progress.note(
-            "The checkpoint's head is for another task or other labels: it gets a new one"
-        )
     reader = reader_for(saved if saved and keeps_head else settings)
     settings = new_settings(name, settings.max_length, reader.labels if keeps_head else labels)
     asked = dict(recipe) | ({"inside_words": False} if is_format_1 else {})
@@ -78,25 +78,25 @@ def load_data(
     fits_vectors &= not is_format_1
     is_small = len(examples) < _FEW_ROWS
     on_vectors = fits_vectors and _wants_vectors(base, recipe, keeps_head, is_small)
-    if on_vectors and not keeps_head:
-        progress.note(
-            f"The head starts from the data, on each text's {base.pooling or 'mean'} vector"
-        )
     keeps_head &= on_vectors or not base.vector_head
+    _describe_head(base, keeps_head, on_vectors, progress)
 
-    folds = []
+    folds, earlier = [], read_choices(base.source.folder) if base.settings else {}
     if dev_path:
         train, dev = examples, read_examples(dev_path, settings, options, progress.note)
     elif on_vectors and is_small and not recipe.chooses_on_dev:
-        train, dev, folds = examples, examples, split_folds(name, examples, _FOLDS)
+        train, dev, folds = _cross_validated(name, examples, earlier)
         check_examples(task, train, progress)
-        progress.note(f"{len(train):,} examples to train on, scored over {len(folds)} folds")
+        progress.note(f"{len(train):,} examples to train on, and {len(dev):,} scored over folds")
     else:
         train, dev = hold_out(name, examples, documents)
     if not folds:
         check_parts(task, train, dev, dev_path, progress)
-    if on_vectors and base.settings and not dev_path:
-        progress.note("If the checkpoint has already learnt these rows, its scores flatter it")
+    if learnt := sum(row_key(example) in earlier for example in dev):
+        problem = f"checkpoint has already learnt {learnt:,} of the rows that it is scored on"
+        if recipe.sure_accuracy is not None:
+            raise InputError(f"the {problem}; for --sure-accuracy, give other rows as --dev")
+        progress.note(f"The {problem}, which flatters it")
     if counts := Counter(label for each in train for label in reader.counted(each.target)):
         shown = [f"{quote(label)} {count:,}" for label, count in counts.most_common(_SHOWN_LABELS)]
         more = f" and {len(counts) - len(shown)} more" if len(counts) > len(shown) else ""
@@ -110,11 +110,43 @@ def load_data(
         dev,
         train,
         folds,
+        earlier,
         has_vector_head=on_vectors,
         name_count=len(names),
         has_baseline=fits_vectors and not keeps_head,
         may_keep_baseline=on_vectors or (recipe.head == "auto" and not recipe.is_set_by_hand),
     )
+
+
+def _cross_validated(
+    name: str, examples: list[Example], earlier: Container[str]
+) -> tuple[list[Example], list[Example], list[list[int]]]:
+    """The rows to train on, which begin with those to score on; and the folds of those.
+
+    A row that the checkpoint has learnt is not scored, unless there are too few others.
+    """
+    new = [example for example in examples if row_key(example) not in earlier]
+    if len(new) >= _LEAST_NEW_ROWS:
+        with suppress(DataError):
+            learnt = [example for example in examples if row_key(example) in earlier]
+            return new + learnt, new, split_folds(name, new, _FOLDS)
+    return examples, examples, split_folds(name, examples, _FOLDS)
+
+
+def _describe_head(
+    base: BaseCheckpoint, keeps_head: bool, on_vectors: bool, progress: Progress
+) -> None:
+    if keeps_head:
+        progress.note("Continuing the checkpoint's own head")
+    elif base.settings is not None:
+        progress.note(
+            "The checkpoint's head is for another task or other labels: it gets a new one"
+        )
+    if on_vectors and not keeps_head:
+        pooling = base.pooling or "mean"
+        progress.note(f"The head starts from the data, on each text's {pooling} vector")
+    elif base.pooling and not on_vectors:
+        progress.note("Only the encoder is trained: its pooling is left out")
 
 
 def _wants_vectors(base: BaseCheckpoint, recipe: Recipe, keeps_head: bool, is_small: bool) -> bool:

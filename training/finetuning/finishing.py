@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ...checkpoints.out_of_fold import write_choices
+from ...checkpoints.out_of_fold import row_key, write_choices
 from ...checkpoints.saved_task import config_keys
 from ...tasks.base import AnyTask, Example, Scores
 from ..loop.run_state import RunState
@@ -77,7 +77,13 @@ def finish(
     )
     write_report(runs.output, state, name, summary, task.analyse(data.dev, results), searched)
     if data.folds:
-        write_choices(runs.output, data.dev, list(map(task.choice, results)))
+        choices = zip(map(row_key, data.dev), map(task.choice, results), strict=True)
+        write_choices(runs.output, data.earlier_choices | dict(choices))
+    if data.has_vector_head or not epoch:
+        note(
+            "The result opens in sentence-transformers. transformers' pipeline would not read its "
+            "head; for that, train with --head standard"
+        )
     temperature = getattr(task.settings, "temperature", None) or 1
     kept.candidate.save(temperature, config_keys(task.settings, final))
     remove_state(runs.output)

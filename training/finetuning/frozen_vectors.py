@@ -39,7 +39,7 @@ class FrozenVectors:
         windows += [] if data.folds else first_windows(data.task, data.dev)
         vectors = embed(load_encoder(base).to(device), windows, self.pooling, progress)
         self._vectors = vectors[: len(rows)]
-        self.dev = vectors[: self._first_name] if data.folds else vectors[len(rows) :]
+        self.dev = vectors[: len(data.dev)] if data.folds else vectors[len(rows) :]
 
     def baseline(self, rows: Sequence[int]) -> VectorHead:
         vectors, targets = self._of([row for row in rows if row < self._first_name])

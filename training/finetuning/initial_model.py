@@ -14,14 +14,14 @@ from ..model.pretrained import BaseCheckpoint, load_pretrained, save_model
 from ..model.tagger import Tagger
 from ..model.task_model import TaskModel
 
-_CLASS_ENDINGS = {head: ending for ending, head in HEADS.items()}
+CLASS_ENDINGS = {head: ending for ending, head in HEADS.items()} | {"mask": "ForMaskedLM"}
 
 
 def load_model(base: BaseCheckpoint, settings: TaskSettings, *, keep_head: bool) -> TaskModel:
     head, loss = task_type(settings.task).head, task_type(settings.task).loss
     pretrained = load_pretrained(
         base,
-        _CLASS_ENDINGS[head],
+        CLASS_ENDINGS[head],
         problem_type=PROBLEM_TYPES[loss] if head == "text" else None,
         **label_maps(getattr(settings, "labels", ("LABEL_0", "LABEL_1"))),
     )

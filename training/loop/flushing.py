@@ -1,6 +1,7 @@
 """Renames that a power cut cannot turn into a finished name for unfinished data."""
 
 import os
+import shutil
 from pathlib import Path
 
 
@@ -19,3 +20,14 @@ def move_flushed(draft: Path, target: Path) -> None:
     flush(*draft.rglob("*"), draft)
     draft.replace(target)
     flush(target.parent)
+
+
+def move_checkpoint(draft: Path, folder: Path) -> None:
+    """config.json arrives last, so a folder that has one is complete."""
+    flush(*draft.rglob("*"))
+    for path in [path for path in draft.iterdir() if path.name != "config.json"]:
+        shutil.rmtree(folder / path.name, ignore_errors=True)  # of a run killed just here
+        path.replace(folder / path.name)
+    # With the record and the report, as the run's state is deleted next.
+    flush(*(path for path in folder.iterdir() if path.is_file()), folder)
+    move_flushed(draft / "config.json", folder / "config.json")

@@ -1,7 +1,6 @@
 """Loading a checkpoint for training, and saving the result as an ordinary Hugging Face folder."""
 
 import logging
-import shutil
 import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -22,12 +21,13 @@ from ...checkpoints.leftovers import check_unread_weights, foreign_weights
 from ...checkpoints.parts import open_parts
 from ...checkpoints.pruned import with_zeros
 from ...checkpoints.saved_task import HEAD_KEYS, saved_head, task_settings
+from ...checkpoints.sentence import Modules
 from ...checkpoints.source import Source
 from ...checkpoints.vector_head import HeadPooling, VectorHead, head_pooling, read_vector_head
 from ...checkpoints.weights import Weights
 from ...tasks.errors import quote_all
 from ...tasks.settings import TaskSettings
-from ..loop.flushing import flush, move_flushed
+from ..loop.flushing import move_checkpoint
 from .encoder import PackedEncoder
 
 _warn = logging.getLogger(__name__).warning
@@ -66,9 +66,14 @@ def open_base(name: str, note: Note = _warn, *, tokenizer_as_saved: bool = False
     pooling, vector_head = head_pooling(modules), read_vector_head(modules, config)
     if vector_head:
         settings = task_settings(config, "text", len(vector_head.bias))
-    else:
-        note("Only the encoder is trained: any prompts, dense layers or SetFit head are left out")
+    elif not pooling or _has_more_than_pooling(modules):
+        note("Only the encoder is used: any prompts, dense layers or SetFit head are left out")
     return replace(base, settings=settings, pooling=pooling, vector_head=vector_head)
+
+
+def _has_more_than_pooling(modules: Modules) -> bool:
+    has_prompts = any(modules.model.prompts.values())
+    return has_prompts or "Dense" in modules.kinds or bool(modules.source.find("model_head.pkl"))
 
 
 def _check_table_sizes(source: Source, weights: Weights) -> None:
@@ -175,7 +180,6 @@ def save_model(
     extra_config: dict[str, Any],
     extra_files: Mapping[str, bytes] | None = None,
 ) -> None:
-    """config.json arrives last, so a folder that has one is complete."""
     silence_transformers()
     with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as draft:
         pretrained.config.update(extra_config)
@@ -185,13 +189,7 @@ def save_model(
             Path(draft, name).parent.mkdir(exist_ok=True)
             Path(draft, name).write_bytes(content)
         copy_tokenizer_options(base.source, Path(draft))
-        for path in [path for path in Path(draft).iterdir() if path.name != "config.json"]:
-            flush(*path.rglob("*"))
-            shutil.rmtree(folder / path.name, ignore_errors=True)  # of a run killed just here
-            path.replace(folder / path.name)
-        # With the record and the report, as the run's state is deleted next.
-        flush(*(path for path in folder.iterdir() if path.is_file()), folder)
-        move_flushed(Path(draft, "config.json"), folder / "config.json")
+        move_checkpoint(Path(draft), folder)
 
 
 def copy_tokenizer_options(source: Source, folder: Path) -> None:

@@ -17,20 +17,19 @@ from torch.nn import functional
 from ...architectures.family import LAYER_SIZES_KEY, Family, LayerSize
 from ...architectures.pruning import Half, idle_tensors, kept_of_half, kept_tensors
 from ...checkpoints.checkpoint import Checkpoint
+from ...checkpoints.out_of_fold import CHOICES_FILE
 from ...checkpoints.pruned import with_zeros
-from ...checkpoints.saved_task import HEADS
 from ...checkpoints.sentence import module_files
 from ...checkpoints.tensors import WEIGHTS_FILE
 from ...tasks.registry import task_type
 from ...tasks.text.tokens import Window
-from ..finetuning.initial_model import load_tagger
-from ..loop.flushing import flush, move_flushed
+from ..finetuning.initial_model import CLASS_ENDINGS, load_tagger
+from ..loop.flushing import move_checkpoint
 from ..model.encoder import PackedEncoder
 from ..model.ops import Rows, TorchOps
 from ..model.packing import Packed, Picked
 from ..model.pretrained import BaseCheckpoint, copy_tokenizer_options, load_pretrained
 
-_CLASS_ENDINGS = {head: ending for ending, head in HEADS.items()} | {"mask": "ForMaskedLM"}
 _PADDING_LOGIT = -1e4
 
 
@@ -47,7 +46,7 @@ class Shrinkable(PackedEncoder):
     def __init__(self, checkpoint: Checkpoint) -> None:
         source, config, weights = checkpoint.source, checkpoint.config, checkpoint.weights
         base = BaseCheckpoint(source, config, checkpoint.tokenizer, None, weights=weights)
-        ending = _CLASS_ENDINGS.get(checkpoint.head, "Model")
+        ending = CLASS_ENDINGS.get(checkpoint.head, "Model")
         super().__init__(load_pretrained(base, ending), config)
         self.checkpoint, self.tagger = checkpoint, None
         if checkpoint.head == "tagger":
@@ -118,7 +117,7 @@ class Shrinkable(PackedEncoder):
         self._choose_trained()
 
     def save(self, folder: Path) -> None:
-        """The checkpoint that it was loaded from, with other layers. config.json arrives last."""
+        """The checkpoint that it was loaded from, with other layers."""
         source, tensors = self.checkpoint.source, self.checkpoint.weights.tensors
         own = {self.family.full_name(k): v for k, v in self.pretrained.state_dict().items()}
         pruned, arrays = kept_tensors(self.family), {}
@@ -140,12 +139,10 @@ class Shrinkable(PackedEncoder):
             for file, content in module_files(self.checkpoint.modules).items():
                 (draft / file).parent.mkdir(parents=True, exist_ok=True)
                 (draft / file).write_bytes(content)
-            flush(*draft.rglob("*"))
-            for path in list(draft.iterdir()):
-                shutil.rmtree(folder / path.name, ignore_errors=True)  # of a run killed just here
-                path.replace(folder / path.name)
+            if choices := source.find(CHOICES_FILE):  # its teacher has learnt those rows
+                shutil.copyfile(choices, draft / CHOICES_FILE)
             (draft / "config.json").write_text(json.dumps(config, indent=2) + "\n", "utf-8")
-            move_flushed(draft / "config.json", folder / "config.json")
+            move_checkpoint(draft, folder)
 
     def _choose_trained(self) -> None:
         layers, idle = self.family.layer_module.partition("{")[0], idle_tensors(self.family)

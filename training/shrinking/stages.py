@@ -21,7 +21,7 @@ from ...tasks.errors import InputError
 from ...tasks.progress import Progress
 from ...tasks.text.tokens import Window
 from ..loop.curves import CURVES_FOLDER
-from ..loop.flushing import flush, move_flushed
+from ..loop.flushing import move_checkpoint
 from ..loop.run_state import STATE_FILE, TrainingError
 from ..loop.step import split_passes
 from ..loop.trainer import OnStep, train
@@ -49,6 +49,8 @@ _PASS_TOKENS = 2048
 
 class Rehearsal(Protocol):
     """Export and the runtime, which training cannot import."""
+
+    dev_digest: str
 
     def clock(self, family: Family) -> float: ...
 
@@ -80,7 +82,7 @@ def shrink(
     recipe = recipe.fitted(original.config, list(map(len, windows)), len(asked))
     digest = hashlib.sha256(b"".join(window.ids.tobytes() for window in windows)).hexdigest()
     identity = {"model": original.source.name, "task": task.name, "speedup": speedup}
-    identity |= {"data": digest} | recipe.identity()
+    identity |= {"data": digest, "dev": rehearsal.dev_digest} | recipe.identity()
 
     with claiming_output(output), accelerating(recipe, threads) as accelerator:
         if accelerator.num_processes > 1:
@@ -101,11 +103,7 @@ def shrink(
         curve = [point.model_dump() for point in ledger.curve]
         write_record(output, settings=identity, curve=curve)
         write_report(output, identity, ledger.curve, scored)
-        for path in list((output / _RESULT_FOLDER).iterdir()):
-            if path.name != "config.json":
-                path.replace(output / path.name)
-        flush(*(path for path in output.iterdir() if path.is_file()), output)
-        move_flushed(output / _RESULT_FOLDER / "config.json", output / "config.json")
+        move_checkpoint(output / _RESULT_FOLDER, output)
         remove_state(output)
     return ledger.curve
 
@@ -156,7 +154,9 @@ class _Run:
         errors = {half: ranking.errors for half, ranking in rankings.items()}
         counts = choose_sizes(model.family, errors, costs, 1 / speedup, self.rehearsal.clock)
         if not any(counts.values()):
-            raise TrainingError(f"no layer is left at {speedup:.3g}x; ask for a lower --speedup")
+            raise TrainingError(
+                f"no layer is left at {speedup:.3g}x; lower --speedup, and change --output"
+            )
         with self.accelerator.autocast():
             prune(model, rankings, counts, sample, lambda layers: track(layers, "Refitting"))
         return model

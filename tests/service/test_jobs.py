@@ -181,7 +181,8 @@ def test_few_labels_go_round_with_a_review_and_are_then_shrunk(site, tmp_path):
         next_up = http.post("/fine-tunes", data=form, files=files).headers["Location"]
         second = submit(site, content=table(90), deploy="few", model="")
         assert [row["label"] for row in rows_of(next_up)] == [""] * 5
-        assert "on the 90 dev examples" in (record := finished(site, second))["promotion"]["reason"]
+        record = finished(site, second)
+        assert "on the 90 dev examples" in record["promotion"]["reason"]
 
         given = {"kind": "shrink", "model": record["id"], "speedup": "1.02", "tokens": "2000"}
         mistaken = submit(site, task="regression", **given)

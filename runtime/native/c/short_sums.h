@@ -8,7 +8,7 @@
 enum { RUN_STEPS = 8, RUN_BYTES = RUN_STEPS * DEPTH };  // of each row
 enum { MOST_RUNS = 512 };
 enum { BLOCK_RUNS = 1536 };  // of all a block's tiles, which then stay in a cache of 512 KB
-enum { LEAST_ROWS = 2 * PRODUCT_ROWS };  // with fewer, surveying the weights does not pay
+enum { LEAST_ROWS = 4 * PRODUCT_ROWS };  // with fewer, surveying the weights does not pay
 
 typedef uint16_t Shorts __attribute__((vector_size(32)));
 
@@ -136,6 +136,13 @@ INLINE void multiply_runs(const Step *step, const int ROWS, Size row, Size panel
     finish_tile(step, &tile);
 }
 
+// Rows whose channels are all large, as after a rotation, fit too seldom for this to pay.
+static bool fits_mostly(const Survey *survey, const int32_t *lengths, Size tiles, Size runs) {
+    Size misses = 0;
+    for (Size at = 0; at < tiles * runs; at++) misses += lengths[at] > survey->room[at % runs];
+    return 4 * misses <= tiles * runs;
+}
+
 static bool product_in_shorts(const Step *step, Share share) {
     const Matrix inputs = step->quantised;
     const Size runs = inputs.columns / RUN_BYTES;
@@ -152,6 +159,7 @@ static bool product_in_shorts(const Step *step, Share share) {
     int32_t lengths[BLOCK_RUNS];
     const Size tiles = (share.rows + PRODUCT_ROWS - 1) / PRODUCT_ROWS;
     const Size blocks = (tiles - 1) / (BLOCK_RUNS / runs) + 1;
+    const Size first_panel = share_start(step->weights.rows, share, 0);
     const Size stop_panel = share_start(step->weights.rows, share, 1);
 #define TILE_START(tile) (share.rows * (first + (tile)) / tiles)
     for (Size block = 0; block < blocks; block++) {
@@ -161,8 +169,10 @@ static bool product_in_shorts(const Step *step, Share share) {
                          lengths + tile * runs);
         // As in `product`, the tiles share the fetching of the next panel.
         const Size bytes_per_run = (RUN_BYTES * PANEL + count - 1) / count;
-        for (Size panel = share_start(step->weights.rows, share, 0); panel < stop_panel; panel++) {
+        for (Size panel = first_panel; panel < stop_panel; panel++) {
             survey_panel(step, panel, runs, &survey);
+            if (!block && panel == first_panel && !fits_mostly(&survey, lengths, count, runs))
+                return product(step, share);
             for (Size tile = 0; tile < count; tile++) {
                 const char *ahead = ROW(char, step->weights, panel + 1);
                 const Size row = TILE_START(tile);

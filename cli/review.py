@@ -1,10 +1,11 @@
 """maskwell review"""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
+from ..tasks.names import ReviewedTask
 from . import options
 from .calling import call_api
 from .console import say
@@ -30,7 +31,7 @@ def review(
     count: Annotated[
         int | None, typer.Option(help="Rows to list.", show_default="all, or 100 to label")
     ] = None,
-    task: Annotated[Literal["classification", "multi-label"], typer.Option()] = "classification",
+    task: Annotated[ReviewedTask, typer.Option()] = "classification",
     file_format: options.FileFormat = None,
     encoding: options.Encoding = None,
     no_header: options.NoHeader = False,

@@ -61,7 +61,10 @@ def scores(data: Path, count: int) -> Figures:
 
 
 def setfit(data: Path, count: int) -> Figures:
-    """Its default of every pair would take hours on banking77, which gets its paper's 20 rounds."""
+    """Its default of every pair would take hours on banking77, which gets its paper's 20 rounds.
+
+    It is not in the `bench` extra: pip install setfit.
+    """
     from datasets import Dataset
     from setfit import SetFitModel, Trainer, TrainingArguments
 

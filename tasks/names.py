@@ -6,5 +6,6 @@ TrainedTask = Literal[
     "classification", "multi-label", "regression", "multiple-choice", "ner", "qa", "generation"
 ]
 TRAINED: tuple[TrainedTask, ...] = get_args(TrainedTask)
+ReviewedTask = Literal["classification", "multi-label"]
 AnyTaskName = Literal[TrainedTask, "features", "fill-mask"]
 NAMES: tuple[str, ...] = get_args(AnyTaskName)

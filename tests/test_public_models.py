@@ -1,5 +1,7 @@
 """Real checkpoints from the Hub. They are downloaded once, about 2.5 GB in all."""
 
+from functools import partial
+
 import pytest
 import torch
 import transformers
@@ -67,9 +69,11 @@ def test_vectors_match_on_both_sides_of_the_window_and_the_buckets(tmp_path, sou
     model = transformers.AutoModel.from_pretrained(folder)
     expected = [reference_logits(model, window) for window in windows]
     states = load_encoder(open_base(source)).eval().states(Packed.of(windows, "cpu"))[-1]
-    assert_close(states.split(list(map(len, windows))), expected, 1e-3)
-    assert_close(on_onnx(checkpoint, tmp_path, windows), expected, 1e-3)
-    assert_close(on_padded_onnx(checkpoint, tmp_path, windows[:3]), expected[:3], 1e-3)
+    # In ModernBERT's largest channels, transformers' own fp32 is 2e-3 from its fp64.
+    is_close = partial(assert_close, tolerance=1e-3, relative=1e-3)
+    is_close(states.split(list(map(len, windows))), expected)
+    is_close(on_onnx(checkpoint, tmp_path, windows), expected)
+    is_close(on_padded_onnx(checkpoint, tmp_path, windows[:3]), expected[:3])
 
 
 def test_the_default_export_is_int8_and_finds_real_entities(tmp_path):

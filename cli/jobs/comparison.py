@@ -1,5 +1,6 @@
 """Whether a job's export goes live: it must be no worse than the live version, on the job's dev."""
 
+import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -65,7 +66,7 @@ def _judge(
     with load(record.deploy, job.export) as candidate:
         task, scores, dev = candidate.pipeline.task, candidate.manifest.scores, parts.dev
         if parts.choices:
-            scores = _score_choices(task, parts.learnt, parts.choices)
+            scores = json.loads((job.checkpoint / "training.json").read_bytes())["scores"]
         if not job.repository.versions(record.deploy):
             return scores, Promotion(promoted=True, reason=f"{record.deploy} had no live version")
         try:
@@ -82,28 +83,29 @@ def _judge(
                 name, known = task.main_score, read_choices(Path(current.manifest.origin.source))
                 if parts.choices:
                     dev = parts.learnt if known else dev  # as no row then favours either
-                    scores = _score_choices(task, dev, parts.choices)
+                    ours = _score_choices(task, dev, parts.choices)[name]
                 else:  # the gate may have scored only a sample, so both are scored here, alike
                     scores = score_examples(candidate.pipeline, dev, reporter)
                     del scores["examples"]
+                    ours = scores[name]
                 to_beat = _score_live(current, dev, known, reporter)[name]
                 lost = _lost_labels(current.manifest.settings, candidate.manifest.settings)
         except MaskwellError as error:
             reason = f"the live version could not be scored for comparison: {job.plain(error)}"
             return scores, Promotion(promoted=False, reason=reason)
     reason = (
-        f"its {name} on the {len(dev):,} dev examples is {scores[name]:.2f}, "
+        f"its {name} on the {len(dev):,} dev examples is {ours:.2f}, "
         f"against {to_beat:.2f} for {title}"
     )
     allowed = record.settings.max_score_loss
     if allowed is None:
         allowed = USUAL_LOSS * (record.kind == "shrink")
-    is_no_worse = scores[name] >= to_beat - allowed
+    is_no_worse = ours >= to_beat - allowed
     if lost:
         reason = f"it lacks the labels {quote_all(lost)}, which {title} has; {reason}"
-    elif is_no_worse and scores[name] <= 0:
+    elif is_no_worse and ours <= 0:
         reason = f"{reason}, which does not show that it works"
-    return scores, Promotion(promoted=is_no_worse and scores[name] > 0 and not lost, reason=reason)
+    return scores, Promotion(promoted=is_no_worse and ours > 0 and not lost, reason=reason)
 
 
 def _score_choices(task: Any, examples: Sequence[Example], choices: Mapping[str, Any]) -> Scores:

@@ -1,6 +1,7 @@
 """Taking jobs from the disk, and watching over the process that runs each."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -105,7 +106,10 @@ class Worker:
             _hand_back(record, None if self._stopping.is_set() else death)
         if record.status in ("cancelled", "failed"):  # several times the size of the model
             for state in job.checkpoint.glob("run-state.pt*"):
-                state.unlink()
+                if state.is_dir():  # of a fold or a stage
+                    shutil.rmtree(state)
+                else:
+                    state.unlink()
         self._log.note(f"{job.id}: {record.status}")
 
     def _supervise(self, job: Job, right: int) -> int:

@@ -33,7 +33,8 @@ def add_head(ops: OnnxOps, checkpoint: Checkpoint, states: list[str]) -> None:
 def _on_vector(ops: OnnxOps, tokens: Rows, head: VectorHead) -> Rows:
     graph = ops.graph
     vectors = ops.whole(ops.pick(tokens) if head.pooling == "cls" else ops.mean(tokens))
-    units = graph.op("Div", vectors, graph.op("ReduceL2", vectors, graph.constant([1])))
+    squares = graph.op("ReduceSum", graph.op("Mul", vectors, vectors), graph.constant([1]))
+    units = graph.op("Div", vectors, graph.op("Pow", squares, graph.constant(0.5, np.float32)))
     [logits] = float_products(graph, units, {"vector_head": head.weight.T}, False)
     return Rows(logits, Bias("vector_head.bias", head.bias))
 

@@ -22,7 +22,7 @@ def rows():
 
 def test_wrong_labels_come_first_under_their_row_numbers(base, rows, tmp_path):
     rows[4]["label"], rows[70]["label"] = "b", "a"
-    rows.append({"text": f" {rows[40]['text'].upper()}", "label": "c"})
+    rows.append({"text": f" {rows[40]['text']}  ", "label": "c"})
     rows[0]["text"] = f"={rows[0]['text']}"
     with (tmp_path / "rows.csv").open("w", newline="") as file:
         csv.writer(file, delimiter=";").writerows([rows[0], *(row.values() for row in rows)])

@@ -98,6 +98,7 @@ def test_a_graph_that_depends_on_its_batch_is_refused(checkpoints, tmp_path, mon
             return [logits + np.float32(1e-3 * len(windows)) for logits in super().run(windows)]
 
     monkeypatch.setattr(runners, "OnnxRunner", Leaky)
+    monkeypatch.setenv("MASKWELL_RUNNER", "onnxruntime")
     with pytest.raises(GateError, match="logit change in a batch"):
         export(checkpoints / "classification", tmp_path)
 

@@ -113,9 +113,9 @@ def on_kernels(checkpoint, folder, windows):
     return logits, int8.run(windows)
 
 
-def assert_close(actual, expected, tolerance=1e-4):
+def assert_close(actual, expected, tolerance=1e-4, relative=0):
     for ours, theirs in zip(actual, expected, strict=True):
-        np.testing.assert_allclose(ours, theirs, atol=tolerance, rtol=0)
+        np.testing.assert_allclose(ours, theirs, atol=tolerance, rtol=relative)
 
 
 def assert_matches(model, source, folder, tolerance=1e-4):

@@ -181,7 +181,10 @@ def test_the_compiled_proto_is_current_and_has_every_parameter(tmp_path, models)
         with load(name, models) as predictor:
             wanted = set(predictor.pipeline.task.parameters_type.model_fields)
         fields = set(SERVICE.methods_by_name[method].input_type.fields_by_name)
-        assert fields - {"model", "inputs"} == wanted - {"max_length", "min_length"}
+        own_calls = (SERVICE.methods_by_name[each] for each in ("ZeroShot", "Similarity"))
+        elsewhere = {name for x in own_calls for name in x.input_type.fields_by_name} - fields
+        for_json = {"max_length", "min_length", "encoding_format"}
+        assert fields - {"model", "inputs"} == wanted - elsewhere - for_json
 
 
 def test_a_killed_frozen_or_different_triton_gives_503_until_it_is_back(

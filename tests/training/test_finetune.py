@@ -139,6 +139,11 @@ def test_accumulation_and_two_processes_match_one_pass(tmp_path):
     assert_same_run(tmp_path / "one", tmp_path / "two", 2e-4)
 
 
+def uncalibrated(folder, name):
+    temperature = json.loads((folder / "config.json").read_text())["maskwell_temperature"]
+    return load_file(folder / "model.safetensors")[name] * temperature
+
+
 def test_the_best_epoch_is_kept_and_patience_ends_the_run(base, tmp_path, monkeypatch):
     scores, biases = iter([50, 70, 70, 60, 99]), []
 
@@ -149,14 +154,14 @@ def test_the_best_epoch_is_kept_and_patience_ends_the_run(base, tmp_path, monkey
     monkeypatch.setattr(TaskObjective, "dev_scores", scripted)
     outcome = train(base, tmp_path / "out", epochs=5, patience=2)
     assert (outcome.epoch, len(biases)) == (2, 4)
-    assert load_file(tmp_path / "out/model.safetensors")["classifier.bias"].tolist() == biases[1]
+    assert uncalibrated(tmp_path / "out", "classifier.bias") == pytest.approx(biases[1])
 
 
 def test_a_head_continues_for_its_labels_and_is_replaced_for_others(tmp_path):
     for name, labels in [("same", ["place", "person"]), ("other", ["x", "y"])]:
         model = tiny.save_checkpoint(tmp_path / name, id2label=dict(enumerate(labels)))
         train(tmp_path / name, tmp_path / f"{name}-out", epochs=1, learning_rate=1e-9)
-        after = load_file(tmp_path / f"{name}-out/model.safetensors")["classifier.weight"]
+        after = uncalibrated(tmp_path / f"{name}-out", "classifier.weight")
         assert np.allclose(after, model.classifier.weight.detach(), atol=1e-6) == (name == "same")
 
 

@@ -105,7 +105,8 @@ def test_a_search_keeps_its_best_run_skips_a_diverged_one_and_resumes(base, tmp_
 
 def test_the_search_tries_the_papers_rates_for_bert_base(base):
     config = open_base(str(base)).config
-    config = config.model_copy(update={"hidden_size": 768, "num_hidden_layers": 12})
+    family = config.family.model_copy(update={"hidden_size": 768, "num_hidden_layers": 12})
+    config = config.model_copy(update={"family": family})
     assert Recipe(search=True).learning_rates_for(config) == [2e-5, 3e-5, 4e-5, 5e-5]
 
 

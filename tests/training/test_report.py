@@ -9,7 +9,7 @@ from maskwell.tasks.ner import TaggedWords
 from maskwell.tasks.qa import Gold
 from maskwell.tasks.registry import build_task, new_settings
 from maskwell.tasks.text.tags import Chunk
-from maskwell.training.finetuning.report import write_report
+from maskwell.training.finetuning.report import Summary, write_report
 from maskwell.training.loop.run_state import RunState
 from tests.helpers import tiny
 
@@ -41,7 +41,7 @@ def test_the_surest_error_comes_first():
 
 def test_entities_are_confused_missed_or_invented():
     gold = TaggedWords([0, 6, 9], [Chunk("PER", 0, 1), Chunk("LOC", 2, 3)])
-    found = [{"entity_group": "LOC", "start": s, "end": e} for s, e in [(0, 5), (6, 8)]]
+    found = [{"entity_group": "LOC", "score": 1, "start": s, "end": e} for s, e in [(0, 5), (6, 8)]]
     analysis = task_of("ner", tiny.TAGS).analyse([Example("Curie in Paris", gold)], [found])
     assert analysis.confusion == {("PER", "LOC"): 1, (None, "LOC"): 1, ("LOC", None): 1}
     assert analysis.worst[0][3:] == ("Curie (PER), Paris (LOC)", "Curie (LOC), in (LOC)")
@@ -64,7 +64,14 @@ def test_users_text_stays_text(tmp_path, label_count):
     state = RunState(
         {"task": "x", "model": MARKUP}, losses=[1.0, 1.0], dev_scores=[{"accuracy": 50.0}]
     )
-    write_report(tmp_path, state, "accuracy", analysis, [{"seed": 0, "accuracy": None}])
+    write_report(
+        tmp_path,
+        state,
+        "accuracy",
+        Summary(1, {}, {}, 0),
+        analysis,
+        [{"seed": 0, "accuracy": None}],
+    )
 
     tags, texts, parser = set(), [], HTMLParser()
     parser.handle_starttag = lambda tag, _: tags.add(tag)

@@ -135,11 +135,11 @@ def test_an_embedding_model_keeps_its_modules(trained, tmp_path, counting):
 
 
 def test_a_vector_head_stays_on_its_model(base, trained, tmp_path, counting):
-    given = {"task": "classification", "head": "vector", "learning_rate": 3e-3}
+    given = {"task": "classification", "head": "vector", "learning_rate": 3e-3, "epochs": 10}
     rows = write_labelled(tmp_path / "rows.jsonl", "classification", 200)
     api.finetune(**given, model=base, train=rows, output=tmp_path / "source")
     curve = shrink(tmp_path / "source", tmp_path / "out", rows, dev=trained / "dev.jsonl").curve
-    assert min(stage.score for stage in curve) > 90
+    assert min(stage.score for stage in curve) > 90, curve
     assert (tmp_path / "out/out-of-fold.json").exists()
 
 

@@ -59,7 +59,7 @@ def previewed(page):
     return page.each("#preview tbody tr", "[...e.cells].map(cell => cell.textContent)")
 
 
-def test_each_kind_of_job_has_its_own_fields_and_a_review_gives_a_table(page, site, tmp_path):
+def test_each_kind_of_job_has_its_own_fields_and_a_review_gives_a_table(page, api, site, tmp_path):
     def sent():
         return set(page.script("return [...new FormData(document.forms.upload).keys()]"))
 
@@ -78,8 +78,10 @@ def test_each_kind_of_job_has_its_own_fields_and_a_review_gives_a_table(page, si
     page.wait_for("#job-status", "succeeded", seconds=120)
     table = page.download("#download-review", tmp_path / "table").read_text("utf-8-sig")
     assert (table.count("\n"), table[:9]) == (31, "row,text,")
-    page.confirm("#delete-job")
-    wait_until(lambda: not page.texts("#job-list b"), "the job to leave the list", 30)
+    page.click("#workshop a.button[href='#fine-tunes']")
+    page.wait_for("#upload")
+    [job] = api.get("/fine-tunes").json()["fine_tunes"]
+    wait_until(lambda: api.delete(f"/fine-tunes/{job['id']}").is_success, "its process", 30)
 
 
 def test_a_file_becomes_a_model(page, api, site, tmp_path):

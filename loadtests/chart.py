@@ -17,7 +17,8 @@ def main() -> None:
     panels = {}
     for title, _, path in (each.partition("=") for each in arguments.results):
         panels[title] = json.loads(Path(path).read_text())
-    routes = [name for name in next(iter(panels.values())) if not name.startswith("Maskwell on")]
+    first, *others = panels.values()
+    routes = [x for x in first if " on " not in x and all(x in rates for rates in others)]
 
     figure, plots = plt.subplots(
         1, len(panels), figsize=(10, 2.6), sharey=True, squeeze=False, layout="constrained"

@@ -81,7 +81,8 @@ def load_data(
     keeps_head &= on_vectors or not base.vector_head
     _describe_head(base, keeps_head, on_vectors, progress)
 
-    folds, earlier = [], read_choices(base.source.folder) if base.settings else {}
+    folds: list[list[int]] = []
+    earlier = read_choices(base.source.folder) if base.settings else {}
     if dev_path:
         train, dev = examples, read_examples(dev_path, settings, options, progress.note)
     elif on_vectors and is_small and not recipe.chooses_on_dev:

@@ -26,6 +26,12 @@ from tests.helpers.support import assert_refused, free_port, run, serving, wait_
 WORDS = {"sea": ["water", "river"], "land": ["city", "road"]}
 LEARNS = {"epochs": "12", "learning_rate": "0.003"}
 
+# A tiny model's layers take too little time to measure.
+COUNTING_CLOCK = """
+from maskwell.export.rehearsal import Rehearsal
+Rehearsal.clock = lambda _, x: 0.1 + sum(y.heads + y.neurons / 16 for y in x.layers) * 0.9 / 16
+"""
+
 
 def table(rows=160):
     chance = random.Random(0)
@@ -68,7 +74,7 @@ def site(base, tmp_path_factory):
             http=http,
             modules=modules,
             root=root,
-            worker=lambda: stack.worker(root, port, hub),
+            worker=lambda **more: stack.worker(root, port, hub | more),
             start_server=start_server,
             start_redis=start_redis,
             stop_redis=redis.close,
@@ -165,7 +171,9 @@ def test_few_labels_go_round_with_a_review_and_are_then_shrunk(site, tmp_path):
         )
 
     http, few = site.http, table(60)
-    with site.worker():
+    (tmp_path / "sitecustomize.py").write_text(COUNTING_CLOCK)
+    paths = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    with site.worker(PYTHONPATH=paths):
         first = submit(site, content=few, deploy="few", sure_accuracy="90")
         doubts = submit(site, content=few + b"the water river,land\n", kind="review", deploy="")
         assert finished(site, first)["scores"]["sure_accuracy"] >= 90
@@ -184,7 +192,7 @@ def test_few_labels_go_round_with_a_review_and_are_then_shrunk(site, tmp_path):
         record = finished(site, second)
         assert "on the 90 dev examples" in record["promotion"]["reason"]
 
-        given = {"kind": "shrink", "model": record["id"], "speedup": "1.02", "tokens": "2000"}
+        given = {"kind": "shrink", "model": record["id"], "speedup": "1.2", "tokens": "2000"}
         mistaken = submit(site, task="regression", **given)
         shrunk = submit(
             site, deploy="few", dev=("dev.csv", table(30)), max_score_loss="60", **given

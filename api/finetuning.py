@@ -3,11 +3,12 @@
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, Unpack
+from typing import Unpack
 
 from ..export.publishing import check_destination
 from ..runtime.settings import RuntimeSettings
 from ..tasks.errors import InputError, quote, quote_all
+from ..tasks.names import HeadChoice
 from ..tasks.progress import Progress
 from ..tasks.registry import TYPES
 from ..tasks.settings import Layers
@@ -44,7 +45,7 @@ def finetune(
     seed: int | None = None,
     search: bool = False,
     restarts: int | None = None,
-    head: Literal["auto", "vector", "standard"] | None = None,
+    head: HeadChoice | None = None,
     sure_accuracy: float | None = None,
     frozen: Layers | None = None,
     document_context: bool = False,

@@ -13,19 +13,17 @@ from ..tasks.base import Example
 from ..tasks.errors import DataError, InputError, quote, quote_all
 from ..tasks.progress import Progress, check_examples
 from ..tasks.readers.cells import fold_label
-from ..tasks.readers.files import convert_rows, read_labelled_rows
+from ..tasks.readers.files import ANY_LENGTH, convert_rows, read_new_labels
 from ..tasks.readers.options import Notify, Row
 from ..tasks.readers.unlabelled import sample_rows
-from ..tasks.readers.workbooks import split_sheet
-from ..tasks.registry import TYPES, build_task, new_settings, reader_for
+from ..tasks.registry import TYPES, build_task, new_settings
 from ..tasks.text.tokens import TextEncoder
-from ..tasks.writers.formats import TABLE_KINDS, write_table
+from ..tasks.writers.formats import TABLE_KINDS, check_is_not_input, write_table
 from ..tasks.writers.table import Table
 from .arguments import Data, PathLike, Reading, checked
 from .call import Call, require_train_extra
 
 _USUAL_COUNT = 100  # of texts to label next
-_ANY_LENGTH = 512  # the readers use nothing of a model but its task and labels
 
 
 @dataclass(frozen=True)
@@ -61,10 +59,8 @@ def review(
         pool_path = None if unlabelled is None else call.data("unlabelled", unlabelled)
         table = None if output is None else _check_output(call.path(output), path, pool_path)
 
-        bare = new_settings(task, _ANY_LENGTH)
-        rows = read_labelled_rows(path, bare, call.reading, call.note)
-        labels = reader_for(bare).find_labels([row.label for row in rows], path)
-        settings = new_settings(task, _ANY_LENGTH, labels)
+        rows, labels = read_new_labels(path, task, call.reading, call.note)
+        settings = new_settings(task, ANY_LENGTH, labels)
         examples = convert_rows(path, rows, settings, call.note)[0]
         pool = sample_rows(pool_path, settings, call.reading, call.note) if pool_path else []
         if not all(isinstance(row.input, str) for row in (*rows, *pool)):
@@ -109,9 +105,8 @@ def review(
 def _check_output(output: Path, *inputs: Path | None) -> Path:
     if output.suffix.lower()[1:] not in TABLE_KINDS:
         raise InputError(f"--output is a table; end its name with .{', .'.join(TABLE_KINDS)}")
-    for file in (split_sheet(each)[0] for each in inputs if each):
-        if output.exists() and file.exists() and output.samefile(file):
-            raise InputError("--output is an input file, which would be lost; choose another")
+    for source in filter(None, inputs):
+        check_is_not_input(output, source)
     if not output.parent.is_dir():
         raise InputError(f"there is no folder {output.parent}; make it, or change --output")
     return output

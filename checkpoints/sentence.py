@@ -130,10 +130,11 @@ class Modules:
 
         dense, text_width = [], width * len(modes)
         for module in self.listed[2:]:
-            self._step(module)
             if module.kind == "Dense":
                 dense.append(self.dense(module, text_width))
                 text_width = dense[-1].outputs
+            else:
+                self._step(module)  # which refuses one that cannot be served
         try:
             return FeatureSettings(
                 max_length=max_length,

@@ -1,11 +1,11 @@
 """maskwell finetune"""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
-from ..tasks.names import TrainedTask
+from ..tasks.names import HeadChoice, TrainedTask
 from . import options
 from .calling import call_api
 from .console import say, show_export, show_scores
@@ -35,7 +35,7 @@ def finetune(
     ] = False,
     restarts: Annotated[int | None, typer.Option(help="Seeds to try at each rate.")] = None,
     head: Annotated[
-        Literal["auto", "vector", "standard"] | None,
+        HeadChoice | None,
         typer.Option(help="A classifier's. Only standard opens in transformers' pipeline."),
     ] = None,
     sure_accuracy: options.SureAccuracy = None,
@@ -57,9 +57,7 @@ def finetune(
     ] = False,
     tensorboard: options.TensorBoard = False,
     recipe: options.RecipePath = None,
-    deploy: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Export the result through the gate.")
-    ] = None,
+    deploy: options.Deploy = None,
     repository: options.RepositoryPath = options.DEFAULT_REPOSITORY,
     file_format: options.FileFormat = None,
     encoding: options.Encoding = None,

@@ -25,6 +25,9 @@ TensorBoard = Annotated[bool, typer.Option("--tensorboard", help="Write logs to 
 RecipePath = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Settings in YAML; options win over it.")
 ]
+Deploy = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Export the result through the gate.")
+]
 SureAccuracy = Annotated[
     float | None,
     typer.Option(

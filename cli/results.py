@@ -12,8 +12,7 @@ from typing import IO, Any, get_args
 from ..tasks.errors import DataError, InputError, quote, quote_all
 from ..tasks.readers.columns import Header
 from ..tasks.readers.options import Notify, Row
-from ..tasks.readers.workbooks import split_sheet
-from ..tasks.writers.formats import to_json, write_table
+from ..tasks.writers.formats import check_is_not_input, to_json, write_table
 from ..tasks.writers.table import Table
 from .options import OutputFormat
 
@@ -27,9 +26,7 @@ def choose_format(source: Path, output: Path | None, asked: OutputFormat | None)
         if asked in ("xlsx", "parquet"):
             raise InputError(f"{asked} is not text; name a file with --output")
         return asked or "jsonl"
-    for file in (split_sheet(source)[0], *map(Path, str(source).split(",", 1))):
-        if output.exists() and file.exists() and output.samefile(file):
-            raise InputError("--output is the input file, which would be lost; choose another")
+    check_is_not_input(output, source)
     if source.is_dir() and output.resolve().is_relative_to(source.resolve()):
         raise InputError("--output is in the input folder, and would be read; choose another")
     suffix = output.suffix.lower().removeprefix(".")

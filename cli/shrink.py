@@ -30,9 +30,7 @@ def shrink(
     learning_rate: options.LearningRate = None,
     seed: options.Seed = None,
     recipe: options.RecipePath = None,
-    deploy: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Export the result through the gate.")
-    ] = None,
+    deploy: options.Deploy = None,
     repository: options.RepositoryPath = options.DEFAULT_REPOSITORY,
     file_format: options.FileFormat = None,
     encoding: options.Encoding = None,

@@ -198,6 +198,11 @@ class Task(ABC, Generic[SettingsT, ParametersT, EncodedT]):
     def outcomes(self, examples: Sequence[Example], results: Sequence[Any]) -> Outcomes:
         return Outcomes.of(())
 
+    def calibration_scores(self, examples: Sequence[Example], results: Sequence[Any]) -> Scores:
+        """Empty for a model that has neither a temperature nor a threshold for unsure answers."""
+        fitted = [getattr(self.settings, name) for name in ("temperature", "sure_threshold")]
+        return self.outcomes(examples, results).scores(*fitted) if any(fitted) else {}
+
     @classmethod
     def check_promise(cls, percent: float) -> None:
         if not cls.has_chances:

@@ -285,8 +285,7 @@ class Classification(Task[ClassificationSettings, ClassificationParameters, Enco
 
     def score(self, examples: Sequence[Example], results: Sequence[LabelScores]) -> Scores:
         scores = self.measure([each.target for each in examples], list(map(self.choice, results)))
-        fitted = self.settings.temperature, self.settings.sure_threshold
-        return scores | (self.outcomes(examples, results).scores(*fitted) if any(fitted) else {})
+        return scores | self.calibration_scores(examples, results)
 
     def outcomes(self, examples: Sequence[Example], results: Sequence[LabelScores]) -> Outcomes:
         pairs = zip(examples, results, strict=True)

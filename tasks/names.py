@@ -7,5 +7,6 @@ TrainedTask = Literal[
 ]
 TRAINED: tuple[TrainedTask, ...] = get_args(TrainedTask)
 ReviewedTask = Literal["classification", "multi-label"]
+HeadChoice = Literal["auto", "vector", "standard"]  # of a classifier
 AnyTaskName = Literal[TrainedTask, "features", "fill-mask"]
 NAMES: tuple[str, ...] = get_args(AnyTaskName)

@@ -272,8 +272,7 @@ class Ner(Task[NerSettings, NerParameters, EncodedWords]):
             "precision": 100 * correct / max(found, 1),
             "recall": 100 * correct / max(expected, 1),
         }
-        fitted = self.settings.temperature, self.settings.sure_threshold
-        return scores | (self.outcomes(examples, results).scores(*fitted) if any(fitted) else {})
+        return scores | self.calibration_scores(examples, results)
 
     def outcomes(self, examples: Sequence[Example], results: Sequence[Entities]) -> Outcomes:
         """Of each entity that was found. One that was missed has no score."""

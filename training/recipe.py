@@ -16,6 +16,7 @@ from pydantic import (
 
 from ..checkpoints.config import ModelConfig, Seq2SeqConfig
 from ..tasks.errors import InputError, explain, quote_all
+from ..tasks.names import HeadChoice
 from ..tasks.registry import TYPES, task_type
 from ..tasks.settings import MAX_BEAMS, Frozen, Layers, Use
 
@@ -84,6 +85,11 @@ class LoopSettings(Frozen):
         free = {"precision", "max_pass_tokens", "save_every_s", "tensorboard"}
         return self.model_dump(mode="json", exclude=free)
 
+    def rate_share(self, step: int, steps: int) -> float:
+        """A linear rise, then a linear fall that would reach zero just after the last step."""
+        warmup = int(self.warmup * steps)
+        return min((step + 1) / (warmup + 1), (steps - step) / (steps - warmup))
+
     def pass_tokens(self, device_type: str) -> int:
         return self.max_pass_tokens or (4096 if device_type == "cpu" else 8192)
 
@@ -96,7 +102,7 @@ class Recipe(LoopSettings):
     search: bool = False  # also try the rates around it
     restarts: PositiveInt = 1  # runs at each rate, with successive seeds
     patience: PositiveInt | None = None  # epochs without a better dev score; None never stops
-    head: Literal["auto", "vector", "standard"] = "auto"  # of a classifier
+    head: HeadChoice = "auto"  # of a classifier
     sure_accuracy: float | None = None  # percent
     frozen: Layers | None = None
     document_context: bool = False

@@ -45,9 +45,14 @@ class Reviewer:
 
     def doubts(self) -> list[Verdict]:
         """Every example, by the chance that its label is wrong."""
-        first = self._out_of_fold(set())
-        distrusted = {each.place for each in first[: int(_DISTRUSTED * len(first))]}
-        return self._out_of_fold(distrusted)
+        task, examples = self._task, self._examples
+        folded = [each._replace(input=fold_label(each.input)) for each in examples]
+        folds = split_folds(task.name, folded, _FOLDS)
+        _, doubt = self._out_of_fold(folds, set())
+        distrusted = np.argsort(-doubt, kind="stable")[: int(_DISTRUSTED * len(examples))]
+        rows, doubt = self._out_of_fold(folds, set(distrusted.tolist()))
+        results = task.decode_all(examples, [[row[None]] for row in rows])
+        return self._ranked(range(len(examples)), results, doubt)
 
     def next_to_label(self, texts: Sequence[str], count: int) -> list[Verdict]:
         """The least sure texts are clustered, and each cluster gives its most typical one."""
@@ -68,12 +73,10 @@ class Reviewer:
         results = self._task.decode_all(chosen, [[logits[at : at + 1]] for at in unsure])
         return self._ranked(unsure, results, doubt[unsure])
 
-    def _out_of_fold(self, distrusted: set[int]) -> list[Verdict]:
+    def _out_of_fold(self, folds: list[list[int]], distrusted: set[int]) -> tuple[Floats, Any]:
+        """Each example's calibrated logits, and the chance that its label is wrong."""
         task, examples = self._task, self._examples
         rows = np.empty((len(examples), len(task.settings.labels)), np.float32)
-        folds = split_folds(
-            task.name, [x._replace(input=fold_label(x.input)) for x in examples], _FOLDS
-        )
         for held in self._progress.track(folds, "Cross-validating", len(folds)):
             weight, bias = self._fit(distrusted.union(held))
             rows[held] = self._vectors[held] @ weight.T + bias
@@ -84,8 +87,7 @@ class Reviewer:
             given = (logits * torch.from_numpy(2 * targets - 1)).sigmoid().amin(1)
         else:
             given = logits.softmax(1).gather(1, torch.from_numpy(targets))[:, 0]
-        results = task.decode_all(examples, [[row[None]] for row in rows])
-        return self._ranked(range(len(examples)), results, 1 - given.numpy())
+        return rows, 1 - given.numpy()
 
     def _margins(self, logits: Floats) -> Any:
         """How far each text is from another answer."""

@@ -9,7 +9,13 @@ from typing import Any
 from ...runtime.repository.root import Repository
 from ...tasks.errors import DataError, MaskwellError
 from ...tasks.holding_out import hold_out
-from ...tasks.readers.files import convert_rows, read_examples, read_labelled_rows
+from ...tasks.readers.files import (
+    ANY_LENGTH,
+    convert_rows,
+    read_examples,
+    read_labelled_rows,
+    read_new_labels,
+)
 from ...tasks.readers.lines import binary_format
 from ...tasks.readers.options import ReadOptions
 from ...tasks.readers.unlabelled import sample_rows, split_texts
@@ -17,7 +23,6 @@ from ...tasks.readers.workbooks import split_sheet
 from ...tasks.registry import new_settings, reader_for, task_type
 from .store import Job
 
-_ANY_LENGTH = 512  # the readers use nothing of a model but its task and labels
 _SHOWN_ROWS, _SHOWN_LABELS, _SHOWN_CHARS = 5, 50, 300
 
 
@@ -33,10 +38,9 @@ def preview(draft: Job) -> dict[str, Any]:
         )
     if record.kind == "shrink":
         return _preview_texts(draft, record.task, train, dev, options)
-    bare = new_settings(record.task, _ANY_LENGTH)
-    reader, rows = reader_for(bare), read_labelled_rows(train, bare, options, notes.append)
-    labels = reader.find_labels([row.label for row in rows], train)
-    settings = new_settings(record.task, _ANY_LENGTH, labels)
+    rows, labels = read_new_labels(train, record.task, options, notes.append)
+    settings = new_settings(record.task, ANY_LENGTH, labels)
+    reader = reader_for(settings)
     examples, documents = convert_rows(train, rows, settings, notes.append)
     notes.append(f"train has {len(rows):,} examples")
     if dev:
@@ -69,7 +73,7 @@ def _preview_texts(
 ) -> dict[str, Any]:
     """Labels are checked later, against the model's."""
     notes = list[str]()
-    bare = new_settings(task if task_type(task).loss else "classification", _ANY_LENGTH)
+    bare = new_settings(task if task_type(task).loss else "classification", ANY_LENGTH)
     learned, held_out = split_texts(texts, bare, options, [], notes.append)
     notes.append(f"train has {len(learned) + len(held_out):,} distinct texts")
     if dev and not task_type(task).loss:

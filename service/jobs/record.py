@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field, PositiveFloat
 
-from ...tasks.names import AnyTaskName
+from ...tasks.names import AnyTaskName, HeadChoice
 from ...tasks.readers.options import Format, ReadOptions
 from ...tasks.settings import Frozen
 
@@ -43,7 +43,7 @@ class JobSettings(Frozen):
     seed: int | None = Field(default=None, ge=0, lt=2**32)
     languages: str | None = Field(default=None, pattern=r"^[\w-]+,[\w-]+$")
     sure_accuracy: float | None = None
-    head: Literal["auto", "vector", "standard"] | None = None
+    head: HeadChoice | None = None
     speedup: float | None = Field(default=None, gt=1)
     max_score_loss: float | None = Field(default=None, ge=0)
     tokens: int | None = Field(default=None, ge=1, le=10**10)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ..base import NO_LABELS, Example
 from ..errors import DataError, InputError
-from ..registry import reader_for, task_type
+from ..registry import new_settings, reader_for, task_type
 from ..settings import TaskSettings
 from .cells import is_blank
 from .columns import Columns
@@ -20,6 +20,7 @@ from .rows import choose_columns, rows_of
 from .tools import read_export
 
 _SAMPLE_SIZE = 500
+ANY_LENGTH = 512  # the readers use nothing of a model but its task and labels
 
 
 def read_rows(
@@ -92,6 +93,15 @@ def read_labelled_rows(
         return settle(reader.clean(rows, notify), reader.consensus, notify)
     except DataError as error:
         raise DataError(f"{path}: {error}") from None
+
+
+def read_new_labels(
+    path: Path, task: str, options: ReadOptions, notify: Notify
+) -> tuple[list[Row], tuple[str, ...]]:
+    """A labelled file that is read before any model, and the labels that it has."""
+    bare = new_settings(task, ANY_LENGTH)
+    rows = read_labelled_rows(path, bare, options, notify)
+    return rows, reader_for(bare).find_labels([row.label for row in rows], path)
 
 
 def convert_rows(

@@ -14,10 +14,11 @@ from typing import IO, Any
 
 import numpy as np
 
-from ..errors import DataError
+from ..errors import DataError, InputError
 from ..readers.lines import binary_format
 from ..readers.options import Notify
 from ..readers.parquet import column_types
+from ..readers.workbooks import split_sheet
 from .table import Column, Table, kind_of_cell
 
 TABLE_KINDS = ("csv", "tsv", "xlsx", "parquet")
@@ -42,6 +43,13 @@ def as_text(value: Any) -> str:
         text = "" if value is None else to_json(value)
     # JSON can spell half of a character, and no table can hold it.
     return text if text.isascii() else text.encode(errors="backslashreplace").decode()
+
+
+def check_is_not_input(output: Path, source: Path) -> None:
+    """`source` may name a sheet, or two aligned files."""
+    for file in (split_sheet(source)[0], *map(Path, str(source).split(",", 1))):
+        if output.exists() and file.exists() and output.samefile(file):
+            raise InputError("--output is the input file, which would be lost; choose another")
 
 
 def write_table(

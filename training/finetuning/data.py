@@ -31,13 +31,12 @@ _LEAST_NEW_ROWS = 30
 class TrainingData:
     task: AnyTask
     keeps_head: bool
-    items: list[Supervised]
+    items: list[Supervised]  # with a vector head, one for each of `train`, and then labels' names
     dev: list[Example]  # with folds, the first rows of `train`
     train: list[Example] = field(default_factory=list)
     folds: list[list[int]] = field(default_factory=list)  # places in both `items` and `dev`
     earlier_choices: dict[str, Any] = field(default_factory=dict)  # the checkpoint's, out of fold
     has_vector_head: bool = False
-    name_count: int = 0  # of the last items, which are the labels' own names
     has_baseline: bool = False
     may_keep_baseline: bool = False
 
@@ -113,7 +112,6 @@ def load_data(
         folds,
         earlier,
         has_vector_head=on_vectors,
-        name_count=len(names),
         has_baseline=fits_vectors and not keeps_head,
         may_keep_baseline=on_vectors or (recipe.head == "auto" and not recipe.is_set_by_hand),
     )

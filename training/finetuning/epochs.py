@@ -26,11 +26,7 @@ class Epochs:
         return self.epochs * self.steps_per_epoch
 
     def rate(self, step: int) -> float:
-        """A linear rise, then a linear fall that would reach zero just after the last step."""
-        warmup = int(self.recipe.warmup * self.steps)
-        return self.peak_rate * min(
-            (step + 1) / (warmup + 1), (self.steps - step) / (self.steps - warmup)
-        )
+        return self.peak_rate * self.recipe.rate_share(step, self.steps)
 
     def batches(self, first_step: int) -> Iterator[list[int]]:
         first_epoch, skipped = divmod(first_step, self.steps_per_epoch)

@@ -30,7 +30,7 @@ class FrozenVectors:
         self, base: BaseCheckpoint, data: TrainingData, device: torch.device, progress: Progress
     ) -> None:
         self.pooling, self._labels = base.pooling or "mean", len(data.task.settings.labels)
-        self._first_name = len(data.items) - data.name_count
+        self._first_name = len(data.train)
         sample = np.random.default_rng(0).permutation(self._first_name)[:_MOST_ROWS]
         rows = [*sorted(sample), *range(self._first_name, len(data.items))]
         self._places = {row: at for at, row in enumerate(rows)}

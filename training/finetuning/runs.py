@@ -31,7 +31,7 @@ from .search import Trial
 class Candidate(NamedTuple):
     """A model that could be the result."""
 
-    results: Sequence[Any]  # for dev
+    results: Sequence[Any]  # for dev; a vector head has none, as it is decoded once calibrated
     logits: Sequence[Logits]  # for dev too; generation has none
     #: It takes a temperature to divide the logits by, and keys for config.json.
     save: Callable[[float, dict[str, Any]], None]

@@ -107,8 +107,7 @@ class VectorRuns(Runs):
         self, rows: Floats, encoder: PackedEncoder | None, head: VectorHead
     ) -> Candidate:
         logits = [[row[None]] for row in rows]
-        results = self.data.task.decode_all(self.data.dev, logits)
-        return Candidate(results, logits, partial(self._save_with_head, encoder, head))
+        return Candidate([], logits, partial(self._save_with_head, encoder, head))
 
     def _save_with_head(
         self,

@@ -14,6 +14,7 @@ from ...tasks.progress import Progress
 from ...tasks.text.tokens import Floats, Window
 from ..loop.step import split_passes
 from .encoder import PackedEncoder
+from .ops import Rows, TorchOps
 from .packing import Packed
 
 _PASS_TOKENS = 2048
@@ -49,9 +50,14 @@ class VectorClassifier(PackedEncoder):
 
 def unit_vectors(encoder: PackedEncoder, batch: Packed, pooling: HeadPooling) -> Tensor:
     ops = encoder.ops(batch)
-    last = ops.family.states(ops)[-1]
-    pooled = ops.mean(last).values if pooling == "mean" else batch.grid.spread(last.values)[:, 0]
-    return functional.normalize(pooled.float())
+    return functional.normalize(pool(ops, ops.family.states(ops)[-1].values, pooling))
+
+
+def pool(ops: TorchOps, tokens: Tensor, pooling: object) -> Tensor:
+    """A row for each text. With any pooling but a head's two, the tokens' own rows."""
+    if pooling == "cls":
+        return ops.batch.grid.spread(tokens)[:, 0].float()
+    return (ops.mean(Rows(tokens)).values if pooling == "mean" else tokens).float()
 
 
 @torch.no_grad()

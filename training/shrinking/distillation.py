@@ -29,9 +29,7 @@ class Stream:
 
     def rate(self, step: int) -> float:
         assert self.recipe.learning_rate
-        warmup = int(self.recipe.warmup * self.steps)
-        share = min((step + 1) / (warmup + 1), (self.steps - step) / (self.steps - warmup))
-        return self.recipe.learning_rate * share
+        return self.recipe.learning_rate * self.recipe.rate_share(step, self.steps)
 
     def batches(self, first_step: int) -> Iterator[list[int]]:
         size, seed = self.recipe.batch_size, self.recipe.seed

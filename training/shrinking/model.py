@@ -29,6 +29,7 @@ from ..model.encoder import PackedEncoder
 from ..model.ops import Rows, TorchOps
 from ..model.packing import Packed, Picked
 from ..model.pretrained import BaseCheckpoint, copy_tokenizer_options, load_pretrained
+from ..model.vector_classifier import pool
 
 _PADDING_LOGIT = -1e4
 
@@ -83,12 +84,12 @@ class Shrinkable(PackedEncoder):
         if head in ("features", "tagger"):
             read = torch.cat([states[at].values for at in self.checkpoint.read_states], dim=1)
             if on_vector := self.checkpoint.vector_head:
-                vectors = functional.normalize(_pooled(ops, read, on_vector.pooling))
+                vectors = functional.normalize(pool(ops, read, on_vector.pooling))
                 weight, bias = (vectors.new_tensor(each) for each in on_vector[1:])
                 return self._from_logits(functional.linear(vectors, weight, bias).float())
             if self.tagger:
                 return Outputs(self.tagger(replace(batch, features=read)), compete=True)
-            return Outputs(_pooled(ops, read, getattr(settings, "pooling", "")), compete=False)
+            return Outputs(pool(ops, read, getattr(settings, "pooling", "")), compete=False)
         logits = self.family.head(ops, states[-1], head).values.float()
         if head == "span":  # a start and an end for each text, each among its own tokens
             logits = batch.grid.spread(logits, _PADDING_LOGIT).transpose(1, 2).flatten(0, 1)
@@ -150,10 +151,3 @@ class Shrinkable(PackedEncoder):
         for name, parameter in self.pretrained.named_parameters():
             name = self.family.full_name(name)
             parameter.requires_grad_(name.startswith(layers) and name not in idle)
-
-
-def _pooled(ops: TorchOps, vectors: Tensor, pooling: object) -> Tensor:
-    """Any other pooling follows from the tokens' own vectors."""
-    if pooling == "cls":
-        return ops.batch.grid.spread(vectors)[:, 0].float()
-    return (ops.mean(Rows(vectors)).values if pooling == "mean" else vectors).float()

@@ -97,6 +97,10 @@ def checked(function: Callable[P, R]) -> Callable[P, R]:
     return call
 
 
+def is_data(value: object) -> bool:
+    return _fits(value, Data)
+
+
 def _fits(value: object, hint: Any) -> bool:
     kind = get_origin(hint) or hint
     if kind in (Union, UnionType):

@@ -1,13 +1,15 @@
 """`finetune`: from labelled data to a checkpoint and, if asked, to a served model."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 from ..export.publishing import check_destination
+from ..runtime.repository.root import Repository
 from ..runtime.settings import RuntimeSettings
-from ..tasks.errors import InputError, quote, quote_all
+from ..tasks.errors import InputError
 from ..tasks.names import HeadChoice
 from ..tasks.progress import Progress
 from ..tasks.registry import TYPES
@@ -15,6 +17,10 @@ from ..tasks.settings import Layers
 from .arguments import Data, PathLike, Reading, Recipe, checked
 from .call import Call, require_train_extra
 from .exporting import Exported, deploy_trained
+from .sets import ONLY_SET, check_tasks, find_sets
+
+if TYPE_CHECKING:
+    from ..training.finetuning.finishing import Outcome
 
 
 @dataclass(frozen=True)
@@ -29,12 +35,13 @@ class Finetuned:
     notes: tuple[str, ...] = field(default=(), repr=False)
     folds: int = 0  # of the cross-validation that gave `scores`, if there was no dev
     baseline: dict[str, float] = field(default_factory=dict)  # the frozen encoder's scores
+    sets: dict[str, "Finetuned"] = field(default_factory=dict)  # of several, each one's result
 
 
 @checked
 def finetune(
     *,
-    task: str,
+    task: str | Mapping[str, str],
     model: PathLike | None = None,
     train: Data,
     output: PathLike,
@@ -61,11 +68,11 @@ def finetune(
 ) -> Finetuned:
     """Train a checkpoint on labelled data, and keep the epoch that is best on dev.
 
-    A stopped run resumes when it is called again with the same data and `output`.
+    A stopped run resumes when it is called again with the same data and `output`. To train several
+    sets on one encoder, give `task`, `train` and any `dev` as dicts, by the sets' names.
     """
     with Call(progress, reading) as call:
-        if task not in (trained := [name for name, each in TYPES.items() if each.loss]):
-            raise InputError(f"task must be one of {quote_all(trained)}, not {quote(task)}")
+        tasks = check_tasks(task)
         require_train_extra()
         from ..training import recipe as recipes
 
@@ -89,31 +96,55 @@ def finetune(
             tensorboard=tensorboard or None,
         )
         folder, models = call.path(output), call.repository(repository)
+        served_as = dict[str, str]()
         if deploy is not None:
-            check_destination(models, deploy)
-        files = call.data("train", train), None if dev is None else call.data("dev", dev)
-        from ..training.finetuning.finetune import finetune as run  # last: torch takes seconds
-
+            served_as = {name: f"{deploy}-{name}" if name else deploy for name in tasks}
+        for each in served_as.values():
+            check_destination(models, each)
+        sets = find_sets(tasks, train, dev, call)
         if model is None:
-            call.note(f"Starting from {(model := TYPES[task].default_model)}")
-        outcome = run(
-            task,
-            os.fspath(model),
-            *files,
-            folder,
-            recipe=settings,
-            reading=call.reading,
-            progress=call,
-            threads=RuntimeSettings.read().thread_count,
-            on_step=getattr(progress, "on_step", lambda *_: None),  # a job draws its loss curve
-        )
-        if outcome is None:
-            return Finetuned(folder)
-        deployed = None
-        if deploy is not None:
-            examples = [] if outcome.folds else outcome.dev  # the model has learnt every fold
-            given = {"examples": examples, "unlabelled": outcome.train}
-            deployed = deploy_trained(folder, models, deploy, call, **given)
+            call.note(f"Starting from {(model := _default_model(tasks))}")
+        # Last, as torch takes seconds.
+        from ..training.finetuning.finetune import finetune as finetune_alone
+        from ..training.finetuning.multi_task import finetune_together
+
+        options: dict[str, Any] = {
+            "recipe": settings,
+            "reading": call.reading,
+            "progress": call,
+            "threads": RuntimeSettings.read().thread_count,
+            "on_step": getattr(progress, "on_step", lambda *_: None),  # a job draws its loss curve
+        }
+        if only := sets.get(ONLY_SET):
+            source = os.fspath(model)
+            outcome = finetune_alone(only.task, source, only.train, only.dev, folder, **options)
+            return _conclude(outcome, folder, models, deploy, call)
+        outcomes = finetune_together(sets, os.fspath(model), folder, **options)
+        results = {
+            name: _conclude(outcome, folder / name, models, served_as.get(name), call)
+            for name, outcome in outcomes.items()
+        }
+    epoch = max((each.epoch for each in results.values()), default=0)
+    return Finetuned(folder, epoch, notes=tuple(call.notes), sets=results)
+
+
+def _default_model(tasks: Mapping[str, str]) -> str:
+    usual, *others = {TYPES[task].default_model for task in tasks.values()}
+    if others:
+        raise InputError("these tasks start from different models by default; choose with --model")
+    return usual
+
+
+def _conclude(
+    outcome: "Outcome | None", folder: Path, models: Repository, deploy: str | None, call: Call
+) -> Finetuned:
+    if outcome is None:
+        return Finetuned(folder)
+    deployed = None
+    if deploy is not None:
+        examples = [] if outcome.folds else outcome.dev  # the model has learnt every fold
+        given = {"examples": examples, "unlabelled": outcome.train}
+        deployed = deploy_trained(folder, models, deploy, call, **given)
     scores, baseline = (
         {name: float(value) for name, value in each.items()}
         for each in (outcome.scores, outcome.baseline)

@@ -17,6 +17,7 @@ from .source import Source
 # What fine-tuning adds to config.json. These are part of the stored format.
 THRESHOLD_KEY = "maskwell_null_threshold"
 DOCUMENTS_KEY = "maskwell_document_context"
+CONTEXT_KEY = "maskwell_context_tokens"
 INSIDE_WORDS_KEY = "maskwell_inside_words"
 TAGGER_KEY = "maskwell_tagger"
 GENERATION_KEY = "maskwell_generation"
@@ -55,6 +56,7 @@ class ModelConfig(BaseModel):
     task: str | None = Field(default=None, alias=TASK_KEY)
     null_threshold: float = Field(default=0.0, alias=THRESHOLD_KEY, allow_inf_nan=False)
     document_context: bool = Field(default=False, alias=DOCUMENTS_KEY)
+    context_tokens: int = Field(default=0, ge=0, alias=CONTEXT_KEY)
     inside_words: bool = Field(default=False, alias=INSIDE_WORDS_KEY)
     tagger: TaggerConfig | None = Field(default=None, alias=TAGGER_KEY)
     temperature: Temperature = Field(default=None, alias=TEMPERATURE_KEY, allow_inf_nan=False)

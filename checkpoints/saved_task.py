@@ -9,6 +9,7 @@ from ..tasks.errors import quote
 from ..tasks.registry import TYPES, task_type
 from ..tasks.settings import TaskSettings
 from .config import (
+    CONTEXT_KEY,
     DOCUMENTS_KEY,
     INSIDE_WORDS_KEY,
     LABEL_THRESHOLDS_KEY,
@@ -34,6 +35,7 @@ PROBLEM_TYPES: dict[Loss | None, str] = {
     "squared-error": "regression",
 }
 _SETTINGS_KEYS = {
+    "context_tokens": CONTEXT_KEY,
     "document_context": DOCUMENTS_KEY,
     "inside_words": INSIDE_WORDS_KEY,
     "null_threshold": THRESHOLD_KEY,

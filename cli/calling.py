@@ -7,15 +7,18 @@ from typing import Any
 from .console import ConsoleProgress, show_fidelity
 
 
+def command_progress() -> ConsoleProgress:
+    """Under torchrun, only the first process speaks."""
+    return ConsoleProgress(silent=os.environ.get("RANK", "0") != "0")
+
+
 def call_api(name: str, options: Mapping[str, Any], but: str = "") -> Any:
     """`but` is an option that only the command has."""
     from .. import api  # here, as `--help` loads neither NumPy nor pydantic
 
     keywords = {key.removeprefix("file_"): value for key, value in options.items() if key != but}
-    # Under torchrun, only the first process speaks.
-    progress = ConsoleProgress(silent=os.environ.get("RANK", "0") != "0")
     try:
-        return getattr(api, name)(**keywords, progress=progress)
+        return getattr(api, name)(**keywords, progress=command_progress())
     except api.GateError as error:
         show_fidelity(error.fidelity)
         raise

@@ -1,20 +1,31 @@
 """maskwell finetune"""
 
+from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ..tasks.names import HeadChoice, TrainedTask
+from ..tasks.names import TRAINED, HeadChoice
 from . import options
-from .calling import call_api
+from .calling import call_api, command_progress
 from .console import say, show_export, show_scores
+from .sets import set_arguments
+
+if TYPE_CHECKING:
+    from ..api import Finetuned
+
+_Task = StrEnum("_Task", {name: name for name in TRAINED})  # type: ignore[misc]  # Typer repeats no Literal
 
 
 def finetune(
-    task: Annotated[TrainedTask, typer.Option()],
+    task: Annotated[list[_Task], typer.Option(help="Once, or once for each set.")],
     train: Annotated[
-        Path, typer.Option(metavar="FILE", help="A labelled file, or aligned ones: A,B.")
+        list[Path],
+        typer.Option(
+            metavar="FILE",
+            help="A labelled file, or aligned ones: A,B. For several sets, repeat NAME=FILE.",
+        ),
     ],
     output: options.Output,
     model: Annotated[
@@ -22,7 +33,8 @@ def finetune(
         typer.Option(metavar="SOURCE", help="A Hub id or a folder.", show_default="by task"),
     ] = None,
     dev: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="By default, part of the training file.")
+        list[Path] | None,
+        typer.Option(metavar="FILE", help="By default, part of the training file."),
     ] = None,
     epochs: Annotated[
         int | None, typer.Option(help="By default, 3 to 20, by the head and the data.")
@@ -44,7 +56,7 @@ def finetune(
         typer.Option(help="NER: train only a BiLSTM tagger, on these layers."),
     ] = None,
     document_context: Annotated[
-        bool, typer.Option("--document-context", help="NER: read whole documents.")
+        bool, typer.Option("--document-context", help="NER: show each sentence's neighbours.")
     ] = False,
     languages: Annotated[
         str | None, typer.Option(metavar="FROM,TO", help="Generation: as in en,de.")
@@ -67,11 +79,17 @@ def finetune(
     label_column: options.LabelColumn = None,
 ) -> None:
     """Train a checkpoint on a labelled file, and keep the epoch that is best on dev."""
-    result = call_api("finetune", locals())
+    given = locals() | set_arguments([*map(str, task)], train, dev or [], command_progress().note)
+    result = call_api("finetune", given)
+    for each in result.sets.values() or [result]:
+        _show(each)
+
+
+def _show(result: "Finetuned") -> None:
     if result.scores:
         kept = f"epoch {result.epoch}" if result.epoch else "the baseline"
         where = f"Over {result.folds} folds" if result.folds else "On dev"
-        say(f"Wrote {output}, from {kept}, with report.html. {where}:")
+        say(f"Wrote {result.output}, from {kept}, with report.html. {where}:")
         show_scores({**result.scores, "examples": result.examples})
     if result.deployed:
         show_export(result.deployed)

@@ -44,7 +44,7 @@ def measure(route: str, source: str, path: Path, steps: int) -> tuple[float, flo
         if route == _OURS:
             accelerator = Accelerator(cpu=True)
             objective = TaskObjective(data.task, items, data.dev[:2], accelerator.device)
-            schedule = Epochs(Recipe(batch_size=_BATCH_SIZE), 1, 3e-5, count)
+            schedule = Epochs(Recipe(batch_size=_BATCH_SIZE), 1, 3e-5, (count,))
             options = {"accelerator": accelerator, "folder": Path(folder), "progress": progress}
             started = time.perf_counter()
             train(model, objective, schedule, None, curves=Path(folder), identity={}, **options)

@@ -79,7 +79,8 @@ class Task(ABC, Generic[SettingsT, ParametersT, EncodedT]):
     #: Parameters whose results hold all that `score` needs.
     scoring_parameters: ClassVar[dict[str, Any]] = {}
     warm_up_parameters: ClassVar[dict[str, Any]] = {}
-    #: Those that cut the windows of a run that began in format 1.
+    #: What cuts the windows of a run that began in format 1.
+    format_1_settings: ClassVar[dict[str, Any]] = {}
     format_1_parameters: ClassVar[dict[str, Any]] = {}
 
     def __init__(self, settings: SettingsT, encoder: TextEncoder) -> None:

@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import groupby, pairwise
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
@@ -22,6 +23,7 @@ from .readers.printed import unpack
 from .readers.reader import Reader
 from .settings import TaskSettings
 from .supervision import IGNORED, Supervised
+from .text.neighbours import surround
 from .text.samples import Samples
 from .text.sentences import find_cuts
 from .text.tags import OUTSIDE, Chunk, chunk_tags, split_tag
@@ -38,6 +40,7 @@ _SHORTEST_SENTENCE = 8
 _LONGEST_SENTENCE = 96
 _RUN_WINDOW = 64
 _RUN_OVERLAP = 16
+_CONTEXT_TOKENS = 64
 _SLIPS = 0.05  # of the spans
 
 
@@ -45,9 +48,17 @@ class NerSettings(TaskSettings):
     task: Literal["ner"] = "ner"
     labels: tuple[str, ...] = Field(min_length=1)
     document_context: bool = Field(default=False, description="Trained and scored on documents.")
+    context_tokens: int = Field(
+        default=0, ge=0, description="Read on each side of a sentence. With 0, documents are whole."
+    )
     inside_words: bool = Field(default=False, description="Each piece of a word takes a tag.")
     temperature: Temperature = None
     sure_threshold: SureThreshold = None
+
+    @property
+    def reads_whole_documents(self) -> bool:
+        """As models of format 1 were trained."""
+        return self.document_context and not self.context_tokens
 
 
 class NerParameters(Parameters):
@@ -65,6 +76,7 @@ class NerParameters(Parameters):
 class EncodedWords(Encoded):
     text: str
     plan: PartsPlan
+    leads: list[int]  # in each window, the tokens before those that it tags
     words: Ids  # [words, 2]: start and end in the text
     first_tokens: Ids  # [words]
     token_counts: Ids  # [words]
@@ -115,7 +127,11 @@ class NerReader(Reader):
             )
             is_inside = True
         is_inside = self.settings.inside_words if is_inside is None else is_inside
-        return {"document_context": recipe["document_context"], "inside_words": is_inside}
+        return {
+            "document_context": recipe["document_context"],
+            "context_tokens": _CONTEXT_TOKENS * recipe["document_context"],
+            "inside_words": is_inside,
+        }
 
     def converter(self, values: Sequence[Tagged], notify: Notify) -> Convert:
         return tagging.tag_converter(values, self.labels, self.settings.inside_words, notify)
@@ -144,6 +160,7 @@ class Ner(Task[NerSettings, NerParameters, EncodedWords]):
     main_score, decisions, probe_count, has_chances = "f1", "entities", 2, True
     default_model = "google-bert/bert-base-cased"
     recipe_keys = ("frozen", "document_context", "inside_words")
+    format_1_settings: ClassVar = {"inside_words": False, "context_tokens": 0}
     format_1_parameters: ClassVar = {"split": "none"}
 
     @classmethod
@@ -157,22 +174,33 @@ class Ner(Task[NerSettings, NerParameters, EncodedWords]):
         tokenise = tokenise_pieces if self.settings.inside_words else tokenise_words
         tokens = tokenise(self.encoder, text, max_tokens)
         cuts, line_starts = [0], list[int]()
-        if self.settings.document_context:
+        if self.settings.reads_whole_documents:
             tokens = self._with_line_marks(text, tokens)
         elif parameters.split == "sentences":
             cuts, line_starts = _cut(text, tokens)
         plan = self._plan([*cuts, len(tokens.ids)], parameters)
         template = self.encoder.single
         check_budget(plan.token_count(template.special_count), max_tokens)
+        reach, room = (
+            self.settings.context_tokens,
+            self.settings.max_length - template.special_count,
+        )
+        parts = [surround(span, len(tokens.ids), reach, room) for span in plan]
+        check_budget(sum(map(len, parts)) + len(parts) * template.special_count, max_tokens)
         return EncodedWords(
-            windows=[template.fill(tokens.ids[span]) for span in plan],
+            windows=[template.fill(part.tokens(tokens.ids, self._separator)) for part in parts],
             text=text,
             plan=plan,
+            leads=[template.specials_before_last_text + part.lead for part in parts],
             words=tokens.words,
             first_tokens=tokens.first_tokens,
             token_counts=tokens.token_counts,
             line_starts=line_starts,
         )
+
+    @cached_property
+    def _separator(self) -> int:
+        return int(self.encoder.single.fill([]).ids[-1])
 
     def _with_line_marks(self, text: str, tokens: WordTokens) -> WordTokens:
         """Headlines and table rows have no full stop, so the model is shown where lines end."""
@@ -180,8 +208,7 @@ class Ner(Task[NerSettings, NerParameters, EncodedWords]):
             return tokens
         gaps = (text[end:start] for (_, end), (start, _) in pairwise(tokens.words.tolist()))
         opens_line = np.array([False, *("\n" in gap for gap in gaps)])
-        mark = self.encoder.single.fill([]).ids[-1]
-        ids = np.insert(tokens.ids, tokens.first_tokens[opens_line], mark).tolist()
+        ids = np.insert(tokens.ids, tokens.first_tokens[opens_line], self._separator).tolist()
         return replace(tokens, ids=ids, first_tokens=tokens.first_tokens + np.cumsum(opens_line))
 
     def _plan(self, edges: list[int], parameters: NerParameters) -> PartsPlan:
@@ -190,7 +217,7 @@ class Ner(Task[NerSettings, NerParameters, EncodedWords]):
         overlap = parameters.stride
         if overlap is None:
             overlap = default_overlap(self.settings.overlap, whole - reserved)
-        is_by_sentence = parameters.split == "sentences" and not self.settings.document_context
+        is_by_sentence = parameters.split == "sentences" and not self.settings.reads_whole_documents
         is_short = is_by_sentence and parameters.stride is None and whole > _RUN_WINDOW + reserved
 
         def plan(length: int) -> WindowPlan:
@@ -206,7 +233,8 @@ class Ner(Task[NerSettings, NerParameters, EncodedWords]):
         if not len(encoded.words):
             return []
         strategy = parameters.aggregation_strategy
-        merged = encoded.plan.merge(logits, self.encoder.single.specials_before_last_text)
+        own = [rows[lead:] for rows, lead in zip(logits, encoded.leads, strict=True)]
+        merged = encoded.plan.merge(own, 0)
         chances = _pool_pieces(softmax(merged), encoded, strategy)
         tags = [self.settings.labels[index] for index in chances.argmax(axis=1)]
         _close_stray_stops(tags, encoded)
@@ -244,10 +272,9 @@ class Ner(Task[NerSettings, NerParameters, EncodedWords]):
         self, examples: Sequence[Example], parameters: NerParameters, notify: Notify
     ) -> list[Supervised]:
         items, mid_token = list[Supervised](), 0
-        skipped = self.encoder.single.specials_before_last_text
         for text, gold, _ in examples:
             encoded = self.encode(text, parameters)
-            items += _tag_targets(encoded, gold, self.settings.labels, skipped)
+            items += _tag_targets(encoded, gold, self.settings.labels)
             mid_token += self.settings.inside_words and _count_mid_token(encoded, gold)
         if mid_token:
             notify(
@@ -339,7 +366,7 @@ def _count_mid_token(encoded: EncodedWords, gold: TaggedWords) -> int:
 
 
 def _tag_targets(
-    encoded: EncodedWords, gold: TaggedWords, labels: Sequence[str], skipped: int
+    encoded: EncodedWords, gold: TaggedWords, labels: Sequence[str]
 ) -> Iterator[Supervised]:
     """IOB2, on each served word's first token. The parts of a word that we split continue it."""
     tags = np.full(len(encoded.words), labels.index(OUTSIDE))
@@ -350,9 +377,9 @@ def _tag_targets(
         tags[inside[:1]] = labels.index(f"B-{kind}")
     by_token = np.full(encoded.plan.length, IGNORED)
     by_token[encoded.first_tokens] = tags
-    for window, part in zip(encoded.windows, encoded.plan, strict=True):
+    for window, part, lead in zip(encoded.windows, encoded.plan, encoded.leads, strict=True):
         target = np.full(len(window), IGNORED)
-        target[skipped : skipped + part.stop - part.start] = by_token[part]
+        target[lead : lead + part.stop - part.start] = by_token[part]
         yield Supervised([window], target)
 
 

@@ -155,6 +155,10 @@ class Recipe(LoopSettings):
             raise InputError("two directions need two languages; name them: --languages en,de")
         if task.head == "decoder" and "betas" not in self.model_fields_set:
             self = self.model_copy(update={"betas": _GENERATION_BETAS})
+        return self
+
+    def as_in_format_1(self) -> Self:
+        """An item was then a whole window of a document, and not a sentence."""
         if self.document_context and "batch_size" not in self.model_fields_set:
             return self.model_copy(update={"batch_size": _DOCUMENTS_PER_BATCH})
         return self

@@ -15,6 +15,7 @@ from maskwell.tasks.base import Example
 from maskwell.tasks.errors import LimitError
 from maskwell.tasks.ner import Ner, NerParameters, NerSettings, TaggedWords
 from maskwell.tasks.readers.options import ReadOptions
+from maskwell.tasks.supervision import IGNORED
 from maskwell.tasks.text.tags import Chunk
 from maskwell.training.finetuning.finetune import finetune
 from maskwell.training.recipe import Recipe
@@ -82,9 +83,56 @@ def test_a_run_with_no_stops_is_read_in_short_windows_unless_the_caller_says_oth
     assert max(map(len, windows_of(run, split="none"))) == 512
 
 
-def test_a_document_model_reads_whole_windows():
+def test_a_document_model_of_format_1_reads_whole_windows():
     settings = NerSettings(labels=tiny.TAGS, max_length=512, document_context=True)
     assert len(windows_of(" ".join(SENTENCES), Ner(settings, tiny.encoder()))) == 1
+
+
+def with_neighbours(max_length=512, reach=4):
+    given = {"max_length": max_length, "document_context": True, "context_tokens": reach}
+    return Ner(NerSettings(labels=tiny.TAGS, **given), tiny.encoder())
+
+
+def test_a_sentence_is_read_between_its_neighbours():
+    first, second, third = (windows_of(each)[0] for each in SENTENCES[:3])
+    start, stop = first[:1], first[-1:]
+    assert windows_of(" ".join(SENTENCES[:3]), with_neighbours()) == [
+        first + second[1:5] + stop,
+        start + first[-5:] + second[1:] + third[1:5] + stop,
+        start + second[-5:] + third[1:],
+    ]
+
+
+@given(
+    sentences=st.lists(st.sampled_from(SENTENCES), min_size=1, max_size=5),
+    max_length=st.integers(24, 128),
+    reach=st.integers(1, 64),
+)
+def test_with_neighbours_a_window_fits_and_tags_only_its_own_words(sentences, max_length, reach):
+    task, text = with_neighbours(max_length, reach), "\n".join(sentences)
+    assert max(map(len, windows_of(text, task))) <= max_length
+
+    def by_token(window):
+        return [int(each) % len(tiny.TAGS) for each in window.ids]
+
+    plain = Ner(NerSettings(labels=tiny.TAGS, max_length=max_length), tiny.encoder())
+    assert tag(task, text, by_token) == tag(plain, text, by_token)
+
+
+def test_the_loss_covers_the_sentence_and_not_its_neighbours():
+    example = Example("Paris\nChile", TaggedWords([0, 6], [Chunk("LOC", 0, 1)]))
+    items = with_neighbours().supervise([example], NerParameters(), print)
+    taught = [[tiny.TAGS[x] for x in item.target if x != IGNORED] for item in items]
+    assert taught == [["B-LOC"], ["O"]]
+    for item, word in zip(items, ["Paris", "Chile"], strict=True):
+        assert item.windows[0].ids[item.target != IGNORED] == windows_of(word)[0][1]
+
+
+def test_the_limit_counts_the_neighbours():
+    count = with_neighbours().encode("a\n" * 100, NerParameters()).token_count
+    assert with_neighbours().encode("a\n" * 100, NerParameters(), count).token_count > 1000
+    with pytest.raises(LimitError):
+        with_neighbours().encode("a\n" * 100, NerParameters(), count - 1)
 
 
 def test_the_limit_counts_every_sentences_special_tokens():

@@ -172,7 +172,7 @@ def test_a_diverging_run_stops_with_advice(base, tmp_path):
 
 
 def test_the_rate_warms_up_then_decays_and_every_epoch_sees_every_item():
-    schedule = Epochs(Recipe(batch_size=4, warmup=0.25), epochs=4, peak_rate=1, item_count=10)
+    schedule = Epochs(Recipe(batch_size=4, warmup=0.25), epochs=4, peak_rate=1, set_sizes=(10,))
     rates = [schedule.rate(step) for step in range(schedule.steps)]
     assert rates == pytest.approx([1 / 4, 2 / 4, 3 / 4, *(n / 9 for n in range(9, 0, -1))])
     batches = list(schedule.batches(0))

@@ -81,6 +81,7 @@ def test_document_context_travels_to_the_export(base, tmp_path):
     assert [example.input.count("\n") for example in outcome.dev] == [2, 2]
     settings = export(tmp_path / "out", tmp_path / "models", precision="fp32").settings
     assert len(read_examples(data, settings, ReadOptions(), print)) == 20
+    assert settings.context_tokens == 64
 
 
 def test_a_search_keeps_its_best_run_skips_a_diverged_one_and_resumes(base, tmp_path):

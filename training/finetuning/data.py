@@ -14,7 +14,7 @@ from ...tasks.holding_out import hold_out, split_folds
 from ...tasks.progress import Progress, check_examples
 from ...tasks.readers.files import convert_rows, read_examples, read_labelled_rows
 from ...tasks.readers.options import ReadOptions
-from ...tasks.registry import build_task, new_settings, reader_for
+from ...tasks.registry import build_task, new_settings, reader_for, task_type
 from ...tasks.supervision import Supervised
 from ...tasks.text.tokens import TextEncoder
 from ..model.pretrained import BaseCheckpoint
@@ -66,8 +66,9 @@ def load_data(
     keeps_head &= recipe.head in ("auto", "vector" if base.vector_head else "standard")
     reader = reader_for(saved if saved and keeps_head else settings)
     settings = new_settings(name, settings.max_length, reader.labels if keeps_head else labels)
-    asked = dict(recipe) | ({"inside_words": False} if is_format_1 else {})
-    settings = settings.model_copy(update=reader.fitted(rows, train_path, asked, progress.note))
+    fixed = task_type(name).format_1_settings if is_format_1 else {}
+    fitted = reader.fitted(rows, train_path, dict(recipe) | fixed, progress.note)
+    settings = settings.model_copy(update=fitted | fixed)
     task = build_task(settings, TextEncoder(base.tokenizer))
 
     examples, documents = convert_rows(train_path, rows, settings, progress.note)

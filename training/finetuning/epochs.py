@@ -11,15 +11,17 @@ from ..recipe import Recipe
 
 @dataclass(frozen=True)
 class Epochs:
+    """Items are numbered through all the sets, and a batch holds those of one set."""
+
     recipe: Recipe
     epochs: int
     peak_rate: float
-    item_count: int
+    set_sizes: tuple[int, ...]
     is_scored: bool = True  # on dev, after each epoch
 
     @property
     def steps_per_epoch(self) -> int:
-        return math.ceil(self.item_count / self.recipe.batch_size)
+        return sum(math.ceil(size / self.recipe.batch_size) for size in self.set_sizes)
 
     @property
     def steps(self) -> int:
@@ -30,13 +32,21 @@ class Epochs:
 
     def batches(self, first_step: int) -> Iterator[list[int]]:
         first_epoch, skipped = divmod(first_step, self.steps_per_epoch)
-        size = self.recipe.batch_size
         for epoch in range(first_epoch, self.epochs):
-            order = np.random.default_rng([self.recipe.seed, epoch]).permutation(self.item_count)
-            for start in range(skipped * size, self.item_count, size):
-                yield order[start : start + size].tolist()
+            yield from self._epoch(epoch)[skipped:]
             skipped = 0
 
     def milestone(self, steps_done: int) -> str | None:
         epoch, extra_steps = divmod(steps_done, self.steps_per_epoch)
         return None if extra_steps or not self.is_scored else f"Epoch {epoch}"
+
+    def _epoch(self, epoch: int) -> list[list[int]]:
+        chance = np.random.default_rng([self.recipe.seed, epoch])
+        batches, first, most = list[list[int]](), 0, self.recipe.batch_size
+        for size in self.set_sizes:
+            order = first + chance.permutation(size)
+            batches += [order[start : start + most].tolist() for start in range(0, size, most)]
+            first += size
+        if len(self.set_sizes) > 1:
+            chance.shuffle(batches)
+        return batches

@@ -37,15 +37,21 @@ def finish(
     trained: Candidate,
     baseline: Candidate | None,
     searched: Sequence[Mapping[str, Any]],
+    epoch: int | None = None,
 ) -> Outcome:
-    """The model comes last, as it is what marks the folder as finished."""
+    """The model comes last, as it is what marks the folder as finished.
+
+    `epoch` is the one that `trained` comes from, if this task's score did not choose it.
+    """
     data, note, name = runs.data, runs.progress.note, runs.data.task.main_score
-    epoch = best_epoch(state, name) + 1 if state.dev_scores else state.identity["epochs"]
     if state.dev_scores and not any(each[name] for each in state.dev_scores):
+        so = "" if epoch else ", so the last is kept"
         note(
-            f"Dev's {name} is 0 at every epoch, so the last is kept: the model learnt nothing, or "
-            "dev is too small to show it"
+            f"Dev's {name} is 0 at every epoch{so}: the model learnt nothing, or dev is too small "
+            "to show it"
         )
+    if epoch is None:
+        epoch = best_epoch(state, name) + 1 if state.dev_scores else int(state.identity["epochs"])
     if data.task.has_chances and state.first_format > 1:
         kept = _calibrated(data.task, data.dev, trained)
     else:

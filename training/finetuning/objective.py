@@ -32,7 +32,7 @@ class TaskObjective:
         self.pack: Callable[[Sequence[Window], torch.device], Packed] = Packed.of
         self._task = task
         self.main_score = task.main_score
-        self._items = items
+        self.items = items
         self._dev = dev
         self._device = device
         self._parameters = task.parameters_type.parse(task.scoring_parameters)
@@ -40,10 +40,10 @@ class TaskObjective:
 
     def windows(self) -> list[Window]:
         """All that training and scoring will read."""
-        return [window for each in (*self._items, *self._encoded_dev) for window in each.windows]
+        return [window for each in (*self.items, *self._encoded_dev) for window in each.windows]
 
     def load(self, indices: Sequence[int], step: int) -> list[Supervised]:
-        return [self._items[index] for index in indices]
+        return [self.items[index] for index in indices]
 
     def length(self, item: Supervised) -> int:
         return len(item.windows) * max(map(len, item.windows))
@@ -52,7 +52,7 @@ class TaskObjective:
         targets = np.concatenate([item.target for item in items])
         return [int((targets != IGNORED).sum()) if self._task.head == "token" else len(targets)]
 
-    def loss_sums(self, model: nn.Module, items: Sequence[Supervised]) -> Tensor:
+    def loss_sums(self, model: Callable[[Packed], Tensor], items: Sequence[Supervised]) -> Tensor:
         batch = self.pack([window for item in items for window in item.windows], self._device)
         targets = torch.from_numpy(np.concatenate([item.target for item in items]))
         targets = targets.to(self._device)
@@ -66,7 +66,7 @@ class TaskObjective:
         if self._task.head == "span":  # a start and an end per text, each among its own tokens
             logits = batch.grid.spread(logits, -torch.inf).transpose(1, 2).flatten(0, 1)
         elif self._task.head == "choice":
-            by_item = logits.flatten().split([len(item.windows) for item in items])
+            by_item = torch.split(logits.flatten(), [len(item.windows) for item in items])
             logits = pad_sequence(list(by_item), batch_first=True, padding_value=-torch.inf)
         elif self._margin:
             logits = logits - self._margin * functional.one_hot(targets, logits.shape[1])

@@ -50,11 +50,11 @@ class Runs:
     on_step: OnStep
 
     def run(self, trial: Trial, folder: Path) -> RunState:
-        return self._train(self._new_model, self._objective, trial, folder)[1]
+        return self.train(self.new_model, self.objective, trial, folder)[1]
 
     def candidate(self, state: RunState) -> Candidate:
         self.accelerator.free_memory()
-        model, objective = self._new_model(), self._objective
+        model, objective = self.new_model(), self.objective
         model.load_state_dict(state.best_model)
         model.to(self.accelerator.device)
         if isinstance(objective, GenerationObjective):
@@ -62,7 +62,7 @@ class Runs:
         logits = objective.dev_logits(model)
         return Candidate(objective.decode(logits), logits, partial(self._save, model))
 
-    def _train(
+    def train(
         self, build: Callable[[], nn.Module], objective: Any, trial: Trial, folder: Path
     ) -> tuple[nn.Module, RunState]:
         self.accelerator.free_memory()  # it holds the last run's model
@@ -81,7 +81,7 @@ class Runs:
         )
 
     @cached_property
-    def _objective(self) -> TaskObjective | GenerationObjective:
+    def objective(self) -> TaskObjective | GenerationObjective:
         data, device = self.data, self.accelerator.device
         if data.task.head == "decoder":
             task = cast(Generation, data.task)
@@ -98,7 +98,7 @@ class Runs:
             ).pack
         return objective
 
-    def _new_model(self) -> nn.Module:
+    def new_model(self) -> nn.Module:
         if isinstance(self.base, Seq2SeqBase):
             return load_seq2seq(self.base)
         settings, keep_head = self.data.task.settings, self.data.keeps_head

@@ -91,8 +91,8 @@ class VectorRuns(Runs):
         data, device = self.data, self.accelerator.device
         items, dev = [data.items[at] for at in rows], [] if data.folds else data.dev
         objective = TaskObjective(data.task, items, dev, device, _MARGIN * COSINE_SCALE)
-        trial = replace(trial, schedule=replace(trial.schedule, item_count=len(items)))
-        return self._train(partial(self._new_classifier, rows), objective, trial, folder)
+        trial = replace(trial, schedule=replace(trial.schedule, set_sizes=(len(items),)))
+        return self.train(partial(self._new_classifier, rows), objective, trial, folder)
 
     def _new_classifier(self, rows: Sequence[int]) -> VectorClassifier:
         base, kept = self.base, self.base.vector_head if self.data.keeps_head else None

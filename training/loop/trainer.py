@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -135,7 +136,8 @@ def _score(
     state.dev_scores.append(objective.dev_scores(model))
     count, name = len(state.dev_scores), objective.main_score
     if selection and best_epoch(state, name) == count - 1:
-        state.best_model = {key: value.cpu().clone() for key, value in model.state_dict().items()}
+        copy = cache(lambda weight: weight.detach().to("cpu", copy=True))  # a shared one, once
+        state.best_model = {key: copy(x) for key, x in model.state_dict(keep_vars=True).items()}
     loss = np.mean(state.losses[-(state.step // count) :])
     return f"loss {loss:.4f}, dev {name} {state.dev_scores[-1][name]:.2f}"
 

@@ -1,0 +1,66 @@
+"""`finetune`'s task, train and dev, for one labelled set or for several by name."""
+
+import re
+from collections.abc import Mapping
+
+from ..tasks.errors import InputError, quote, quote_all
+from ..tasks.registry import TYPES
+from ..training.finetuning.sets import LabelledSet
+from .arguments import Data, is_data
+from .call import Call
+
+ONLY_SET = ""
+_NAME = re.compile(r"[a-z0-9][a-z0-9_-]{0,31}")  # a folder's, and the end of a model's
+_TAKEN = "tensorboard"  # the output has that folder too
+
+
+def check_tasks(task: str | Mapping[str, str]) -> dict[str, str]:
+    """Each set's task, by the set's name."""
+    tasks = {ONLY_SET: task} if isinstance(task, str) else dict(task)
+    trained = [name for name, each in TYPES.items() if each.loss]
+    for each in tasks.values():
+        if each not in trained:
+            raise InputError(f"task must be one of {quote_all(trained)}, not {quote(each)}")
+    if isinstance(task, str):
+        return tasks
+    if len(tasks) < 2:
+        raise InputError("named sets are for two or more; give a single one with no name")
+    for name in tasks:
+        if not isinstance(name, str) or not _NAME.fullmatch(name) or name == _TAKEN:
+            raise InputError(
+                f"{quote(name)} cannot name a set; use up to 32 lower-case letters, digits, - and "
+                f"_, other than {_TAKEN}"
+            )
+    return tasks
+
+
+def find_sets(
+    tasks: Mapping[str, str], train: Data, dev: Data | None, call: Call
+) -> dict[str, LabelledSet]:
+    if ONLY_SET in tasks:
+        files = call.data("train", train), None if dev is None else call.data("dev", dev)
+        return {ONLY_SET: LabelledSet(tasks[ONLY_SET], *files)}
+    trains, devs = (
+        _by_name("train", train, tasks),
+        _by_name("dev", {} if dev is None else dev, tasks),
+    )
+    if missing := [name for name in tasks if name not in trains]:
+        raise InputError(f"train has nothing for {quote_all(missing)}; give each set its data")
+    return {
+        name: LabelledSet(
+            task,
+            call.data(f"train[{name!r}]", trains[name]),
+            call.data(f"dev[{name!r}]", devs[name]) if name in devs else None,
+        )
+        for name, task in tasks.items()
+    }
+
+
+def _by_name(argument: str, given: Data, tasks: Mapping[str, str]) -> Mapping[str, Data]:
+    if not isinstance(given, Mapping) or not all(map(is_data, given.values())):
+        raise InputError(f"task names several sets, so {argument} must be a dict of their data")
+    if unknown := [name for name in given if name not in tasks]:
+        raise InputError(
+            f"{argument} has {quote_all(unknown)}, which is no set's name; use {quote_all(tasks)}"
+        )
+    return given

@@ -1,0 +1,100 @@
+"""Fine-tuning one encoder on several labelled sets, and saving a checkpoint for each."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+from ...tasks.errors import InputError
+from ...tasks.progress import Progress
+from ...tasks.readers.options import ReadOptions
+from ...tasks.registry import task_type
+from ..loop.run_state import RunState
+from ..loop.trainer import OnStep, best_epoch
+from ..loop.workspace import accelerating, claiming_output, remove_state
+from ..model.pretrained import check_is_encoder, open_base
+from ..model.shared_encoder import SharedEncoder
+from ..model.task_model import TaskModel
+from ..recipe import Recipe
+from .data import load_data
+from .finishing import Outcome, finish
+from .mixed_objective import MixedObjective
+from .objective import TaskObjective
+from .planning import describe_plan, plan
+from .runs import Runs
+from .search import Trial, search
+from .sets import LabelledSet
+
+T = TypeVar("T")
+
+
+def finetune_together(
+    sets: Mapping[str, LabelledSet],
+    source: str,
+    output: Path,
+    *,
+    recipe: Recipe,
+    reading: ReadOptions,
+    progress: Progress,
+    threads: int,
+    on_step: OnStep = lambda *_: None,
+) -> dict[str, Outcome]:
+    """Each set's checkpoint goes to `output / name`. Under torchrun, only one process has any."""
+    recipe = _for_sets(recipe, sets)
+    with claiming_output(output), accelerating(recipe, threads) as accelerator:
+        with accelerator.local_main_process_first():
+            base = open_base(source, progress.note)
+        check_is_encoder(base.source, base.config)
+        members = {}
+        for name, (task, train, dev) in sets.items():
+            progress.note(f"Reading {name}")
+            data = load_data(task, base, train, dev, reading, progress, recipe)
+            members[name] = Runs(base, data, recipe, accelerator, output, progress, on_step)
+        trials = plan(base, [each.data for each in members.values()], recipe)
+        progress.note(describe_plan(trials, accelerator))
+        mixed = MixedObjective({k: cast(TaskObjective, v.objective) for k, v in members.items()})
+
+        def build() -> SharedEncoder:
+            return SharedEncoder(cast(TaskModel, each.new_model()) for each in members.values())
+
+        def run(trial: Trial, folder: Path) -> RunState:
+            return next(iter(members.values())).train(build, mixed, trial, folder)[1]
+
+        if len(trials) == 1:
+            state, searched = run(trials[0], output), list[dict[str, Any]]()
+        else:
+            state, searched = search(trials, run, mixed.main_score, accelerator, output, progress)
+        accelerator.wait_for_everyone()
+        if not accelerator.is_main_process:
+            return {}
+
+    [schedule] = (each.schedule for each in trials if each.identity == state.identity)
+    trained_at = [mixed.items[batch[0]].member for batch in schedule.batches(0)]
+    epoch, outcomes = best_epoch(state, mixed.main_score) + 1, {}
+    for member, (name, runs) in enumerate(members.items()):
+        own = replace(
+            state,
+            best_model=_under(f"members.{member}.", state.best_model),
+            losses=[x for x, at in zip(state.losses, trained_at, strict=False) if at == member],
+            dev_scores=[_under(f"{name}/", scores) for scores in state.dev_scores],
+        )
+        runs.output = output / name
+        runs.output.mkdir(exist_ok=True)
+        outcomes[name] = finish(runs, own, runs.candidate(own), None, searched, epoch)
+    remove_state(output)
+    return outcomes
+
+
+def _for_sets(recipe: Recipe, sets: Mapping[str, LabelledSet]) -> Recipe:
+    if recipe.frozen or recipe.head == "vector":
+        key = "frozen" if recipe.frozen else "head: vector"
+        raise InputError(f"{key} is for one training set at a time; leave it out")
+    for name, each in sets.items():
+        if task_type(each.task).head == "decoder":
+            raise InputError(f"{name} needs a decoder, so it cannot share a run; train it alone")
+        recipe.for_task(each.task)
+    return recipe.model_copy(update={"head": "standard"})
+
+
+def _under(prefix: str, values: Mapping[str, T]) -> dict[str, T]:
+    return {key.removeprefix(prefix): x for key, x in values.items() if key.startswith(prefix)}

@@ -180,11 +180,10 @@ class Ner(Task[NerSettings, NerParameters, EncodedWords]):
             cuts, line_starts = _cut(text, tokens)
         plan = self._plan([*cuts, len(tokens.ids)], parameters)
         template = self.encoder.single
+        # First without the neighbours, as a wide overlap can ask for too many windows to list.
         check_budget(plan.token_count(template.special_count), max_tokens)
-        reach, room = (
-            self.settings.context_tokens,
-            self.settings.max_length - template.special_count,
-        )
+        reach = self.settings.context_tokens
+        room = self.settings.max_length - template.special_count
         parts = [surround(span, len(tokens.ids), reach, room) for span in plan]
         check_budget(sum(map(len, parts)) + len(parts) * template.special_count, max_tokens)
         return EncodedWords(
@@ -233,8 +232,7 @@ class Ner(Task[NerSettings, NerParameters, EncodedWords]):
         if not len(encoded.words):
             return []
         strategy = parameters.aggregation_strategy
-        own = [rows[lead:] for rows, lead in zip(logits, encoded.leads, strict=True)]
-        merged = encoded.plan.merge(own, 0)
+        merged = encoded.plan.merge(logits, encoded.leads)
         chances = _pool_pieces(softmax(merged), encoded, strategy)
         tags = [self.settings.labels[index] for index in chances.argmax(axis=1)]
         _close_stray_stops(tags, encoded)

@@ -74,9 +74,10 @@ class PartsPlan:
     def token_count(self, reserved: int) -> int:
         return sum(part.token_count(reserved) for part in self.parts)
 
-    def merge(self, outputs: Sequence[Floats], skipped: int) -> Floats:
-        rest = iter(outputs)
-        merged = [part.merge(list(islice(rest, len(part))), skipped) for part in self.parts]
+    def merge(self, outputs: Sequence[Floats], leads: Sequence[int]) -> Floats:
+        """[tokens, width]: as a part's merge, past each window's own count of leading tokens."""
+        rest = (rows[lead:] for rows, lead in zip(outputs, leads, strict=True))
+        merged = [part.merge(list(islice(rest, len(part))), 0) for part in self.parts]
         return np.concatenate(merged)
 
 

@@ -60,8 +60,6 @@ def finetune(
         trained, searched = None, list[dict[str, Any]]()
         if data.folds:
             state, trained = on_vectors.cross_validate(trials[0])
-        elif len(trials) == 1:
-            state = runs.run(trials[0], output)
         else:
             score = data.task.main_score
             state, searched = search(trials, runs.run, score, accelerator, output, progress)

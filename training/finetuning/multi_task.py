@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 from ...tasks.errors import InputError
 from ...tasks.progress import Progress
@@ -60,10 +60,7 @@ def finetune_together(
         def run(trial: Trial, folder: Path) -> RunState:
             return next(iter(members.values())).train(build, mixed, trial, folder)[1]
 
-        if len(trials) == 1:
-            state, searched = run(trials[0], output), list[dict[str, Any]]()
-        else:
-            state, searched = search(trials, run, mixed.main_score, accelerator, output, progress)
+        state, searched = search(trials, run, mixed.main_score, accelerator, output, progress)
         accelerator.wait_for_everyone()
         if not accelerator.is_main_process:
             return {}

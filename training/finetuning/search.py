@@ -33,6 +33,8 @@ def search(
     progress: Progress,
 ) -> tuple[RunState, list[dict[str, Any]]]:
     """The best run, and every run's score. A stopped search resumes within its current run."""
+    if len(trials) == 1:  # nothing to compare, and its state stays in the output itself
+        return run(trials[0], output), []
     best: RunState | None = None
     best_score, summaries = float("-inf"), []
     for number, trial in enumerate(trials, 1):

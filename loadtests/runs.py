@@ -19,10 +19,12 @@ def maskwell(*command: object) -> str:
     return done.stdout
 
 
-def run(command: list[object], output: Path, recipe: dict[str, Any]) -> dict[str, Any]:
-    """The run's record."""
-    if not (output / "config.json").exists():
+def run(
+    command: list[object], output: Path, recipe: dict[str, Any], of_set: str = ""
+) -> dict[str, Any]:
+    """The run's record or, if it trains several sets, that of one."""
+    if not (output / of_set / "config.json").exists():
         output.with_suffix(".yaml").write_text(json.dumps(recipe))
         maskwell(*command, f"--output={output}", f"--recipe={output.with_suffix('.yaml')}")
         log(f"Finished {output}")
-    return json.loads((output / "training.json").read_text())
+    return json.loads((output / of_set / "training.json").read_text())

@@ -4,7 +4,6 @@ Finished runs in the output folder are kept, and stopped ones resume.
 """
 
 import argparse
-import json
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import mean
@@ -13,17 +12,13 @@ from scipy.stats import ttest_rel
 
 from maskwell.runtime.cpu import usable_cores
 
-from .common import log, print_table
-from .runs import maskwell
+from .common import print_table
+from .runs import run
 
 _SETS = ("rte", "mrpc")
 _PARTS = ("train", "dev")
 
 Pairs = dict[str, tuple[float, float]]  # by the table's row: the plain score and the variant's
-
-
-def _score(folder: Path, name: str) -> float:
-    return json.loads((folder / "training.json").read_text())["scores"][name]
 
 
 class Variants:
@@ -32,31 +27,25 @@ class Variants:
 
     def sets(self, seed: int) -> Pairs:
         named = [f"--{x}={name}={self._data}/{name}/{x}.tsv" for name in _SETS for x in _PARTS]
-        together = self._train("together", seed, "--task=classification", *named)
         pairs = {}
         for name in _SETS:
             files = [f"--{x}={self._data}/{name}/{x}.tsv" for x in _PARTS]
-            alone = self._train(name, seed, "--task=classification", "--head=standard", *files)
-            scores = _score(alone, "accuracy"), _score(together / name, "accuracy")
-            pairs[f"One encoder for both: {name.upper()} accuracy"] = scores
+            alone = self._scores(name, seed, "--task=classification", "--head=standard", *files)
+            together = self._scores("together", seed, "--task=classification", *named, of_set=name)
+            row = f"One encoder for both: {name.upper()} accuracy"
+            pairs[row] = alone["accuracy"], together["accuracy"]
         return pairs
 
     def context(self, seed: int) -> Pairs:
         conll = self._data / "conll2003"
         options = ["--task=ner", f"--train={conll}/eng.train", f"--dev={conll}/eng.testa"]
-        plain = self._train("sentences", seed, *options)
-        context = self._train("context", seed, *options, "--document-context")
-        return {"`--document-context`: CoNLL F1": (_score(plain, "f1"), _score(context, "f1"))}
+        plain = self._scores("sentences", seed, *options)
+        context = self._scores("context", seed, *options, "--document-context")
+        return {"`--document-context`: CoNLL F1": (plain["f1"], context["f1"])}
 
-    def _train(self, name: str, seed: int, *options: str) -> Path:
-        output = self._output / f"{name}-{seed}"
-        finished = output.with_suffix(".done")
-        if not finished.exists():
-            shared = [f"--model={self._model}", f"--seed={seed}", f"--output={output}"]
-            maskwell("finetune", *options, *shared)
-            finished.touch()
-            log(f"Finished {output}")
-        return output
+    def _scores(self, name: str, seed: int, *options: str, of_set: str = "") -> dict[str, float]:
+        command: list[object] = ["finetune", f"--model={self._model}", *options]
+        return run(command, self._output / f"{name}-{seed}", {"seed": seed}, of_set)["scores"]
 
 
 def main() -> None:

@@ -1,9 +1,8 @@
 """Writing one precision of a model into a folder, and running it for the gate."""
 
-import math
 import shutil
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -35,7 +34,7 @@ from .graphs.ops import Products, float_products
 from .graphs.packed import write_graph
 from .graphs.padded import write_padded_graph
 from .graphs.tensorrt_builder import build_engine
-from .quantisation.int8 import Int8Products, can_rotate
+from .quantisation.int8 import FittedProducts, Int8Products, can_rotate
 from .quantisation.ranges import Inputs, measure_inputs
 
 # Another processor rounds a few activations the other way, which moves int8 logits about as far
@@ -43,8 +42,6 @@ from .quantisation.ranges import Inputs, measure_inputs
 _TOLERANCE_FACTOR = 3
 _MIN_TOLERANCE = {"fp32": 1e-3, "int8": 0.05}
 _MIN_GPU_TOLERANCE = 0.01  # Triton's own back ends may use TF32
-# The recipes, cheapest first: rotate no product, those that gain most, and all that gain at all.
-_ROTATION_GAINS = (math.inf, 1.5, 1)
 
 
 @dataclass(frozen=True)
@@ -67,31 +64,64 @@ def build_int8(
     checkpoint: Checkpoint, data: GateData, fp32: Candidate, gate: GateSettings, progress: Progress
 ) -> Candidate:
     """With the cheapest recipe that the gate is content with; failing that, the most faithful."""
-    task = build_task(checkpoint.settings, fp32.run.task.encoder)  # not as fp32 tuned it
-    inputs = _calibrate(fp32.folder, task, data, progress)
     tried: list[tuple[Candidate, Trial]] = []
-    for min_gain in _ROTATION_GAINS if any(map(can_rotate, inputs.values())) else [math.inf]:
-        folder = fp32.folder.with_name(f"int8-{len(tried)}")
-        products = {file: Int8Products(own, min_gain) for file, own in inputs.items()}
-        _write(checkpoint, folder, products)
-        rotated = sum(len(each.rotated) for each in products.values())
-        if tried and rotated == tried[-1][0].rotated:
-            shutil.rmtree(folder)
-            continue
-        if tried:
-            shortfall = describe_shortfall(tried[-1][1], task)
+    shortfall = ""
+    for folder, rotated in write_int8_graphs(checkpoint, data, fp32, progress):
+        if shortfall:
             progress.note(f"In int8, {shortfall}. Trying again, with {rotated} products rotated")
-        candidate = replace(
-            _try(folder, task, data, "cpu", "int8", fp32, progress), rotated=rotated
-        )
+        candidate = replace(try_int8(folder, checkpoint, data, fp32, progress), rotated=rotated)
         tried.append((candidate, trial := judge(candidate.run, fp32.run, gate)))
-        if not describe_shortfall(trial, task, aims=gate.min_agreement is None):
+        shortfall = describe_shortfall(trial, candidate.run.task, aims=gate.min_agreement is None)
+        if not shortfall:
             return candidate
 
     def fault(each: tuple[Candidate, Trial]) -> tuple[bool, float]:
         return not each[1].passed, relative_error(fp32.run.sample_logits, each[0].run.sample_logits)
 
     return min(tried, key=fault)[0]
+
+
+def write_int8_graphs(
+    checkpoint: Checkpoint, data: GateData, fp32: Candidate, progress: Progress
+) -> Iterator[tuple[Path, int]]:
+    """Each recipe's folder and count of rotated products, if it rotates more than the last."""
+    last = None
+    recipes = _recipes(fp32.folder, _untuned(checkpoint, fp32), data, progress)
+    for number, products in enumerate(recipes):
+        folder = fp32.folder.with_name(f"int8-{number}")
+        _write(checkpoint, folder, products)
+        rotated = sum(len(each.rotated) for each in products.values())
+        if rotated == last:
+            shutil.rmtree(folder)
+            continue
+        last = rotated
+        yield folder, rotated
+
+
+def try_int8(
+    folder: Path, checkpoint: Checkpoint, data: GateData, fp32: Candidate, progress: Progress
+) -> Candidate:
+    return _try(folder, _untuned(checkpoint, fp32), data, "cpu", "int8", fp32, progress)
+
+
+def _untuned(checkpoint: Checkpoint, fp32: Candidate) -> AnyTask:
+    """Each precision finds its own threshold."""
+    return build_task(checkpoint.settings, fp32.run.task.encoder)
+
+
+def _recipes(
+    folder: Path, task: AnyTask, data: GateData, progress: Progress
+) -> Iterator[Mapping[str, Int8Products]]:
+    """By graph, and cheapest first."""
+    inputs = _calibrate(folder, task, data, progress)
+    yield {file: Int8Products(own) for file, own in inputs.items()}
+    if not any(map(can_rotate, inputs.values())):
+        return
+    kind = Int8Products
+    if task.head != "decoder":  # fitting has not been measured on an encoder-decoder
+        kind, inputs = FittedProducts, _calibrate(folder, task, data, progress, for_fitting=True)
+    for min_gain in (1.5, 1):  # rotate the products that gain most, then all that gain
+        yield {file: kind(own, min_gain) for file, own in inputs.items()}
 
 
 def _write(checkpoint: Checkpoint, folder: Path, products: Mapping[str, Products]) -> None:
@@ -168,10 +198,10 @@ def _probe_error(expected: list[Probe], actual: list[Probe]) -> float:
 
 
 def _calibrate(
-    folder: Path, task: AnyTask, data: GateData, progress: Progress
+    folder: Path, task: AnyTask, data: GateData, progress: Progress, for_fitting: bool = False
 ) -> dict[str, dict[str, Inputs]]:
     if task.head == "decoder":
         return measure_channels(folder, cast(Generation, task), data.calibration, progress)
     windows = task.first_windows(data.calibration)
     tracked = progress.track(windows, "Calibrating", len(windows))
-    return {GRAPH_FILE: measure_inputs(folder / GRAPH_FILE, tracked)}
+    return {GRAPH_FILE: measure_inputs(folder / GRAPH_FILE, tracked, for_fitting)}

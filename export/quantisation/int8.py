@@ -11,6 +11,7 @@ from ...tasks.text.tokens import Floats
 from ..graphs.builder import GraphBuilder
 from .hadamard import BLOCK, MATRIX, rotate, signs
 from .ranges import Inputs
+from .rounding import error_shares, round_in_turn
 
 # Rows are stored unsigned, which is what the fast kernels take. The zero point divides the range
 # between the signs. GELU's outputs, the largest source of error, never go below -0.17, so their
@@ -67,10 +68,27 @@ class Int8Products:
         )
         if self._min_gain == math.inf or len(divisors) % BLOCK:
             return plain
+        divisors = self._before_rotation(divisors, inputs, weights)
         rotated = Recipe(divisors * signs(len(divisors)), True, _ZERO_POINT)
         some = np.hstack([each[:, :: each.shape[1] // _SAMPLE_COLUMNS + 1] for each in weights])
         errors = [each.error(inputs.sample, some) for each in (plain, rotated)]
         return rotated if errors[0] > self._min_gain * errors[1] else plain
+
+    def _before_rotation(self, divisors: Floats, inputs: Inputs, weights: list[Floats]) -> Floats:
+        return divisors
+
+
+class FittedProducts(Int8Products):
+    """Rounds the weights to suit the sample, which should be large. Sizes are norms, not peaks."""
+
+    def _choose(self, inputs: Inputs, weights: list[Floats], is_activated: bool) -> "Recipe":
+        recipe = super()._choose(inputs, weights, is_activated)
+        return recipe._replace(shares=error_shares(recipe.rows(inputs.sample)))
+
+    def _before_rotation(self, divisors: Floats, inputs: Inputs, weights: list[Floats]) -> Floats:
+        # After a rotation the error goes with the product of the two norms, which halves minimise.
+        norms = np.linalg.norm([np.linalg.norm(each, axis=1) for each in weights], axis=0)
+        return smoothing_divisors(inputs.sizes, norms, alpha=0.5)
 
 
 class Recipe(NamedTuple):
@@ -79,18 +97,21 @@ class Recipe(NamedTuple):
     divisors: Floats
     rotates: bool
     zero_point: int
+    shares: Floats | None = None  # for `round_in_turn`
+
+    def rows(self, rows: Floats) -> Floats:
+        return rotate(rows / self.divisors) if self.rotates else rows / self.divisors
 
     def weight(self, floats: Floats) -> tuple[NDArray[np.int8], Floats]:
         """It undoes what is done to the rows."""
         floats = floats * self.divisors[:, None]
         if self.rotates:
             floats = rotate(floats.T).T / np.float32(BLOCK)
-        return quantise_weight(floats)
+        return quantise_weight(floats, self.shares)
 
     def error(self, rows: Floats, floats: Floats) -> float:
         """Of the graph's product, relative to the exact one, for the usual row."""
-        exact = rows @ floats
-        rows = rotate(rows / self.divisors) if self.rotates else rows / self.divisors
+        exact, rows = rows @ floats, self.rows(rows)
         fits = [rows.max(axis=1) / (255 - self.zero_point), rows.min(axis=1) / -self.zero_point]
         steps = np.max(fits, axis=0, initial=_TINY)[:, None]
         weight, scales = self.weight(floats)
@@ -100,16 +121,18 @@ class Recipe(NamedTuple):
         )
 
 
-def smoothing_divisors(input_peaks: Floats, weight_peaks: Floats) -> Floats:
+def smoothing_divisors(input_peaks: Floats, weight_peaks: Floats, alpha: float = _ALPHA) -> Floats:
     """SmoothQuant: an outlier channel's range is shared with its weights."""
     # A channel that was quiet during calibration may not be later, so it is not amplified.
     input_peaks = np.maximum(input_peaks, max(float(np.median(input_peaks)), _TINY))
     weight_peaks = np.maximum(weight_peaks, max(float(np.median(weight_peaks)) / 8, _TINY))
-    divisors: Floats = (input_peaks**_ALPHA / weight_peaks ** (1 - _ALPHA)).astype(np.float32)
+    divisors: Floats = (input_peaks**alpha / weight_peaks ** (1 - alpha)).astype(np.float32)
     return divisors
 
 
-def quantise_weight(weight: Floats) -> tuple[NDArray[np.int8], Floats]:
+def quantise_weight(
+    weight: Floats, shares: Floats | None = None
+) -> tuple[NDArray[np.int8], Floats]:
     """[inputs, outputs] to int8, symmetric, with a scale per output.
 
     Without VNNI, x86 adds the products of inputs 2i and 2i + 1 in 16 bits, and clips silently.
@@ -120,6 +143,8 @@ def quantise_weight(weight: Floats) -> tuple[NDArray[np.int8], Floats]:
     # 127, because rounding can add one to a pair.
     peaks = np.maximum(np.abs(weight).max(axis=0), np.abs(pair_sums).max(axis=0))
     scales = np.maximum(peaks / 127, _TINY).astype(np.float32)
+    if shares is not None:
+        return round_in_turn(weight / scales, shares), scales
     return np.rint(weight / scales).astype(np.int8), scales
 
 

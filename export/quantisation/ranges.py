@@ -14,7 +14,7 @@ from ...tasks.text.tokens import Floats, Window
 
 #: From the channels' sizes so far and more [tokens, channels] rows, to their new sizes.
 Measure = Callable[[Floats, Floats], Floats]
-_SAMPLE_ROWS = 96
+_SAMPLED_RUNS = 48  # more, if some have too few rows
 
 
 class Inputs(NamedTuple):
@@ -41,7 +41,7 @@ def shares(sizes: Floats, rows: Floats) -> Floats:
 class Observer:
     """A session on a copy of an fp32 graph, which measures every product's input."""
 
-    def __init__(self, fp32_graph: Path, measure: Measure) -> None:
+    def __init__(self, fp32_graph: Path, measure: Measure, rows_per_run: int = 2) -> None:
         model = onnx.load(fp32_graph, load_external_data=False)
         graph = model.graph
         products = (node for node in graph.node if f"{node.name}.weight" in node.input)
@@ -49,7 +49,7 @@ class Observer:
         self._sizes = dict.fromkeys(self._inputs.values(), np.zeros(1, np.float32))
         self._samples: dict[str, list[Floats]] = {rows: [] for rows in self._sizes}
         self._chance = np.random.default_rng(0)
-        self._measure = measure
+        self._measure, self._rows_per_run = measure, rows_per_run
         for rows in self._sizes:
             graph.output.append(helper.make_tensor_value_info(rows, TensorProto.FLOAT, None))
 
@@ -70,13 +70,16 @@ class Observer:
         found = self._session.run([*outputs, *self._sizes], inputs)
         for name, rows in zip(self._sizes, found[len(outputs) :], strict=True):
             self._sizes[name] = self._measure(self._sizes[name], rows)
-            if len(self._samples[name]) < _SAMPLE_ROWS:
-                self._samples[name].extend(rows[self._chance.integers(len(rows), size=2)])
+            if len(self._samples[name]) < _SAMPLED_RUNS * self._rows_per_run:
+                chosen = self._chance.permutation(len(rows))[: self._rows_per_run]
+                self._samples[name].extend(rows[chosen])
         return list(found[: len(outputs)])
 
 
-def measure_inputs(fp32_graph: Path, windows: Iterable[Window]) -> dict[str, Inputs]:
-    observer = Observer(fp32_graph, peaks)
+def measure_inputs(
+    fp32_graph: Path, windows: Iterable[Window], for_fitting: bool = False
+) -> dict[str, Inputs]:
+    observer = Observer(fp32_graph, shares, 24) if for_fitting else Observer(fp32_graph, peaks)
     for window in windows:
         observer.run([], pack([window]))
     return observer.inputs

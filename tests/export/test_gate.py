@@ -28,7 +28,7 @@ LENIENT = GateSettings(min_agreement=50)
 @pytest.fixture
 def damaged_int8(monkeypatch):
     quantise = int8.quantise_weight
-    monkeypatch.setattr(int8, "quantise_weight", lambda weight: quantise(weight[::-1]))
+    monkeypatch.setattr(int8, "quantise_weight", lambda weight, shares: quantise(weight[::-1]))
 
 
 def failed_checks(fidelity):

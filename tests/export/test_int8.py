@@ -7,15 +7,17 @@ from hypothesis import strategies as st
 from onnx import TensorProto, helper
 
 from maskwell.export.graphs.builder import GraphBuilder
-from maskwell.export.quantisation.int8 import Int8Products, quantise_weight
+from maskwell.export.quantisation.int8 import FittedProducts, Int8Products, quantise_weight
 from maskwell.export.quantisation.ranges import Inputs
+from maskwell.export.quantisation.rounding import error_shares, round_in_turn
 from maskwell.runtime.runners.onnx_runtime import open_session
 
 
-def multiply(folder, rows, weight, peaks, is_activated=False, min_gain=math.inf):
+def multiply(folder, rows, weight, peaks, is_activated=False, min_gain=math.inf, sample=None):
     name = "layer"
     graph = GraphBuilder(folder / "model.onnx")
-    Int8Products({name: Inputs(peaks, rows)}, min_gain)(graph, "rows", {name: weight}, is_activated)
+    kind, sample = (Int8Products, rows) if sample is None else (FittedProducts, sample)
+    kind({name: Inputs(peaks, sample)}, min_gain)(graph, "rows", {name: weight}, is_activated)
     graph.save(
         *([helper.make_tensor_value_info(n, TensorProto.FLOAT, None)] for n in ("rows", name))
     )
@@ -31,9 +33,51 @@ def test_weights_round_to_the_nearest_step_and_no_pair_can_saturate(inputs, seed
     weight = (np.random.default_rng(seed).standard_t(3, (inputs, 7)) + shift).astype(np.float32)
     quantised, scales = quantise_weight(weight)
     assert (np.abs(quantised * scales - weight) <= 0.5001 * scales).all()
-    pairs = np.pad(quantised.astype(int), [(0, inputs % 2), (0, 0)]).reshape(-1, 2, 7)
+    assert_cannot_saturate(quantised)
+
+
+def assert_cannot_saturate(quantised):
+    even = np.pad(quantised.astype(int), [(0, len(quantised) % 2), (0, 0)])
+    pairs = even.reshape(-1, 2, even.shape[1])
     assert 255 * pairs.clip(min=0).sum(axis=1).max() <= 32767
     assert 255 * pairs.clip(max=0).sum(axis=1).min() >= -32768
+
+
+@given(inputs=st.integers(1, 70), seed=st.integers(0, 999), rank=st.integers(0, 5))
+def test_fitted_weights_cannot_saturate_either(inputs, seed, rank):
+    generator = np.random.default_rng(seed)
+    sample = generator.normal(size=(20, rank)) @ generator.normal(size=(rank, inputs))
+    at_the_bound = 63.5 + generator.uniform(-0.3, 0, (inputs, 8)).astype(np.float32)
+    steps = at_the_bound * np.resize([1, -1], 8)
+    assert_cannot_saturate(round_in_turn(steps, error_shares(sample)))
+
+
+def test_fitting_is_the_rule_of_the_gptq_paper():
+    """There, each rounding updates the later weights through the inverse of the Gram matrix."""
+    generator = np.random.default_rng(0)
+    sample = generator.normal(size=(200, 9)) @ generator.normal(size=(9, 70))
+    sample /= np.linalg.norm(sample, axis=1, keepdims=True)
+    steps = generator.normal(0, 10, (70, 5))
+    gram = sample.T @ sample
+    gram += 0.1 * np.trace(gram) / 70 * np.eye(70)
+    expected = steps.copy()
+    for at in range(70):
+        inverse = np.linalg.inv(gram[at:, at:])[0]
+        expected[at:] -= np.outer(inverse / inverse[0], expected[at] - np.rint(expected[at]))
+    np.testing.assert_array_equal(round_in_turn(steps, error_shares(sample)), np.rint(expected))
+
+
+@pytest.mark.parametrize("min_gain", [math.inf, 0], ids=["plain", "rotated"])
+def test_fitted_weights_lose_less_on_other_rows_like_the_sample(tmp_path, min_gain):
+    generator = np.random.default_rng(0)
+    rows = generator.normal(size=(400, 12)) @ generator.normal(size=(12, 128))
+    sample, rows = np.split(rows.astype(np.float32), 2)
+    weight, sizes = generator.normal(size=(128, 32)).astype(np.float32), np.ones(128, "f")
+    nearest, fitted = (
+        error(multiply(tmp_path, rows, weight, sizes, False, min_gain, x), rows @ weight)
+        for x in (None, sample)
+    )
+    assert fitted < 0.8 * nearest
 
 
 @pytest.mark.parametrize("is_activated", [False, True])

@@ -177,8 +177,8 @@ def test_the_gate_refuses_a_damaged_int8_decoder(bart, tmp_path, monkeypatch):
 
     sound = int8.quantise_weight
 
-    def damaged(weight):
-        rounded, scales = sound(weight)
+    def damaged(weight, shares):
+        rounded, scales = sound(weight, shares)
         return (np.roll(rounded, 1, axis=1) if weight.shape[1] > 500 else rounded), scales
 
     monkeypatch.setattr(int8, "quantise_weight", damaged)

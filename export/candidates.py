@@ -33,6 +33,7 @@ from .graphs.decoder import write_decoder
 from .graphs.ops import Products, float_products
 from .graphs.packed import write_graph
 from .graphs.padded import write_padded_graph
+from .graphs.padded_decoder import write_padded_decoder
 from .graphs.tensorrt_builder import build_engine
 from .quantisation.int8 import FittedProducts, Int8Products, can_rotate
 from .quantisation.ranges import Inputs, measure_inputs
@@ -133,21 +134,22 @@ def _write(checkpoint: Checkpoint, folder: Path, products: Mapping[str, Products
 
 def build_for_gpu(
     checkpoint: Checkpoint,
-    task: AnyTask,
     data: GateData,
-    scratch: Path,
+    fp32: Candidate,
     target: Target,
     precision: Precision,
     progress: Progress,
 ) -> Candidate:
-    folder = scratch / f"{target}-{precision}"
+    folder, task = fp32.folder.with_name(f"{target}-{precision}"), _untuned(checkpoint, fp32)
     folder.mkdir()
     write_padded_graph(checkpoint, folder / GRAPH_FILE, half=precision == "fp16")
+    if checkpoint.head == "decoder":
+        write_padded_decoder(checkpoint, folder / DECODER_FILE, half=precision == "fp16")
     if target == "tensorrt":
         progress.note(f"Building the {precision} engine")
         build_engine(folder / GRAPH_FILE, folder / ENGINE_FILE, task.settings.max_length)
     try:
-        return _try(folder, task, data, target, precision, None, progress)
+        return _try(folder, task, data, target, precision, fp32, progress)
     except NotFiniteError:  # fp16 can overflow; the gate then fails it, and auto takes fp32
         unknown = [np.full((1, 1), np.nan, np.float32)]
         return Candidate(folder, Run(precision, target, task, [], {}, unknown, np.nan), [])
@@ -171,7 +173,7 @@ def _try(
 
     runner = open_runner(folder, task.settings, target, settings.session_threads)
     probes = probe(runner)
-    if fp32:
+    if fp32 and target == "cpu":
         with suppress(ModelError):  # as at load, ONNX Runtime serves where the kernels do not
             native = open_native(folder, task.settings, precision, settings)
             if _probe_error(probes, probe(native)) <= probe_tolerance(fp32, probes, precision):

@@ -70,8 +70,7 @@ def export_model(
         if target != "cpu":  # the CPU's fp32 is then only the reference
             wanted: list[Precision] = ["fp32", "fp16"] if precision == "auto" else [precision]
             candidates = [
-                build_for_gpu(checkpoint, task, data, scratch, target, each, progress)
-                for each in wanted
+                build_for_gpu(checkpoint, data, fp32, target, x, progress) for x in wanted
             ]
         elif precision != "fp32":
             candidates.append(build_int8(checkpoint, data, fp32, gate, progress))
@@ -107,8 +106,8 @@ def _check_target(checkpoint: Checkpoint, target: Target, precision: str) -> Non
     """Before minutes of work."""
     if precision == ("fp16" if target == "cpu" else "int8"):
         raise InputError("int8 is for the CPU and fp16 for GPUs; change --precision or --target")
-    if target != "cpu" and checkpoint.head == "decoder":
-        raise InputError("generation runs only on the CPU; leave out --target")
+    if target == "tensorrt" and checkpoint.head == "decoder":
+        raise InputError("generation has no TensorRT engine; for a GPU, give --target cuda")
     check_device(target)
 
 

@@ -39,7 +39,7 @@ class TritonConfig:
 
     @property
     def backend(self) -> Backend:
-        return self.chosen or _USUAL_BACKENDS[self.target]
+        return self.chosen or ("python" if self.generates else _USUAL_BACKENDS[self.target])
 
     def text(self) -> str:
         """Calls bring whole batches, so there is no batch axis and `max_batch_size` is 0.

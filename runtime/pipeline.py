@@ -226,6 +226,10 @@ class GenerationPipeline(Pipeline):
             self._lanes.append(self._start(half, niceness))
 
     def _start(self, settings: RuntimeSettings, niceness: int = 0) -> Generator:
+        if settings.streams is None:
+            settings = settings.model_copy(
+                update={"streams": getattr(self.runner, "streams", None)}
+            )
         return Generator(self.runner, settings, niceness)
 
     def _work(self, request: Request) -> list[Prompt]:

@@ -32,7 +32,15 @@ BERT_BASE = {
     "num_hidden_layers": 12,
     "initializer_range": 0.02,
 }
-TASKS = ["classification", "ner", "qa"]
+BART_BASE = {"d_model": 768, "init_std": 0.02} | {
+    f"{side}_{size}": value
+    for side in ("encoder", "decoder")
+    for size, value in {"layers": 6, "attention_heads": 12, "ffn_dim": 3072}.items()
+}
+TASKS = {
+    "cuda": ["classification", "ner", "qa", "generation"],
+    "tensorrt": ["classification", "ner", "qa"],
+}
 MAX_ERROR = {"fp32": 1e-3, "fp16": 0.02}
 
 
@@ -44,7 +52,11 @@ class Paths:
         self.shape = shape
 
     def checkpoint(self, task):
-        if not (self.folder / task).exists():
+        if (self.folder / task).exists():
+            return self.folder / task
+        if task == "generation":
+            tiny.save_bart(self.folder / task, **BART_BASE if self.shape else {})
+        else:
             tiny.save_checkpoint(self.folder / task, task, **self.shape)
         return self.folder / task
 
@@ -64,7 +76,7 @@ class Paths:
         for name in names:
             with load(name, self.repository) as model:
                 inputs = builtin_inputs(model.manifest.settings, "probes")[:64]
-                logits.append(model.pipeline.run(model.pipeline.prepare(inputs, {})))
+                logits.append(model.pipeline.runner.run(model.pipeline.prepare(inputs, {}).windows))
                 started = time.perf_counter()
                 model.predict(inputs)
                 rates.append(len(inputs) / (time.perf_counter() - started))
@@ -133,7 +145,7 @@ def plan(paths):
     }
     for target, is_installed in has_package.items():
         lack = no_gpu or (None if is_installed else "its package is missing; run: make gpu")
-        for task in TASKS:
+        for task in TASKS[target]:
             for precision in MAX_ERROR:
                 title = f"{target}: export and predict {task} in {precision}"
                 yield title, lack, partial(paths.predict, task, target, precision)

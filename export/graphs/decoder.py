@@ -6,12 +6,13 @@ common and nothing is moved when they are reordered. Attention runs once per req
 its own slots, so no result depends on the other requests.
 """
 
+from abc import abstractmethod
 from pathlib import Path
 
 import numpy as np
-from onnx import TensorProto, helper
+from onnx import TensorProto, ValueInfoProto, helper
 
-from ...architectures.bart import Bart
+from ...architectures.bart import Bart, BartDecoder
 from ...architectures.ops import DecoderOps, Layer, source_linears
 from ...checkpoints.checkpoint import Checkpoint
 from ...checkpoints.weights import Weights
@@ -23,9 +24,7 @@ from .ops import Bias, OnnxOps, Products, Rows
 def write_decoder(checkpoint: Checkpoint, path: Path, products: Products) -> None:
     graph, family = GraphBuilder(path), checkpoint.config.family
     assert isinstance(family, Bart)
-    ops = _StepOps(graph, checkpoint.weights.of(family.decoder), products)
-    graph.op("Identity", ops.whole(family.decoder.decode(ops)), output="logits")
-    graph.op("Concat", *ops.entries, axis=1, output="entries")
+    outputs = step_outputs(_PackedStepOps(graph, checkpoint.weights.of(family.decoder), products))
     shapes: list[list[str | int]] = [
         ["rows"],
         ["rows"],
@@ -42,17 +41,49 @@ def write_decoder(checkpoint: Checkpoint, path: Path, products: Products) -> Non
             )
             for name, shape in zip(DECODER_INPUTS, shapes, strict=True)
         ],
-        outputs=[
-            helper.make_tensor_value_info(name, TensorProto.FLOAT, ["rows", f"{name}_width"])
-            for name in DECODER_OUTPUTS
-        ],
+        outputs=outputs,
     )
 
 
-class _StepOps(OnnxOps, DecoderOps[Rows]):
+class StepOps(OnnxOps, DecoderOps[Rows]):
+    """Rows are [rows, hidden]. How the cache is read is left open."""
+
     def __init__(self, graph: GraphBuilder, weights: Weights, products: Products) -> None:
         super().__init__(graph, weights, products)
         self.entries: list[str] = []  # this step's keys and values
+
+    def attend_source(self, query: Rows, layer: Layer) -> Rows:
+        mixed = self._mix_source(self.whole(query), layer)
+        bias = self.weights.get(name := source_linears(layer)[1]).bias  # the cache is without it
+        return Rows(mixed, None if bias is None else Bias(f"{name}.bias", bias))
+
+    def _mix(self, query: Rows, keys: str, values: str, layer: Layer) -> str:
+        self.entries += [keys, values]
+        return self._mix_past(query, keys, values, layer)
+
+    @abstractmethod
+    def _mix_source(self, queries: str, layer: Layer) -> str: ...
+
+    @abstractmethod
+    def _mix_past(self, query: Rows, keys: str, values: str, layer: Layer) -> str:
+        """The keys and values are this step's, which the cache does not hold yet."""
+
+
+def step_outputs(ops: StepOps) -> list[ValueInfoProto]:
+    """Add the whole step to the graph."""
+    decoder = ops.weights.family
+    assert isinstance(decoder, BartDecoder)
+    ops.graph.op("Identity", ops.whole(decoder.decode(ops)), output="logits")
+    ops.graph.op("Concat", *ops.entries, axis=1, output="entries")
+    return [
+        helper.make_tensor_value_info(name, TensorProto.FLOAT, ["rows", f"{name}_width"])
+        for name in DECODER_OUTPUTS
+    ]
+
+
+class _PackedStepOps(StepOps):
+    def __init__(self, graph: GraphBuilder, weights: Weights, products: Products) -> None:
+        super().__init__(graph, weights, products)
         planes = 2 * sum(layer.heads for layer in weights.family.layers)
         cached = graph.op("Shape", "cache", end=1)
         self._slot_count = graph.op("Div", cached, graph.constant([planes]))
@@ -63,7 +94,7 @@ class _StepOps(OnnxOps, DecoderOps[Rows]):
             "SplitToSequence", "source_slots", kind=TensorProto.INT64, axis=0, keepdims=0
         )
 
-    def attend_source(self, query: Rows, layer: Layer) -> Rows:
+    def _mix_source(self, queries: str, layer: Layer) -> str:
         graph, starts = self.graph, self._head_starts(layer)
 
         def one_request(query: str, bounds: str) -> str:
@@ -75,16 +106,12 @@ class _StepOps(OnnxOps, DecoderOps[Rows]):
             return graph.op("Transpose", mixed, perm=[1, 0, 2])
 
         shape = graph.constant([-1, layer.heads, layer.head_size])
-        queries = self._by_request(graph.op("Reshape", self.whole(query), shape))
+        queries = self._by_request(graph.op("Reshape", queries, shape))
         [mixed] = graph.map_sequences(one_request, queries, self._sources)
-        bias = self.weights.get(name := source_linears(layer)[1]).bias  # the cache is without it
-        return Rows(
-            self._joined(mixed, layer), None if bias is None else Bias(f"{name}.bias", bias)
-        )
+        return self._joined(mixed, layer)
 
-    def _mix(self, query: Rows, keys: str, values: str, layer: Layer) -> str:
+    def _mix_past(self, query: Rows, keys: str, values: str, layer: Layer) -> str:
         graph, starts = self.graph, self._head_starts(layer)
-        self.entries += [keys, values]
 
         def one_request(query: str, key: str, value: str, slots: str, positions: str) -> str:
             zero, one = graph.constant([0]), graph.constant([1])

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ...architectures.bart import Bart
 from ...checkpoints.checkpoint import Checkpoint
 from ...checkpoints.vector_head import VectorHead
 from ...checkpoints.weights import Lstm
@@ -15,7 +16,12 @@ _GATE_ORDER = [0, 3, 1, 2]  # torch has input, forget, cell, output; ONNX puts o
 
 def add_head(ops: OnnxOps, checkpoint: Checkpoint, states: list[str]) -> None:
     """`states` are those that it reads, each as [rows, hidden]."""
-    ops.products, head = float_products, checkpoint.head
+    family, head = checkpoint.config.family, checkpoint.head
+    if isinstance(family, Bart) and head == "decoder":
+        entries = family.source_entries(ops, Rows(states[-1]))  # with no bias: see `attend`
+        ops.graph.op("Concat", *(each.tensor for each in entries), axis=1, output=OUTPUT_NAME)
+        return
+    ops.products = float_products
     if checkpoint.vector_head:
         logits = _on_vector(ops, Rows(states[-1]), checkpoint.vector_head)
     elif head == "features":
@@ -26,7 +32,7 @@ def add_head(ops: OnnxOps, checkpoint: Checkpoint, states: list[str]) -> None:
             rows = _bilstm(ops, rows, f"tagger.lstm.{index}", lstm)
         logits = ops.linear(Rows(rows), "tagger.classifier", None)
     else:
-        logits = checkpoint.config.family.head(ops, Rows(states[-1]), head)
+        logits = family.head(ops, Rows(states[-1]), head)
     ops.graph.op("Identity", ops.whole(logits), output=OUTPUT_NAME)
 
 

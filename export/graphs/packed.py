@@ -4,7 +4,6 @@ from pathlib import Path
 
 from onnx import TensorProto, helper
 
-from ...architectures.bart import Bart
 from ...architectures.heads import PICKING_HEADS
 from ...checkpoints.checkpoint import Checkpoint
 from ...checkpoints.saved_task import HEADS
@@ -21,11 +20,7 @@ def write_graph(checkpoint: Checkpoint, path: Path, products: Products = float_p
     picks = family.picks_for(head)
     states = family.states(ops, max(checkpoint.read_states), picks)
     read = {index: ops.whole(states[index]) for index in checkpoint.read_states}
-    if isinstance(family, Bart) and head == "decoder":
-        entries = (each.tensor for each in family.source_entries(ops, states[-1]))  # see `attend`
-        graph.op("Concat", *entries, axis=1, output=OUTPUT_NAME)
-    else:
-        add_head(ops, checkpoint, list(read.values()))
+    add_head(ops, checkpoint, list(read.values()))
     is_by_text = head in PICKING_HEADS or checkpoint.vector_head
     # Triton's config states it, and ONNX Runtime cannot infer it through our attention.
     width = checkpoint.weights.output_count(head) if head in HEADS.values() else "outputs"

@@ -24,7 +24,7 @@ from .ops import OnnxOps, Rows, float_products
 
 
 def write_padded_graph(checkpoint: Checkpoint, path: Path, *, half: bool) -> None:
-    graph = _StandardBuilder(path)
+    graph = StandardBuilder(path)
     ops, family = _PaddedOps(graph, checkpoint, half), checkpoint.config.family
     states = family.states(ops, max(checkpoint.read_states))
     if family.picks_for(checkpoint.head):
@@ -43,7 +43,7 @@ def write_padded_graph(checkpoint: Checkpoint, path: Path, *, half: bool) -> Non
     )
 
 
-class _StandardBuilder(GraphBuilder):
+class StandardBuilder(GraphBuilder):
     def fused(self, operator: str, *inputs: str, **attributes: Any) -> str:
         """Spelled out, in the patterns that TensorRT and ONNX Runtime fuse again."""
         if operator == "SkipLayerNormalization":
@@ -64,7 +64,7 @@ class _StandardBuilder(GraphBuilder):
         return by("Mul", self.op("Mul", rows, by("Add", curve, 1)), 0.5)
 
 
-def _half_products(
+def half_products(
     graph: GraphBuilder, rows: str, weights: Mapping[str, Floats], _: bool
 ) -> list[str]:
     rows = graph.cast(rows, TensorProto.FLOAT16)
@@ -76,7 +76,7 @@ class _PaddedOps(OnnxOps):
     """Rows are [texts, longest, hidden] until they reach the head."""
 
     def __init__(self, graph: GraphBuilder, checkpoint: Checkpoint, half: bool) -> None:
-        products = _half_products if half else float_products
+        products = half_products if half else float_products
         super().__init__(graph, checkpoint.weights, products, marked=checkpoint.head == "mask")
         self._half = half
         longest = graph.op("Gather", graph.op("Shape", "input_ids"), graph.constant(1))

@@ -44,7 +44,7 @@ class Generator:
         slot_count = max(self._shared_slots, (1 + MAX_BEAMS) * runner.settings.max_length)
         try:
             batches = [DecodingBatch(runner, slot_count) for _ in range(settings.stream_count)]
-        except (OSError, OverflowError):
+        except (OSError, OverflowError, MemoryError, RuntimeError):  # the last is a GPU's
             raise ModelError(
                 "there is no room for the cache; lower MASKWELL_MAX_CACHE_MB"
             ) from None

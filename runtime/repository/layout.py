@@ -22,6 +22,7 @@ DECODER_OUTPUTS = (OUTPUT_NAME, "entries")
 PADDED_INPUTS = ("input_ids", "token_type_ids", "attention_mask")
 MAX_PADDED_TEXTS = 32  # the limit of an engine's profile
 ENGINE_FILE = "model.plan"
+UPDATED_CACHE = "updated_cache"  # a GPU decoder's last output. See export/graphs/padded_decoder.py.
 
 # In Triton, a generation model also takes JSON. It answers with each streamed token, and then with
 # every text's tokens, end to end, and their counts.

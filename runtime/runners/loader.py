@@ -6,18 +6,23 @@ from typing import cast
 from ...tasks.generation import GenerationSettings
 from ...tasks.registry import task_type
 from ...tasks.settings import TaskSettings
-from ..repository.layout import ENGINE_FILE, GRAPH_FILE, OUTPUT_NAME
+from ..repository.layout import DECODER_FILE, ENGINE_FILE, GRAPH_FILE, OUTPUT_NAME
 from ..repository.manifest import Target
 from .base import Runner
 from .onnx_runtime import OnnxRunner, open_cuda_session
 from .padded import PaddedRunner
+from .padded_seq2seq import PaddedSeq2Seq
 from .seq2seq import Seq2SeqRunner
 from .tensorrt_engine import Engine
 
 
 def open_runner(folder: Path, settings: TaskSettings, target: Target, threads: int) -> Runner:
     if task_type(settings.task).head == "decoder":
-        return Seq2SeqRunner.open(folder, threads, cast(GenerationSettings, settings))
+        generation = cast(GenerationSettings, settings)
+        if target == "cpu":
+            return Seq2SeqRunner.open(folder, threads, generation)
+        encoder, decoder = (open_cuda_session(folder / x) for x in (GRAPH_FILE, DECODER_FILE))
+        return PaddedSeq2Seq(encoder, decoder, generation)
     if target == "tensorrt":
         return PaddedRunner("tensorrt", Engine(folder / ENGINE_FILE))
     if target == "cuda":

@@ -39,6 +39,10 @@ def open_cuda_session(graph: Path | bytes) -> Any:
     return session
 
 
+def device_of(session: Any) -> str:
+    return "cuda" if _CUDA in session.get_providers() else "cpu"
+
+
 def open_session(graph: Path | bytes, threads: int, weights_folder: Path | None = None) -> Any:
     onnxruntime = import_onnxruntime()
     options = onnxruntime.SessionOptions()

@@ -10,6 +10,13 @@ from ..repository.layout import MAX_PADDED_TEXTS, PADDED_INPUTS
 Execute = Callable[[dict[str, Ids]], Floats]
 
 
+def pad(windows: Sequence[Window]) -> dict[str, Ids]:
+    tensors = np.zeros((len(PADDED_INPUTS), len(windows), max(map(len, windows))), np.int64)
+    for row, window in enumerate(windows):
+        tensors[:, row, : len(window)] = window.ids, window.type_ids, np.ones_like(window.ids)
+    return dict(zip(PADDED_INPUTS, tensors, strict=True))
+
+
 class PaddedRunner:
     # A GPU runs one batch at a time, and a large one in little more than a small one's time.
     streams = 2  # the second pads and copies while the first computes
@@ -23,9 +30,6 @@ class PaddedRunner:
         return [each for at in starts for each in self._run(windows[at : at + MAX_PADDED_TEXTS])]
 
     def _run(self, windows: Sequence[Window]) -> list[Floats]:
-        tensors = np.zeros((len(PADDED_INPUTS), len(windows), max(map(len, windows))), np.int64)
-        for row, window in enumerate(windows):
-            tensors[:, row, : len(window)] = window.ids, window.type_ids, np.ones_like(window.ids)
-        logits = self._execute(dict(zip(PADDED_INPUTS, tensors, strict=True)))
+        logits = self._execute(pad(windows))
         by_text = logits.reshape(len(windows), -1, logits.shape[1])
         return [rows[: len(window)] for rows, window in zip(by_text, windows, strict=True)]

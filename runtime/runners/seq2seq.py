@@ -4,7 +4,7 @@ import mmap
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
 
@@ -44,6 +44,28 @@ class Led(Greedy):
         return self._script[len(self.likeliest) - 1] if self._script else self.likeliest[-1]
 
 
+class Cache(Protocol):
+    """One thread's keys and values, and the decoder that reads them."""
+
+    @property
+    def step(self) -> Stepper: ...
+
+    def store(self, slots: Ids, entries: Floats) -> None: ...
+
+
+class _HostCache:
+    def __init__(self, runner: "Seq2SeqRunner", slot_count: int) -> None:
+        layers, heads, head_size = runner.settings.cache
+        # Pages of an anonymous map take no memory until a slot on them is first used.
+        memory = mmap.mmap(-1, 4 * 2 * layers * heads * slot_count * head_size, mmap.MAP_PRIVATE)
+        self._planes = np.frombuffer(memory, np.float32).reshape(-1, slot_count, head_size)
+        self.step = runner.stepper(self._planes)
+
+    def store(self, slots: Ids, entries: Floats) -> None:
+        by_head = entries.reshape(len(entries), -1, self._planes.shape[2])
+        self._planes[:, slots] = by_head.transpose(1, 0, 2)
+
+
 class Seq2SeqRunner:
     name = "onnxruntime"
 
@@ -61,6 +83,9 @@ class Seq2SeqRunner:
         """[tokens, every decoder layer's cross-attention keys and values]."""
         entries: Floats = self.encoder.run([OUTPUT_NAME], pack([source]))[0]
         return entries
+
+    def new_cache(self, slot_count: int) -> Cache:
+        return _HostCache(self, slot_count)
 
     def stepper(self, cache: Floats) -> Stepper:
         """For one thread."""
@@ -112,12 +137,7 @@ class DecodingBatch:
     """For one thread."""
 
     def __init__(self, runner: Seq2SeqRunner, slot_count: int) -> None:
-        self._runner = runner
-        layers, heads, head_size = runner.settings.cache
-        # Pages of an anonymous map take no memory until a slot on them is first used.
-        memory = mmap.mmap(-1, 4 * 2 * layers * heads * slot_count * head_size, mmap.MAP_PRIVATE)
-        self._cache = np.frombuffer(memory, np.float32).reshape(-1, slot_count, head_size)
-        self._step = runner.stepper(self._cache)
+        self._runner, self._cache = runner, runner.new_cache(slot_count)
         self.texts: list[Text] = []  # in the order of their slots
 
     def first_free(self, prompt: Prompt) -> range:
@@ -138,16 +158,16 @@ class DecodingBatch:
     def start(self, text: Text) -> None:
         """Encode the source, and so compute its cross-attention keys and values once."""
         entries = self._runner.encode(text.prompt.source)
-        self._store(slice(text.slots.start, text.next_slot), entries)
+        self._cache.store(np.arange(text.slots.start, text.next_slot), entries)
 
     def step(self) -> list[Text]:
         """Give every text a token, and return those that have ended or failed."""
         counts = [len(text.past) for text in self.texts]
         own_slots = [np.arange(len(text.past)) + text.next_slot for text in self.texts]
         new_slots = np.concatenate(own_slots)
-        logits, entries = self._step(self._inputs(counts, new_slots))
+        logits, entries = self._cache.step(self._inputs(counts, new_slots))
         if entries is not None:
-            self._store(new_slots, entries)
+            self._cache.store(new_slots, entries)
 
         ended = []
         by_text = np.split(logits, np.cumsum(counts[:-1]))
@@ -178,7 +198,3 @@ class DecodingBatch:
             np.array([(t.slots.start, t.slots.start + len(t.prompt.source)) for t in self.texts]),
         )
         return dict(zip(DECODER_INPUTS[:-1], tensors, strict=True))
-
-    def _store(self, slots: slice | Ids, entries: Floats) -> None:
-        by_head = entries.reshape(len(entries), -1, self._cache.shape[2])
-        self._cache[:, slots] = by_head.transpose(1, 0, 2)

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import onnx
 import pytest
+import torch
 from google.protobuf import text_format
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
@@ -35,6 +36,7 @@ from maskwell.runtime.runners.onnx_runtime import (
     open_session,
 )
 from maskwell.runtime.runners.padded import PaddedRunner
+from maskwell.runtime.runners.padded_seq2seq import _DeviceCache
 from maskwell.runtime.runners.tensorrt_engine import import_tensorrt
 from maskwell.runtime.settings import RuntimeSettings
 from maskwell.tasks.readers.options import ReadOptions
@@ -45,6 +47,7 @@ from maskwell.training.recipe import Recipe
 from tests import gpu_check
 from tests.helpers import tiny
 from tests.helpers.support import Quiet, export
+from tests.runtime.test_generation import SUMMARISER, TEXTS, tokens
 from tests.test_public_models import download
 
 # Those that TensorRT's ONNX parser supports. Look a new one up in onnx-tensorrt's operators.md.
@@ -130,6 +133,59 @@ def test_a_vector_head_matches_the_cpu(cpu_for_cuda, base, tmp_path, pooling):
 def test_other_activations(cpu_for_cuda, tmp_path, activation):
     tiny.save_checkpoint(tmp_path / "source", "ner", hidden_act=activation)
     assert_close_to_cpu(tmp_path / "source", tmp_path / "root", "cuda", "fp32")
+
+
+@pytest.fixture
+def generator(cpu_for_cuda, tmp_path):
+    model = tiny.save_bart(tmp_path / "source", SUMMARISER, scale_embedding=True)
+    export(tmp_path / "source", tmp_path, target="cuda", precision="fp32")
+    return model
+
+
+def test_generation_equals_transformers_in_a_dirty_cache(generator, tmp_path, monkeypatch):
+    start, take, repeats = _DeviceCache.__init__, _DeviceCache._take_waiting, []
+
+    def start_dirty(cache, *arguments):
+        start(cache, *arguments)
+        cache._buffer.update_inplace(np.full(cache._buffer.shape(), np.nan, np.float32))
+
+    def take_checked(cache):
+        slots = np.concatenate([slots for slots, _ in cache._waiting])
+        repeats.append(len(slots) - len(set(slots)))
+        writes = take(cache)
+        assert len(np.unique(writes["new_places"])) == len(writes["new_places"])
+        return writes
+
+    monkeypatch.setattr(_DeviceCache, "__init__", start_dirty)
+    monkeypatch.setattr(_DeviceCache, "_take_waiting", take_checked)
+    monkeypatch.setenv("MASKWELL_MAX_CACHE_MB", "1")  # so that texts take each other's slots
+    with load("model", tmp_path, threads=1) as predictor:
+        assert predictor.pipeline.runner.name == "onnxruntime-cuda"
+        for beams in (1, 4):
+            for text, found in zip(TEXTS, tokens(predictor, TEXTS, num_beams=beams), strict=True):
+                ids = torch.tensor([tiny.tokenizer("byte-level").encode(text).ids])
+                assert found == generator.generate(ids, num_beams=beams)[0, 1:].tolist()
+    assert any(repeats)
+
+
+def test_a_generators_graphs_and_config_suit_a_gpu(cpu_for_cuda, tmp_path):
+    tiny.save_bart(tmp_path / "source")
+    manifest = export(tmp_path / "source", tmp_path, target="cuda")
+    assert manifest.precision == "fp16"
+    for name in ("model.onnx", "decoder.onnx"):
+        graph = onnx.load(tmp_path / "model/1" / name)
+        onnx.checker.check_model(graph, full_check=True)
+        assert {x.op_type for x in graph.graph.node} <= TENSORRT_OPERATORS | {"Pad", "ScatterND"}
+    config = text_format.Parse((tmp_path / "model/config.pbtxt").read_text(), ModelConfig())
+    assert (config.backend, config.model_transaction_policy.decoupled) == ("python", True)
+    with pytest.raises(InputError, match="--target cuda"):
+        export(tmp_path / "source", tmp_path, target="tensorrt")
+
+
+def test_a_cache_that_the_card_cannot_hold_is_explained(generator, tmp_path, monkeypatch):
+    monkeypatch.setenv("MASKWELL_MAX_CACHE_MB", str(10**12))
+    with pytest.raises(ModelError, match="lower MASKWELL_MAX_CACHE_MB"):
+        load("model", tmp_path)
 
 
 def test_fp16_leaves_norms_and_softmax_in_fp32(checkpoints, tmp_path):
@@ -286,7 +342,7 @@ def test_a_missing_card_shows_before_any_work(checkpoints, tmp_path, monkeypatch
 def test_the_gpu_check_tells_passed_from_failed_and_not_run(tmp_path, capsys):
     paths = gpu_check.Paths(tmp_path, {})
     planned = [
-        ("the CPU", None, partial(paths.predict, "ner", "cpu", "fp32")),
+        ("the CPU", None, partial(paths.predict, "generation", "cpu", "fp32")),
         ("wrong", None, partial(paths.predict, "ner", "cpu", "fp16")),
         ("absent", "no card", None),
     ]

@@ -1,0 +1,82 @@
+"""One step of a decoder for GPUs: every row at once, with masks, in standard operators only.
+
+The cache is [slots x layers x 2, width], and stays on the card. A step first writes into it what
+has been computed since the last, so the runner binds `cache` and `updated_cache` to one buffer.
+"""
+
+from pathlib import Path
+
+import numpy as np
+from onnx import TensorProto, helper
+
+from ...architectures.bart import Bart
+from ...architectures.ops import Layer
+from ...checkpoints.checkpoint import Checkpoint
+from ...runtime.repository.layout import UPDATED_CACHE
+from . import attention
+from .decoder import StepOps, step_outputs
+from .ops import Rows, float_products
+from .padded import StandardBuilder, half_products
+
+_INT64, _FLOAT = TensorProto.INT64, TensorProto.FLOAT
+_INPUTS: list[tuple[str, int, list[str | int]]] = [
+    ("input_ids", _INT64, ["rows"]),
+    ("token_type_ids", _INT64, ["rows"]),
+    ("position_ids", _INT64, ["rows"]),
+    ("past_slots", _INT64, ["rows", "longest_past"]),
+    ("past_padding", _FLOAT, ["rows", "longest_past"]),  # 1 at slots that are not attended to
+    ("source_slots", _INT64, ["rows", "longest_source"]),
+    ("source_padding", _FLOAT, ["rows", "longest_source"]),
+    ("new_places", _INT64, ["new", 1]),
+    ("new_entries", _FLOAT, ["new", "width"]),
+    ("cache", _FLOAT, ["cached", "width"]),
+]
+
+
+def write_padded_decoder(checkpoint: Checkpoint, path: Path, *, half: bool) -> None:
+    graph, family = StandardBuilder(path), checkpoint.config.family
+    assert isinstance(family, Bart)
+    graph.op("ScatterND", "cache", "new_places", "new_entries", output=UPDATED_CACHE)
+    products = half_products if half else float_products
+    outputs = step_outputs(_PaddedStepOps(graph, checkpoint.weights.of(family.decoder), products))
+    graph.save(
+        inputs=[helper.make_tensor_value_info(*each) for each in _INPUTS],
+        outputs=[
+            *outputs,
+            helper.make_tensor_value_info(UPDATED_CACHE, _FLOAT, ["cached", "width"]),
+        ],
+    )
+
+
+class _PaddedStepOps(StepOps):
+    def _mix_source(self, queries: str, layer: Layer) -> str:
+        keys, values = self._cached("source_slots", layer)
+        return self._attention(queries, keys, values, "source_padding", layer)
+
+    def _mix_past(self, query: Rows, keys: str, values: str, layer: Layer) -> str:
+        graph = self.graph
+        keys, values = (
+            graph.op("Concat", old, graph.op("Unsqueeze", new, graph.constant([1])), axis=1)
+            for old, new in zip(self._cached("past_slots", layer), (keys, values), strict=True)
+        )
+        padding = graph.op("Pad", "past_padding", graph.constant([0, 0, 0, 1]))
+        return self._attention(query.tensor, keys, values, padding, layer)
+
+    def _cached(self, slots: str, layer: Layer) -> list[str]:
+        """The layer's keys and values, each [rows, longest, width]."""
+        graph = self.graph
+        firsts = graph.op("Mul", slots, graph.constant(2 * len(self.weights.family.layers)))
+        places = (graph.op("Add", firsts, graph.constant(2 * layer.index + x)) for x in range(2))
+        return [graph.op("Gather", UPDATED_CACHE, each) for each in places]
+
+    def _attention(self, queries: str, keys: str, values: str, padding: str, layer: Layer) -> str:
+        graph = self.graph
+        queries = graph.op("Mul", queries, graph.constant(layer.scale, np.float32))
+        queries = graph.op("Reshape", queries, graph.constant([0, layer.heads, 1, layer.head_size]))
+        keys = graph.op("Reshape", keys, graph.constant([0, 0, layer.heads, layer.head_size]))
+        scores = graph.op("MatMul", queries, graph.op("Transpose", keys, perm=[0, 2, 3, 1]))
+        penalty = graph.op("Mul", padding, graph.constant(attention.MASKED_SCORE, np.float32))
+        scores = graph.op("Add", scores, graph.op("Unsqueeze", penalty, graph.constant([1, 2])))
+        shares = graph.op("Softmax", scores, axis=-1)
+        mixed = graph.op("MatMul", shares, attention.by_head(graph, layer, values))
+        return graph.op("Reshape", mixed, graph.constant([0, layer.attention_width]))

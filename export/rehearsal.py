@@ -2,7 +2,7 @@
 
 import hashlib
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -22,13 +22,14 @@ from ..runtime.pipeline import Pipeline
 from ..runtime.predictor import load
 from ..runtime.repository.layout import GRAPH_FILE
 from ..runtime.repository.root import Repository
+from ..runtime.runners.base import Runner
 from ..runtime.runners.loader import open_runner
 from ..runtime.settings import RuntimeSettings
 from ..tasks.base import AnyTask, Example
 from ..tasks.errors import MaskwellError
 from ..tasks.progress import Progress
 from ..tasks.registry import reader_for
-from ..tasks.text.tokens import Floats
+from ..tasks.text.tokens import Floats, Window
 from .exporter import export_model
 from .graphs.builder import GraphBuilder
 from .graphs.packed import write_graph
@@ -44,6 +45,7 @@ _NAME = "trial"
 
 class _Served(NamedTuple):
     pipeline: Pipeline  # with one thread
+    runner: Runner  # with all of them
     results: list[Any]  # for the held-out inputs
     facts: dict[str, Any]
 
@@ -90,6 +92,10 @@ class Rehearsal:
                 "agreement": self._task.likeness(original.results, served.results),
             }
 
+    def quick_states(self) -> Callable[[Sequence[Window]], list[Floats]] | None:
+        """The original's hidden states, if it passed the gate and runs on the kernels."""
+        return getattr(self._original_served.runner, "states", None)
+
     @cached_property
     def _original_mock_up(self) -> Pipeline:
         return self._open.enter_context(self._mock_up(self._original.config.family))
@@ -119,13 +125,12 @@ class Rehearsal:
             given: dict[str, Any] = {"progress": self._progress, "unlabelled": self._calibration}
             _, manifest = export_model(checkpoint, Repository(folder), _NAME, **given)
             facts: dict[str, Any] = {"precision": manifest.precision, "score": None}
-            with load(_NAME, folder) as model:
+            with load(_NAME, folder) as model, load(_NAME, folder, threads=1) as timed:
                 results = self._run(model.pipeline, self._held_out)
                 if self._dev:
                     scores = score_examples(model.pipeline, self._dev, self._progress)
                     facts["score"] = float(scores[self._task.main_score])
-            with load(_NAME, folder, threads=1) as model:
-                yield _Served(model.pipeline, results, facts)
+                yield _Served(timed.pipeline, model.pipeline.runner, results, facts)
 
     def _share(self, pipeline: Pipeline, original: Pipeline) -> float:
         def seconds(each: Pipeline) -> float:

@@ -83,18 +83,20 @@ class Pipeline:
         self._lanes.append(self._start(self._settings, _BULK_NICENESS))
 
     def _start(self, settings: RuntimeSettings, niceness: int = 0) -> Any:
-        streams, batch_tokens = settings.stream_count, settings.max_batch_tokens
-        if settings.streams is None:
-            streams = getattr(self.runner, "streams", streams)
+        batch_tokens = settings.max_batch_tokens
         if "max_batch_tokens" not in settings.model_fields_set:
             batch_tokens = getattr(self.runner, "batch_tokens", batch_tokens)
         return Batcher(
             self.runner,
-            streams=streams,
+            streams=self._streams(settings),
             max_batch_tokens=batch_tokens,
             max_queue_tokens=settings.max_queue_tokens,
             niceness=niceness,
         )
+
+    def _streams(self, settings: RuntimeSettings) -> int:
+        usual = settings.stream_count
+        return usual if settings.streams else getattr(self.runner, "streams", usual)
 
     def prepare(
         self, inputs: Sequence[Any], parameters: Mapping[str, Any], max_tokens: int | None = None
@@ -226,10 +228,7 @@ class GenerationPipeline(Pipeline):
             self._lanes.append(self._start(half, niceness))
 
     def _start(self, settings: RuntimeSettings, niceness: int = 0) -> Generator:
-        if settings.streams is None:
-            settings = settings.model_copy(
-                update={"streams": getattr(self.runner, "streams", None)}
-            )
+        settings = settings.model_copy(update={"streams": self._streams(settings)})
         return Generator(self.runner, settings, niceness)
 
     def _work(self, request: Request) -> list[Prompt]:

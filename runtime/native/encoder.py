@@ -1,8 +1,8 @@
 """An encoder on the native kernels. Its head, which is small and in fp32, stays on ONNX Runtime."""
 
 import queue
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -14,10 +14,25 @@ from ...tasks.text.tokens import Floats, Ids, Window
 from ..repository.blueprint import Blueprint
 from ..repository.layout import INPUT_NAMES, OUTPUT_NAME
 from ..runners.onnx_runtime import open_session, pack, split_logits
-from .plan import PICKED, PICKED_POSITIONS, Input, Plan
+from .plan import PICKED, PICKED_POSITIONS, Input, Plan, Rows
 from .program import Program
 from .stored import StoredGraph
 from .threads import KernelThreads
+
+
+class _Programs:
+    """For some rows of a plan. There are as many as have ever run at once."""
+
+    def __init__(self, plan: Plan, results: Sequence[Rows], capacity: int) -> None:
+        self._plan, self.results, self._capacity = plan, results, capacity
+        self.idle: queue.LifoQueue[Program] = queue.LifoQueue()
+
+    def take(self, tokens: int) -> Program:
+        with suppress(queue.Empty):
+            if (program := self.idle.get_nowait()).capacity >= tokens:
+                return program
+        capacity = self._capacity if tokens <= self._capacity else 1 << (tokens - 1).bit_length()
+        return Program(self._plan, capacity, self.results)
 
 
 class NativeEncoder:
@@ -42,9 +57,10 @@ class NativeEncoder:
             self._head = open_session(rest.SerializeToString(), 1, graph.folder)
             self._read = [each.name for each in rest.graph.input]
             self._results = {name: states[at] for at, name in tensors.items() if name in self._read}
-        self._capacity, self.threads = settings.max_length, KernelThreads(cores, family.hidden_size)
-        self._idle: queue.LifoQueue[Program] = queue.LifoQueue()
-        self._idle.put(self._new_program(self._capacity))
+        self.threads = KernelThreads(cores, family.hidden_size)
+        self._for_states = _Programs(self.plan, states, settings.max_length)
+        self._for_head = _Programs(self.plan, list(self._results.values()), settings.max_length)
+        self._for_head.idle.put(self._for_head.take(1))  # a plan that has no program fails now
 
     def run(self, windows: Sequence[Window]) -> list[Floats]:
         return split_logits(self.compute(pack(windows)), windows)
@@ -52,43 +68,35 @@ class NativeEncoder:
     def close(self) -> None:
         self.threads.close()
 
+    def states(self, windows: Sequence[Window]) -> list[Floats]:
+        """As `Family.states` gives them, up to the last that the head reads."""
+        return self._run(self._for_states, pack(windows))
+
     def compute(self, inputs: Mapping[str, Ids]) -> Floats:
-        tokens, lengths = len(inputs["input_ids"]), inputs["lengths"]
-        with self._program(tokens) as program:
-            for name in INPUT_NAMES:
-                program[Input(name)][: len(inputs[name]), 0] = inputs[name]
-            if self._picks:
-                picked = program[PICKED][: len(lengths), 0] = self._picked_rows(inputs)
-                program[PICKED_POSITIONS][: len(lengths), 0] = inputs["position_ids"][picked]
-            self.threads.run(program.steps, tokens, len(lengths))
-            rows = len(lengths) if self._picks else tokens
-            copies = (each[:rows].copy() for each in program.results)
-            results = dict(zip(self._results, copies, strict=True))
+        results = dict(zip(self._results, self._run(self._for_head, inputs), strict=True))
         if not self._head:
             return results[OUTPUT_NAME]
         given = {**inputs, **results}
         logits: Floats = self._head.run(None, {name: given[name] for name in self._read})[0]
         return logits
 
+    def _run(self, programs: _Programs, inputs: Mapping[str, Ids]) -> list[Floats]:
+        tokens, lengths = len(inputs["input_ids"]), inputs["lengths"]
+        program = programs.take(tokens)
+        try:
+            for name in INPUT_NAMES:
+                program[Input(name)][: len(inputs[name]), 0] = inputs[name]
+            if self._picks:
+                picked = program[PICKED][: len(lengths), 0] = self._picked_rows(inputs)
+                program[PICKED_POSITIONS][: len(lengths), 0] = inputs["position_ids"][picked]
+            self.threads.run(program.steps, tokens, len(lengths))
+            counts = (len(lengths) if rows.per_text else tokens for rows in programs.results)
+            return [each[:n].copy() for each, n in zip(program.results, counts, strict=True)]
+        finally:
+            programs.idle.put(program)
+
     def _picked_rows(self, inputs: Mapping[str, Ids]) -> Ids:
         starts: Ids = np.cumsum(inputs["lengths"]) - inputs["lengths"]
         if self._types_mark_row:
             starts += np.add.reduceat(inputs["token_type_ids"] * inputs["position_ids"], starts)
         return starts
-
-    def _new_program(self, capacity: int) -> Program:
-        return Program(self.plan, capacity, list(self._results.values()))
-
-    @contextmanager
-    def _program(self, tokens: int) -> Iterator[Program]:
-        """There are as many as have ever run at once."""
-        try:
-            program = self._idle.get_nowait()
-        except queue.Empty:
-            program = self._new_program(self._capacity)
-        if program.capacity < tokens:
-            program = self._new_program(1 << (tokens - 1).bit_length())
-        try:
-            yield program
-        finally:
-            self._idle.put(program)

@@ -19,6 +19,7 @@ from maskwell.tasks.text.tokens import Window
 from tests.helpers import tiny
 from tests.helpers.native import IS_BUILT, USUAL_RUNNER, needs_kernels
 from tests.helpers.support import ROOT, export, run, serving, wait_until
+from tests.tasks.test_features import hidden_states
 from tests.training.test_finetune import train
 
 LENIENT = {
@@ -88,6 +89,21 @@ def test_every_kind_of_graph_gives_onnx_runtimes_logits(
         calls = native.pipeline.runner.plan.calls
         tables = {id(x.arguments["activation"]) for x in calls if "activation" in x.arguments}
         assert tables == {id(packing.activation_table(wanted))}
+
+
+@needs_kernels
+@pytest.mark.parametrize(("task", "family"), [("ner", "modernbert"), ("classification", "bert")])
+def test_the_hidden_states_are_those_of_transformers(open_on, tmp_path, task, family):
+    model = tiny.save_checkpoint(tmp_path / "source", task, family).eval()
+    export(tmp_path / "source", tmp_path, **LENIENT)
+    windows = [Window(each.ids, 0 * each.type_ids) for each in windows_of([3, 400, 200])]
+    by_text = [hidden_states(model.base_model, each.ids.tolist()) for each in windows]
+    expected = [np.concatenate(each) for each in zip(*by_text, strict=True)]
+    if task == "classification":  # its last layer computes only each text's first token
+        expected[-1] = expected[-1][[0, 3, 403]]
+    with open_on("native", tmp_path) as predictor:
+        actual = predictor.pipeline.runner.states(windows)
+    assert max(relative_error([a], [b]) for a, b in zip(expected, actual, strict=True)) < 0.05
 
 
 @needs_kernels

@@ -1,6 +1,6 @@
 """Training a pruned model to give the original's outputs and hidden states."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, count, islice
 
@@ -10,11 +10,15 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ...tasks.base import Scores
-from ...tasks.text.tokens import Window
-from .model import Shrinkable
+from ...tasks.text.tokens import Floats, Window
+from ..model.ops import Rows
+from .model import Outputs, Shrinkable
 from .ranking import Batches
 from .recipe import ShrinkRecipe
 from .variants import Variants
+
+#: The original's hidden states, from the int8 kernels.
+QuickStates = Callable[[Sequence[Window]], list[Floats]]
 
 _MATCHED_STATES = 4
 
@@ -52,18 +56,19 @@ class Distillation:
     def __init__(
         self,
         original: Shrinkable,
+        quick_states: QuickStates | None,
         windows: Sequence[Window],
         variants: Variants,
         recipe: ShrinkRecipe,
         sample: Batches,
     ) -> None:
         self._original, self._windows, self._variants = original, windows, variants
-        self.recipe = recipe
-        depth = len(original.family.layers)
+        self._quick_states, self.recipe = quick_states, recipe
+        depth = max(original.checkpoint.read_states)
         self._matched = range(depth, 0, -max(depth // _MATCHED_STATES, 1))
         found = []
         for batch in sample:
-            states, outputs = original(*original.pack(batch))
+            states, outputs = self._teach(batch)
             numbers = outputs.values[:, : 1 if outputs.compete else None]  # a span's rows vary
             found.append([*(states[at].float() for at in self._matched), numbers])
         # Each channel counts alike, or the few huge ones would be all that is learned.
@@ -88,10 +93,8 @@ class Distillation:
         return [len(items)]
 
     def loss_sums(self, model: nn.Module, items: Sequence[Window]) -> Tensor:
-        batch = self._original.pack(items)
-        with torch.no_grad():
-            wanted_states, wanted = self._original(*batch)
-        states, outputs = model(*batch)
+        wanted_states, wanted = self._teach(items)
+        states, outputs = model(*self._original.pack(items))
         if wanted.compete:
             heat = self.recipe.temperature
             ours, theirs = ((each.values / heat).log_softmax(-1) for each in (outputs, wanted))
@@ -106,3 +109,13 @@ class Distillation:
 
     def dev_scores(self, model: nn.Module) -> Scores:
         raise NotImplementedError("the schedule has no milestones")
+
+    @torch.no_grad()
+    def _teach(self, windows: Sequence[Window]) -> tuple[list[Tensor], Outputs]:
+        batch = self._original.pack(windows)
+        if not self._quick_states:
+            found: tuple[list[Tensor], Outputs] = self._original(*batch)
+            return found
+        states = list(map(torch.from_numpy, self._quick_states(windows)))
+        ops = self._original.ops(*batch)
+        return states, self._original.outputs(ops, [Rows(each) for each in states])

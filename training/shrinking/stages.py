@@ -33,7 +33,7 @@ from ..loop.workspace import (
     write_record,
 )
 from .budget import Costs, choose_sizes
-from .distillation import Distillation, Stream
+from .distillation import Distillation, QuickStates, Stream
 from .ledger import Ledger, Point
 from .model import Shrinkable
 from .ranking import Batches, Ranking, rank_units
@@ -55,6 +55,8 @@ class Rehearsal(Protocol):
     def clock(self, family: Family) -> float: ...
 
     def assess(self, folder: Path | None) -> dict[str, Any]: ...
+
+    def quick_states(self) -> QuickStates | None: ...
 
 
 def stage_speedups(speedup: float) -> list[float]:
@@ -197,7 +199,9 @@ class _Run:
         words = teacher.find(teacher.family.part("embeddings.words").weight)
         known = words[: self.original.tokenizer.get_vocab_size()]  # a table may have spare rows
         variants = Variants(self.windows, known, sorted(special), max(map(len, self.windows)))
-        return Distillation(teacher, self.windows, variants, self.recipe, self._sample(0)[::4])
+        quick = self.rehearsal.quick_states() if self.accelerator.device.type == "cpu" else None
+        sample = self._sample(0)[::4]
+        return Distillation(teacher, quick, self.windows, variants, self.recipe, sample)
 
     def _sample(self, seed: int) -> Batches:
         order = np.random.default_rng([self.recipe.seed, seed]).permutation(len(self.windows))

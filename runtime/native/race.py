@@ -1,5 +1,6 @@
 """Which runner is faster on a processor with only AVX2, where both use the same instructions."""
 
+import math
 import time
 from collections.abc import Callable
 from functools import cache
@@ -13,14 +14,14 @@ from .memory import Arena
 from .packing import pack_linear
 
 _ROWS, _WIDTH, _ZERO_POINT = 192, 768, 128  # a usual batch of BERT-base
-_ROUNDS = 7
+_LEAST_ROUNDS, _MOST_ROUNDS = 7, 100
 # The kernels also save on everything around the products, and noise should not change the runner.
 _CLEAR_LEAD = 1.25
 
 
 @cache
 def is_outrun(target: str) -> bool:
-    """Whether ONNX Runtime's int8 product clearly beats this target's. It takes about 30 ms."""
+    """Whether ONNX Runtime's int8 product clearly beats this target's."""
     chance = np.random.default_rng(0)
     weight = chance.normal(0, 25, (_WIDTH, _WIDTH)).clip(-64, 64).astype(np.int8)
     rows = chance.normal(_ZERO_POINT, 25, (_ROWS, _WIDTH)).clip(0, 255).astype(np.uint8)
@@ -38,14 +39,26 @@ def is_outrun(target: str) -> bool:
     )
     model = helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", 13)])
     session = open_session(model.SerializeToString(), 1)
-    ours = _least_seconds(lambda: Run((step,), _ROWS, 1, 1).lead())
-    return ours > _CLEAR_LEAD * _least_seconds(lambda: session.run(None, {"rows": rows}))
+    return loses(
+        lambda: _seconds(lambda: Run((step,), _ROWS, 1, 1).lead()),
+        lambda: _seconds(lambda: session.run(None, {"rows": rows})),
+    )
 
 
-def _least_seconds(work: Callable[[], object]) -> float:
-    times = []
-    for _ in range(_ROUNDS):
-        started = time.thread_time()
-        work()
-        times.append(time.thread_time() - started)
-    return min(times)
+def loses(time_ours: Callable[[], float], time_theirs: Callable[[], float]) -> bool:
+    """A busy neighbour can slow many rounds in a row, so they take turns, and a loss must last.
+
+    A round takes about 2 ms.
+    """
+    ours = theirs = math.inf
+    for done in range(1, _MOST_ROUNDS + 1):
+        ours, theirs = min(ours, time_ours()), min(theirs, time_theirs())
+        if done >= _LEAST_ROUNDS and ours <= _CLEAR_LEAD * theirs:
+            return False
+    return True
+
+
+def _seconds(work: Callable[[], object]) -> float:
+    started = time.thread_time()
+    work()
+    return time.thread_time() - started

@@ -162,6 +162,15 @@ def test_with_only_avx2_a_race_chooses_the_runner(repository, open_on, monkeypat
 
 
 @needs_kernels
+@pytest.mark.parametrize(("slow_rounds", "loses"), [(0, False), (50, False), (1000, True)])
+def test_a_slow_spell_does_not_lose_the_race(slow_rounds, loses):
+    from maskwell.runtime.native import race
+
+    ours = iter([2.0] * slow_rounds + [0.8] * 100)
+    assert race.loses(ours.__next__, lambda: 1.0) is loses
+
+
+@needs_kernels
 @pytest.mark.parametrize("fault", ["wrong results", "unknown graph"])
 def test_onnx_runtime_takes_over_from_kernels_that_fail(repository, open_on, monkeypatch, fault):
     from maskwell.runtime.native import packing, plan

@@ -19,10 +19,9 @@ from ..runtime.errors import ModelError
 from ..runtime.evaluation import score_examples
 from ..runtime.native.loader import open_native
 from ..runtime.pipeline import Pipeline
-from ..runtime.predictor import load
+from ..runtime.predictor import Predictor, load
 from ..runtime.repository.layout import GRAPH_FILE
 from ..runtime.repository.root import Repository
-from ..runtime.runners.base import Runner
 from ..runtime.runners.loader import open_runner
 from ..runtime.settings import RuntimeSettings
 from ..tasks.base import AnyTask, Example
@@ -45,9 +44,7 @@ _NAME = "trial"
 
 class _Served(NamedTuple):
     pipeline: Pipeline  # with one thread
-    runner: Runner  # with all of them
-    results: list[Any]  # for the held-out inputs
-    facts: dict[str, Any]
+    model: Predictor  # with all of them
 
 
 class Rehearsal:
@@ -64,7 +61,7 @@ class Rehearsal:
         progress: Progress,
     ) -> None:
         self._original, self._task, self._progress = original, task, _Hushed(progress)
-        self._calibration, self._dev = calibration, dev
+        self._calibration, self._dev, self._note = calibration, dev, progress.note
         spelled = repr([(x.input, reader_for(task.settings).show(x)) for x in dev])
         self.dev_digest = hashlib.sha256(spelled.encode()).hexdigest()
         self._held_out = [example.input for example in held_out]
@@ -85,16 +82,17 @@ class Rehearsal:
         """The checkpoint there, or else the original, as export would give it to the server."""
         original = self._original_served
         if folder is None:
-            return original.facts | {"speedup": 1.0, "agreement": 100.0}
+            return self._facts(original.model) | {"speedup": 1.0, "agreement": 100.0}
         with self._served(open_checkpoint(str(folder))) as served:
-            return served.facts | {
+            results = self._run(served.model.pipeline, self._held_out)
+            return self._facts(served.model) | {
                 "speedup": 1 / self._share(served.pipeline, original.pipeline),
-                "agreement": self._task.likeness(original.results, served.results),
+                "agreement": self._task.likeness(self._original_results, results),
             }
 
     def quick_states(self) -> Callable[[Sequence[Window]], list[Floats]] | None:
         """The original's hidden states, if it passed the gate and runs on the kernels."""
-        return getattr(self._original_served.runner, "states", None)
+        return getattr(self._original_served.model.pipeline.runner, "states", None)
 
     @cached_property
     def _original_mock_up(self) -> Pipeline:
@@ -102,7 +100,14 @@ class Rehearsal:
 
     @cached_property
     def _original_served(self) -> _Served:
-        return self._open.enter_context(self._served(self._original))
+        served = self._open.enter_context(self._served(self._original))
+        if reason := served.model.why_not_native:
+            self._note(f"The original is timed on ONNX Runtime, and not on the kernels: {reason}")
+        return served
+
+    @cached_property
+    def _original_results(self) -> list[Any]:
+        return self._run(self._original_served.model.pipeline, self._held_out)
 
     @contextmanager
     def _mock_up(self, family: Family) -> Iterator[Pipeline]:
@@ -123,14 +128,16 @@ class Rehearsal:
     def _served(self, checkpoint: Checkpoint) -> Iterator[_Served]:
         with scratch_folder() as folder:
             given: dict[str, Any] = {"progress": self._progress, "unlabelled": self._calibration}
-            _, manifest = export_model(checkpoint, Repository(folder), _NAME, **given)
-            facts: dict[str, Any] = {"precision": manifest.precision, "score": None}
+            export_model(checkpoint, Repository(folder), _NAME, **given)
             with load(_NAME, folder) as model, load(_NAME, folder, threads=1) as timed:
-                results = self._run(model.pipeline, self._held_out)
-                if self._dev:
-                    scores = score_examples(model.pipeline, self._dev, self._progress)
-                    facts["score"] = float(scores[self._task.main_score])
-                yield _Served(timed.pipeline, model.pipeline.runner, results, facts)
+                yield _Served(timed.pipeline, model)
+
+    def _facts(self, model: Predictor) -> dict[str, Any]:
+        facts: dict[str, Any] = {"precision": model.manifest.precision, "score": None}
+        if self._dev:
+            scores = score_examples(model.pipeline, self._dev, self._progress)
+            facts["score"] = float(scores[self._task.main_score])
+        return facts
 
     def _share(self, pipeline: Pipeline, original: Pipeline) -> float:
         def seconds(each: Pipeline) -> float:

@@ -58,6 +58,7 @@ def shrink(
     speedup: float,
     output: PathLike,
     dev: Data | None = None,
+    start: PathLike | None = None,
     max_score_loss: float | None = None,
     tokens: int | None = None,
     learning_rate: float | None = None,
@@ -72,6 +73,7 @@ def shrink(
 
     Past the limit on the loss, nothing is deployed. That raises if `deploy` or `max_score_loss` was
     given. A stopped run resumes when it is called again with the same texts and `output`.
+    `start` is a model that was shrunk from `source` before, from which this run goes on.
     """
     with Call(progress, reading) as call:
         if not 1 < speedup < math.inf:
@@ -116,6 +118,7 @@ def shrink(
                 [example.input for example in learned],
                 speedup,
                 folder,
+                start=None if start is None else call.path(start).resolve(),
                 rehearsal=rehearsal,
                 recipe=settings,
                 progress=call,
@@ -160,7 +163,7 @@ def _too_lossy(curve: Sequence[Stage], limit: float, measure: str) -> str:
         best = max(held, key=lambda stage: stage.speedup)
         return (
             f"{problem}. {best.speedup:.3g}x holds, with {best.loss:.2f}: export {best.path}, or "
-            "ask for that --speedup"
+            "give it as --start with a --speedup between the two"
         )
     likely = 1 + (first.speedup - 1) * limit / first.loss
     return (

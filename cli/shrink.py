@@ -20,6 +20,10 @@ def shrink(
     dev: Annotated[
         Path | None, typer.Option(metavar="FILE", help="A labelled file, only to score on.")
     ] = None,
+    start: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Go on from this stage or result of an earlier run."),
+    ] = None,
     max_score_loss: Annotated[
         float | None,
         typer.Option(help="Points on dev, by default 1; with no dev, points of agreement."),

@@ -162,6 +162,36 @@ def test_a_stopped_run_resumes_to_the_same_weights(trained, tmp_path, counting):
     assert first.read_bytes() == second.read_bytes()
 
 
+def test_a_run_goes_on_from_an_earlier_stage(trained, tmp_path, counting):
+    source, texts, out = trained / "model", trained / "train.jsonl", tmp_path / "out"
+    start = shrink(source, tmp_path / "first", texts, tokens=1).curve[1].path
+    other = shutil.copytree(source, tmp_path / "other")
+    tensors = load_file(other / "model.safetensors")
+    tensors["classifier.bias"] = tensors["classifier.bias"] + 1
+    save_file(tensors, other / "model.safetensors")
+    for changes, phrase in [
+        ({"speedup": 1.05}, "times as fast already"),
+        ({"source": other}, "was not shrunk from"),
+        ({"start": source}, "was not shrunk from"),
+        ({"start": tmp_path / "nowhere"}, "is not a checkpoint"),
+    ]:
+        with pytest.raises(api.InputError, match=phrase):
+            shrink(**{"source": source, "folder": out, "texts": texts, "start": start} | changes)
+    assert not out.exists()
+
+    with pytest.raises(KeyboardInterrupt):
+        shrink(source, out, texts, 2.4, start=start, progress=Interrupting(2))
+    with pytest.raises(api.MaskwellError, match="differs in start"):
+        shrink(source, out, texts, 2.4)
+    shrunk = shrink(source, out, texts, 2.4, start=start)
+    assert [stage.path for stage in shrunk.curve] == [None, start, out]
+    before, after = (open_checkpoint(str(each)).config.family for each in (start, out))
+    assert 1 / weights_share(after) == pytest.approx(2.4, rel=0.2)
+    for old, new in zip(before.sizes, after.sizes, strict=True):
+        assert set(new.heads) <= set(old.heads)
+        assert new.neurons <= old.neurons
+
+
 @pytest.mark.parametrize(
     ("scores", "remedy"),
     [([90, 89.5, 80], r"1\.5x holds, with 0\.50: export .*1\.41x"), ([90, 86, 80], "about 1.1x")],

@@ -23,7 +23,7 @@ class Point(BaseModel):
     score: float | None  # on dev
     precision: str
     asked: float = 1
-    folder: str | None = None  # within the output
+    folder: str | None = None  # within the output, but for that of `--start`
     heads: list[int] = []  # of each layer
     neurons: list[int] = []
     losses: list[float] = []  # of each step

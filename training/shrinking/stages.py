@@ -34,6 +34,7 @@ from ..loop.workspace import (
 )
 from .budget import Costs, choose_sizes
 from .distillation import Distillation, QuickStates, Stream
+from .head_start import open_start
 from .ledger import Ledger, Point
 from .model import Shrinkable
 from .ranking import Batches, Ranking, rank_units
@@ -59,10 +60,14 @@ class Rehearsal(Protocol):
     def quick_states(self) -> QuickStates | None: ...
 
 
-def stage_speedups(speedup: float) -> list[float]:
-    """Even steps of at most two, and two stages at least, so that there is a curve to read."""
-    count = max(math.ceil(math.log2(speedup) - 1e-9), 2)
-    return [speedup ** (stage / count) for stage in range(1, count + 1)]
+def stage_speedups(speedup: float, head_start: float | None = None) -> list[float]:
+    """Even steps of at most two, and two stages at least, so that there is a curve to read.
+
+    A model that was shrunk before is the first of them.
+    """
+    first, given = head_start or 1, [head_start] if head_start else []
+    count = max(math.ceil(math.log2(speedup / first) - 1e-9), 2 - len(given))
+    return given + [first * (speedup / first) ** (stage / count) for stage in range(1, count + 1)]
 
 
 def shrink(
@@ -72,6 +77,7 @@ def shrink(
     speedup: float,
     output: Path,
     *,
+    start: Path | None = None,
     rehearsal: Rehearsal,
     recipe: ShrinkRecipe,
     progress: Progress,
@@ -85,18 +91,31 @@ def shrink(
     digest = hashlib.sha256(b"".join(window.ids.tobytes() for window in windows)).hexdigest()
     identity = {"model": original.source.name, "task": task.name, "speedup": speedup}
     identity |= {"data": digest, "dev": rehearsal.dev_digest} | recipe.identity()
+    identity |= {"start": str(start)} if start else {}
+    started = open_start(start, original).config.family if start else None
 
     with claiming_output(output), accelerating(recipe, threads) as accelerator:
         if accelerator.num_processes > 1:
             raise InputError("shrink runs in one process; start it without torchrun")
         ledger = Ledger.open(output, identity)
         if not ledger.costs:
+            if started and (reached := 1 / rehearsal.clock(started)) >= speedup:
+                raise InputError(
+                    f"--start is {reached:.3g} times as fast already; ask for a higher --speedup, "
+                    "or start from an earlier stage"
+                )
             ledger.costs = _measure_costs(original, rehearsal, speedup, progress)
             ledger.save(output)
-        _describe(windows, recipe, asked, accelerator, progress)
         if not ledger.curve:
             ledger.curve.append(Point(**rehearsal.assess(None), **_sizes(original.config.family)))
+            if started:
+                found = rehearsal.assess(start) | _sizes(started)
+                asked_of_it = 1 / rehearsal.clock(started)
+                ledger.curve.append(Point(**found, asked=asked_of_it, folder=str(start)))
             ledger.save(output)
+        if start:
+            asked = stage_speedups(speedup, ledger.curve[1].asked)
+        _describe(windows, recipe, len(asked) - bool(start), accelerator, progress)
         run = _Run(original, task, windows, recipe, accelerator, rehearsal, progress, on_step)
         while (done := len(ledger.curve) - 1) < len(asked):
             run.stage(ledger, asked[done], output, is_last=done + 1 == len(asked))
@@ -228,13 +247,12 @@ def _measure_costs(
 def _describe(
     windows: Sequence[Window],
     recipe: ShrinkRecipe,
-    asked: Sequence[float],
+    stages: int,
     accelerator: Accelerator,
     progress: Progress,
 ) -> None:
-    progress.note(
-        f"{len(asked)} stages of {recipe.tokens:,} tokens, {describe_hardware(accelerator)}"
-    )
+    count = f"{stages} stages" if stages > 1 else "One stage"
+    progress.note(f"{count} of {recipe.tokens:,} tokens, {describe_hardware(accelerator)}")
     if recipe.variants:
         progress.note(
             f"The texts have {sum(map(len, windows)):,} tokens, so {recipe.variants:.0%} of those "

@@ -140,6 +140,11 @@ class Family(BaseModel):
         return self.model_validate(self.model_dump() | {"layer_sizes": sizes})
 
     @property
+    def layers_prefix(self) -> str:
+        """What the full name of every layer's tensors starts with."""
+        return self.layer_module.partition("{")[0]
+
+    @property
     def activation(self) -> Activation:
         return activation_named(self.hidden_act)
 

@@ -130,7 +130,7 @@ def load_weights(model_class: Any, config: Any, base: BaseCheckpoint) -> Any:
         output_loading_info=True,
     )
     names = list(report["missing_keys"])
-    layers = base.config.family.layer_module.partition("{")[0]
+    layers = base.config.family.layers_prefix
     for name, *_ in report["mismatched_keys"]:
         if (saved := base.config.family.full_name(name)).startswith(layers):
             # Pruned, so smaller than transformers makes it.

@@ -12,6 +12,7 @@ from torch.nn import functional
 from ...tasks.base import Scores
 from ...tasks.text.tokens import Floats, Window
 from ..model.ops import Rows
+from ..model.packing import Packed, Picked
 from .model import Outputs, Shrinkable
 from .ranking import Batches
 from .recipe import ShrinkRecipe
@@ -68,7 +69,7 @@ class Distillation:
         self._matched = range(depth, 0, -max(depth // _MATCHED_STATES, 1))
         found = []
         for batch in sample:
-            states, outputs = self._teach(batch)
+            states, outputs = self._teach(batch, *original.pack(batch))
             numbers = outputs.values[:, : 1 if outputs.compete else None]  # a span's rows vary
             found.append([*(states[at].float() for at in self._matched), numbers])
         # Each channel counts alike, or the few huge ones would be all that is learned.
@@ -93,8 +94,9 @@ class Distillation:
         return [len(items)]
 
     def loss_sums(self, model: nn.Module, items: Sequence[Window]) -> Tensor:
-        wanted_states, wanted = self._teach(items)
-        states, outputs = model(*self._original.pack(items))
+        batch = self._original.pack(items)
+        wanted_states, wanted = self._teach(items, *batch)
+        states, outputs = model(*batch)
         if wanted.compete:
             heat = self.recipe.temperature
             ours, theirs = ((each.values / heat).log_softmax(-1) for each in (outputs, wanted))
@@ -111,11 +113,12 @@ class Distillation:
         raise NotImplementedError("the schedule has no milestones")
 
     @torch.no_grad()
-    def _teach(self, windows: Sequence[Window]) -> tuple[list[Tensor], Outputs]:
-        batch = self._original.pack(windows)
+    def _teach(
+        self, windows: Sequence[Window], batch: Packed, picked: Picked | None
+    ) -> tuple[list[Tensor], Outputs]:
         if not self._quick_states:
-            found: tuple[list[Tensor], Outputs] = self._original(*batch)
+            found: tuple[list[Tensor], Outputs] = self._original(batch, picked)
             return found
         states = list(map(torch.from_numpy, self._quick_states(windows)))
-        ops = self._original.ops(*batch)
+        ops = self._original.ops(batch, picked)
         return states, self._original.outputs(ops, [Rows(each) for each in states])

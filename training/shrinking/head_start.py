@@ -22,11 +22,10 @@ def open_start(folder: Path, original: Checkpoint) -> Checkpoint:
 def _differs_only_in_layers(start: Checkpoint, original: Checkpoint) -> bool:
     """Shrinking trains neither the embeddings nor the head, so they show where it began."""
     family, ours, theirs = original.config.family, start.weights.tensors, original.weights.tensors
-    layers = family.layer_module.partition("{")[0]
     return start.config.family.resized(()) == family.resized(()) and all(
         name in ours.stored
         and ours.stored[name].shape == stored.shape
         and np.array_equal(ours.read(name, *stored.shape), theirs.read(name, *stored.shape))
         for name, stored in theirs.stored.items()
-        if stored.is_float and not name.startswith(layers)
+        if stored.is_float and not name.startswith(family.layers_prefix)
     )

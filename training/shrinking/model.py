@@ -146,7 +146,7 @@ class Shrinkable(PackedEncoder):
             move_checkpoint(draft, folder)
 
     def _choose_trained(self) -> None:
-        layers, idle = self.family.layer_module.partition("{")[0], idle_tensors(self.family)
+        layers, idle = self.family.layers_prefix, idle_tensors(self.family)
         self.requires_grad_(False)
         for name, parameter in self.pretrained.named_parameters():
             name = self.family.full_name(name)

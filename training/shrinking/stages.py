@@ -98,20 +98,20 @@ def shrink(
         if accelerator.num_processes > 1:
             raise InputError("shrink runs in one process; start it without torchrun")
         ledger = Ledger.open(output, identity)
-        if not ledger.costs:
-            if started and (reached := 1 / rehearsal.clock(started)) >= speedup:
+        if not ledger.curve:
+            reached = 1 / rehearsal.clock(started) if started else 1
+            if reached >= speedup:
                 raise InputError(
                     f"--start is {reached:.3g} times as fast already; ask for a higher --speedup, "
                     "or start from an earlier stage"
                 )
-            ledger.costs = _measure_costs(original, rehearsal, speedup, progress)
-            ledger.save(output)
-        if not ledger.curve:
+            if not ledger.costs:
+                ledger.costs = _measure_costs(original, rehearsal, speedup, progress)
+                ledger.save(output)
             ledger.curve.append(Point(**rehearsal.assess(None), **_sizes(original.config.family)))
             if started:
                 found = rehearsal.assess(start) | _sizes(started)
-                asked_of_it = 1 / rehearsal.clock(started)
-                ledger.curve.append(Point(**found, asked=asked_of_it, folder=str(start)))
+                ledger.curve.append(Point(**found, asked=reached, folder=str(start)))
             ledger.save(output)
         if start:
             asked = stage_speedups(speedup, ledger.curve[1].asked)

@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 
 from maskwell.architectures.pruning import Half, halves
 from maskwell.checkpoints.checkpoint import open_checkpoint
+from maskwell.training.model.packing import Grid
 from maskwell.training.shrinking.budget import Costs, best_within, choose_sizes
 from maskwell.training.shrinking.model import Shrinkable
-from maskwell.training.shrinking.ranking import eliminate, rank_units
+from maskwell.training.shrinking.ranking import capped, eliminate, rank_units
 from maskwell.training.shrinking.refitting import prune
-from maskwell.training.shrinking.variants import Variants
 from tests.helpers import tiny
 
 SEEDS = st.integers(0, 2**32 - 1)
@@ -92,21 +92,13 @@ def test_twin_neurons_go_first_and_the_refit_makes_up_for_them(tmp_path, family)
     ).norm()
 
 
-@settings(max_examples=10)
-@given(SEEDS)
-def test_variants_keep_the_special_tokens_and_fit_the_window(seed):
-    chance, encoder = np.random.default_rng(seed), tiny.encoder()
-    parts = chance.integers(5, 200, (30, 2, 12)).tolist()
-    windows = [
-        encoder.pair.fill(a[: chance.integers(13)], b[: chance.integers(13)]) for a, b in parts
-    ]
-    longest = max(map(len, windows))
-    variants = Variants(windows, torch.tensor(chance.normal(size=(300, 8))), range(5), longest)
-    made = [variants.of(index, chance) for index in range(30)]
-    for window in made:
-        assert len(window) == len(window.type_ids) <= longest
-        assert window.ids[window.ids < 5].tolist() == [2, 3, 3]
-        middle = window.ids.tolist().index(3)
-        assert window.type_ids.tolist() == [0] * (middle + 1) + [1] * (len(window) - middle - 1)
-    assert any(len(new) != len(old) for new, old in zip(made, windows, strict=True))
-    assert max(window.ids.max() for window in made) >= 200  # a word that no text has
+def test_one_huge_gradient_does_not_outweigh_the_sample():
+    sizes = [[3] * 20, [2, 5] * 10]
+    grids = [Grid.of(each, torch.device("cpu")) for each in sizes]
+    usual = [torch.ones(sum(each)) for each in sizes]
+    spiked = usual[0].clone()
+    spiked[3:6] = torch.tensor([3e4, 4e4, 0])
+    first, second = capped([(spiked, grids[0]), (usual[1], grids[1])])
+    assert first[3:6].tolist() == pytest.approx([0.6 * 5**0.5, 0.8 * 5**0.5, 0])
+    assert torch.equal(torch.cat([first[:3], first[6:]]), usual[0][3:])
+    assert torch.equal(second, usual[1])

@@ -58,12 +58,11 @@ class Distillation:
         self,
         original: Shrinkable,
         quick_states: QuickStates | None,
-        windows: Sequence[Window],
         variants: Variants,
         recipe: ShrinkRecipe,
         sample: Batches,
     ) -> None:
-        self._original, self._windows, self._variants = original, windows, variants
+        self._original, self._variants = original, variants
         self._quick_states, self.recipe = quick_states, recipe
         depth = max(original.checkpoint.read_states)
         self._matched = range(depth, 0, -max(depth // _MATCHED_STATES, 1))
@@ -80,12 +79,7 @@ class Distillation:
 
     def load(self, indices: Sequence[int], step: int) -> list[Window]:
         chance = np.random.default_rng([self.recipe.seed, step, 1])
-        return [
-            self._variants.of(index, chance)
-            if chance.random() < (self.recipe.variants or 0)
-            else self._windows[index]
-            for index in indices
-        ]
+        return [self._variants.draw(at, self.recipe.variants or 0, chance) for at in indices]
 
     def length(self, item: Window) -> int:
         return len(item)

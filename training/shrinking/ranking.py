@@ -15,6 +15,7 @@ from torch import Tensor
 from ...architectures.pruning import Half, halves
 from ...tasks.text.tokens import Window
 from ..model.ops import Rows
+from ..model.packing import Grid
 from .budget import unit_step
 from .model import Outputs, Shrinkable
 from .watching import Watching
@@ -22,6 +23,7 @@ from .watching import Watching
 Batches = Sequence[Sequence[Window]]
 _RIDGE = 0.01  # of the channels' mean variance
 _ANY_DIRECTION = 0.1  # the share of the matrix that trusts the sample with nothing
+_UNCAPPED = 0.95  # the share of windows whose gradients count in full
 
 
 class Sensitivity(NamedTuple):
@@ -148,7 +150,7 @@ def eliminate(
 def _sensitivities(
     model: Shrinkable, batches: Batches, present: Iterable[Half], temperature: float
 ) -> dict[Half, Sensitivity]:
-    lengths: dict[Half, list[Tensor]] = {half: [] for half in present}
+    lengths: dict[Half, list[tuple[Tensor, Grid]]] = {half: [] for half in present}
     squares = dict.fromkeys(lengths, torch.zeros(()))
     chance = torch.Generator().manual_seed(0)
     for windows in batches:
@@ -159,20 +161,38 @@ def _sensitivities(
         gradients = torch.autograd.grad(outputs.values, totals, push, materialize_grads=True)
         with torch.autocast(push.device.type, enabled=False):
             for half, gradient in zip(lengths, gradients, strict=True):
-                lengths[half].append(gradient.float().norm(dim=1))
-                squares[half] = squares[half] + gradient.float().T @ gradient.float()
+                rows = (
+                    ops.picked if ops.picked and len(gradient) < len(ops.batch.ids) else ops.batch
+                )
+                lengths[half].append((gradient.float().norm(dim=1), rows.grid))
+                square = gradient.float().T @ gradient.float()
+                # Every batch counts alike, however large one of its gradients is.
+                squares[half] = squares[half] + square / square.trace().clamp(1e-20)
 
     found = {}
     for half, square in squares.items():
-        total = max(float(square.trace()), 1e-20)
         # By length and not its square, or a few tokens would decide a whole regression.
-        tokens = [each + 1e-12 for each in lengths[half]]
-        scale = total / sum(float(each.sum()) for each in tokens)
-        matrix = square.double() / total
+        tokens = [each + 1e-12 for each in capped(lengths[half])]
+        scale = float(torch.cat(tokens).double().square().sum() / torch.cat(tokens).sum())
+        matrix = square.double() / len(batches)
         matrix.diagonal().add_(_ANY_DIRECTION / len(matrix))
         directions = torch.linalg.cholesky(matrix).float()
         found[half] = Sensitivity([scale * each for each in tokens], directions)
     return found
+
+
+def capped(batches: Sequence[tuple[Tensor, Grid]]) -> list[Tensor]:
+    """The lengths of each batch's gradients, with the largest windows' scaled down.
+
+    In RoBERTa's first layers, one window in hundreds can outweigh all the others together.
+    """
+    padded = [grid.spread(lengths) for lengths, grid in batches]
+    norms = [each.norm(dim=1, keepdim=True) for each in padded]
+    most = torch.cat(norms).quantile(_UNCAPPED, interpolation="lower")
+    return [
+        grid.gather(each * torch.where(norm > most, most / norm, 1))
+        for each, norm, (_, grid) in zip(padded, norms, batches, strict=True)
+    ]
 
 
 def _random_push(outputs: Outputs, temperature: float, chance: torch.Generator) -> Tensor:

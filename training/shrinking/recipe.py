@@ -1,17 +1,21 @@
 """The settings of a shrinking run."""
 
-from collections.abc import Sequence
 from typing import Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from ...checkpoints.config import ModelConfig
 from ..recipe import LoopSettings, usual_rate
+from .variants import Variants
 
 _BATCH_TOKENS = 768
 _BETAS = (0.9, 0.98)
 _MOST_RATE_FACTOR = 6
+# A batch of long windows has few answers to learn from, and at the full rate their noise undoes
+# the refit.
+_STEADY_BATCH, _LEAST_RATE_SHARE = 24, 0.25
 _MOST_VARIANTS = 0.75
+_PAIR_VARIANTS = 0.9  # however many there are, few of them are near misses
 
 
 class ShrinkRecipe(LoopSettings):
@@ -29,14 +33,18 @@ class ShrinkRecipe(LoopSettings):
         rate = self.learning_rate * min(speedup, _MOST_RATE_FACTOR)
         return self.model_copy(update={"seed": self.seed + number, "learning_rate": rate})
 
-    def fitted(self, config: ModelConfig, lengths: Sequence[int], stages: int) -> Self:
-        """With what was left open chosen for this model, and for windows of these lengths."""
-        lacking = 1 - sum(lengths) / (stages * self.tokens)
+    def fitted(self, config: ModelConfig, variants: Variants, stages: int) -> Self:
+        """With what was left open chosen for this model, and for these texts."""
+        lacking = max(1 - variants.token_count / (stages * self.tokens), 0)
+        share = _PAIR_VARIANTS if variants.are_pairs else round(min(lacking, _MOST_VARIANTS), 2)
+        share = share if self.variants is None else self.variants
+        batch_size = max(round(_BATCH_TOKENS / variants.mean_length(share)), 1)
+        steadiness = min(max(batch_size / _STEADY_BATCH, _LEAST_RATE_SHARE), 1)
         usual = {
-            "batch_size": max(round(_BATCH_TOKENS * len(lengths) / sum(lengths)), 1),
+            "batch_size": batch_size,
             "betas": _BETAS,
-            "learning_rate": usual_rate(config),
-            "variants": round(min(max(lacking, 0), _MOST_VARIANTS), 2),
+            "learning_rate": usual_rate(config) * steadiness,
+            "variants": share,
         }
         given = {name for name in self.model_fields_set if getattr(self, name) is not None}
         return self.model_copy(update={k: v for k, v in usual.items() if k not in given})

@@ -9,7 +9,6 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Protocol
 
-import numpy as np
 import torch
 from accelerate import Accelerator
 
@@ -19,7 +18,6 @@ from ...checkpoints.checkpoint import Checkpoint, open_checkpoint
 from ...tasks.base import AnyTask
 from ...tasks.errors import InputError
 from ...tasks.progress import Progress
-from ...tasks.text.tokens import Window
 from ..loop.curves import CURVES_FOLDER
 from ..loop.flushing import move_checkpoint
 from ..loop.run_state import STATE_FILE, TrainingError
@@ -42,6 +40,7 @@ from .recipe import ShrinkRecipe
 from .refitting import prune
 from .report import write_report
 from .variants import Variants
+from .words import Words
 
 STAGES_FOLDER = "stages"
 _RESULT_FOLDER = f"{STATE_FILE}.result"
@@ -87,7 +86,10 @@ def shrink(
     """Write the last stage's checkpoint to `output`, and the others below it."""
     parameters, asked = task.parameters_type(), stage_speedups(speedup)
     windows = [window for item in inputs for window in task.encode(item, parameters).windows]
-    recipe = recipe.fitted(original.config, list(map(len, windows)), len(asked))
+    variants = Variants(
+        windows, Words.of(original, task, windows), task.encoder.pair.fill([], []).ids
+    )
+    recipe = recipe.fitted(original.config, variants, len(asked))
     digest = hashlib.sha256(b"".join(window.ids.tobytes() for window in windows)).hexdigest()
     identity = {"model": original.source.name, "task": task.name, "speedup": speedup}
     identity |= {"data": digest, "dev": rehearsal.dev_digest} | recipe.identity()
@@ -115,8 +117,8 @@ def shrink(
             ledger.save(output)
         if start:
             asked = stage_speedups(speedup, ledger.curve[1].asked)
-        _describe(windows, recipe, len(asked) - bool(start), accelerator, progress)
-        run = _Run(original, task, windows, recipe, accelerator, rehearsal, progress, on_step)
+        _describe(variants, recipe, len(asked) - bool(start), accelerator, progress)
+        run = _Run(original, task, variants, recipe, accelerator, rehearsal, progress, on_step)
         while (done := len(ledger.curve) - 1) < len(asked):
             run.stage(ledger, asked[done], output, is_last=done + 1 == len(asked))
 
@@ -133,7 +135,7 @@ def shrink(
 class _Run:
     original: Checkpoint
     task: AnyTask
-    windows: list[Window]
+    variants: Variants
     recipe: ShrinkRecipe
     accelerator: Accelerator
     rehearsal: Rehearsal
@@ -187,12 +189,12 @@ class _Run:
     ) -> list[float]:
         number = len(ledger.curve)
         recipe = self.recipe.for_stage(number, speedup)
-        batch_tokens = recipe.batch_size * np.mean(list(map(len, self.windows)))
+        batch_tokens = recipe.batch_size * self.variants.mean_length(recipe.variants or 0)
         self._objective.recipe = recipe
         state = train(
             model,
             self._objective,
-            Stream(recipe, math.ceil(recipe.tokens / batch_tokens), len(self.windows)),
+            Stream(recipe, math.ceil(recipe.tokens / batch_tokens), len(self.variants.windows)),
             None,
             accelerator=self.accelerator,
             folder=folder,
@@ -206,28 +208,22 @@ class _Run:
 
     @cached_property
     def _objective(self) -> Distillation:
-        teacher, encoder = Shrinkable(self.original), self.task.encoder
+        teacher = Shrinkable(self.original)
         if self.accelerator.mixed_precision == "bf16":  # or autocast would do so at every step
             for parameter in teacher.parameters():
                 if parameter.requires_grad and parameter.ndim > 1:
                     parameter.data = parameter.data.to(torch.bfloat16)
         teacher = self.accelerator.prepare(teacher.requires_grad_(False))
-        added = self.original.tokenizer.get_added_tokens_decoder()
-        special = {*encoder.pair.fill([], []).ids, *(x for x in added if added[x].special)}
-        special |= {getattr(self.task.settings, "mask_id", min(special))}
-        words = teacher.find(teacher.family.part("embeddings.words").weight)
-        known = words[: self.original.tokenizer.get_vocab_size()]  # a table may have spare rows
-        variants = Variants(self.windows, known, sorted(special), max(map(len, self.windows)))
         quick = self.rehearsal.quick_states() if self.accelerator.device.type == "cpu" else None
         sample = self._sample(0)[::4]
-        return Distillation(teacher, quick, self.windows, variants, self.recipe, sample)
+        return Distillation(teacher, quick, self.variants, self.recipe, sample)
 
     def _sample(self, seed: int) -> Batches:
-        order = np.random.default_rng([self.recipe.seed, seed]).permutation(len(self.windows))
-        ends = np.cumsum([len(self.windows[at]) for at in order])
-        chosen = order[: np.searchsorted(ends, self.recipe.sample_tokens) + 1]
-        longest_first = sorted((self.windows[at] for at in chosen), key=len, reverse=True)
-        return split_passes(longest_first, len, _PASS_TOKENS)
+        recipe = self.recipe
+        chosen = self.variants.sample(
+            recipe.sample_tokens, recipe.variants or 0, [recipe.seed, seed]
+        )
+        return split_passes(sorted(chosen, key=len, reverse=True), len, _PASS_TOKENS)
 
 
 def _measure_costs(
@@ -245,7 +241,7 @@ def _measure_costs(
 
 
 def _describe(
-    windows: Sequence[Window],
+    variants: Variants,
     recipe: ShrinkRecipe,
     stages: int,
     accelerator: Accelerator,
@@ -254,9 +250,14 @@ def _describe(
     count = f"{stages} stages" if stages > 1 else "One stage"
     progress.note(f"{count} of {recipe.tokens:,} tokens, {describe_hardware(accelerator)}")
     if recipe.variants:
+        how = (
+            "as near misses"
+            if variants.are_pairs
+            else "by splicing and by swapping in similar words"
+        )
         progress.note(
-            f"The texts have {sum(map(len, windows)):,} tokens, so {recipe.variants:.0%} of those "
-            "trained on are made from them, by splicing and by swapping in similar words"
+            f"The texts have {variants.token_count:,} tokens, and {recipe.variants:.0%} of the "
+            f"inputs to learn from are made from them, {how}"
         )
 
 

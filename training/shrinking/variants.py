@@ -1,74 +1,95 @@
 """More windows from the user's few. They need no labels, so they need only be alike."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import pairwise
 
 import numpy as np
-import torch
-from torch import Tensor
-from torch.nn import functional
 
 from ...tasks.text.tokens import Ids, Window
+from .pairs import cropped, near_miss
+from .words import Words
 
-_SWAPPED = 0.15  # of the tokens
-_NEIGHBOURS = 24
-_SPLICED = 0.5  # of the variants
+_SPLICED = 0.5  # of single texts
 _NEARBY_ROWS = 40  # rows near each other tend to share a subject, which makes the harder examples
-_TOKENS_AT_ONCE = 1024
+_NEXT_ROW = 0.3  # for a pair, the odds of going no further; the nearest often share a passage
+_TOKENS_FOR_A_MEAN = 100_000
 
 
 class Variants:
-    def __init__(
-        self, windows: Sequence[Window], embeddings: Tensor, special_ids: Sequence[int], room: int
-    ) -> None:
-        """`embeddings` is the model's table of words, and `room` its longest window."""
-        self._windows, self._room = windows, room
-        self._is_special = np.isin(np.arange(len(embeddings)), special_ids)
-        used = np.unique(np.concatenate([window.ids for window in windows]))
-        self._neighbours = np.zeros((len(embeddings), _NEIGHBOURS), np.int32)
-        self._neighbours[used] = _nearest(embeddings, used, special_ids)
+    def __init__(self, windows: Sequence[Window], words: Words, frame: Collection[int]) -> None:
+        """`frame` has the tokens that stand round a window's texts."""
+        self.windows, self._words, self._frame = windows, words, list(frame)
+        self._room = max(map(len, windows))
+        self.token_count = sum(map(len, windows))
+        self.are_pairs = sum(len(self._texts(each)) == 2 for each in windows) > len(windows) / 2
 
-    def of(self, index: int, chance: np.random.Generator) -> Window:
-        """Special tokens stay, and so does the number of them."""
-        window = self._windows[index]
+    def draw(self, index: int, share: float, chance: np.random.Generator) -> Window:
+        """That window or, for this `share` of draws, one made from it."""
+        window = self.windows[index]
+        if chance.random() >= share:
+            return window
+        if len(self._texts(window)) == 2:
+            window = self._mismatched(index, chance)
+            return Window(self._words.renamed(window.ids, chance), window.type_ids)
         if chance.random() < _SPLICED:
             near = index + int(chance.integers(-_NEARBY_ROWS, _NEARBY_ROWS + 1))
-            window = self._spliced(window, self._windows[near % len(self._windows)], chance)
-        ids = window.ids.copy()
-        swapped = np.flatnonzero((chance.random(len(ids)) < _SWAPPED) & ~self._is_special[ids])
-        ids[swapped] = self._neighbours[
-            ids[swapped], chance.integers(_NEIGHBOURS, size=len(swapped))
-        ]
-        return Window(ids, window.type_ids)
+            window = self._spliced(window, self.windows[near % len(self.windows)], chance)
+        return Window(self._words.swapped(window.ids, chance), window.type_ids)
+
+    def sample(self, tokens: int, share: float, seed: Sequence[int]) -> list[Window]:
+        """With nothing made, it has no window twice."""
+        chance, found = np.random.default_rng(seed), []
+        while tokens > 0 and (share or not found):
+            for index in chance.permutation(len(self.windows)).tolist():
+                found.append(self.draw(index, share, chance))
+                if (tokens := tokens - len(found[-1])) <= 0:
+                    break
+        return found
+
+    def mean_length(self, share: float) -> float:
+        sample = self.sample(min(self.token_count, _TOKENS_FOR_A_MEAN), share, [0])
+        return sum(map(len, sample)) / len(sample)
+
+    def _mismatched(self, index: int, chance: np.random.Generator) -> Window:
+        """Whatever the task, the shorter text is taken for the question."""
+        window = self.windows[index]
+        texts = self._texts(window)
+        short, long = sorted(texts, key=lambda text: text.stop - text.start)
+        near = index + int(chance.geometric(_NEXT_ROW) * chance.choice([-1, 1]))
+        donor, question = self.windows[near % len(self.windows)], window.ids[short]
+        others = self._texts(donor)
+        other = donor.ids[others[texts.index(short)]] if len(others) == 2 else question
+        passage = cropped(window.ids[long], question, self._words, chance)
+        question = near_miss(question, passage, other, self._words, chance)
+        made = [question, passage] if short is texts[0] else [passage, question]
+        return self._replaced(self._replaced(window, texts[1], made[1]), texts[0], made[0])
 
     def _spliced(self, window: Window, donor: Window, chance: np.random.Generator) -> Window:
-        """One of its texts ends as the donor's does. Of a pair, the whole text may be replaced."""
-        runs = list(zip(self._runs(window.ids), self._runs(donor.ids), strict=False))
-        if not runs:
+        """One stretch ends as the donor's does. Special tokens stay, a mask among them."""
+        own, others = (_stretches(self._words.is_special[each.ids]) for each in (window, donor))
+        if not own or not others:
             return window
-        (start, stop), (other_start, other_stop) = runs[chance.integers(len(runs))]
-        share = 0 if len(runs) > 1 and chance.random() < 0.5 else chance.random()
-        cut = start + int(share * (stop - start))
-        given = donor.ids[other_start + int(share * (other_stop - other_start)) : other_stop]
-        given = given[: self._room - len(window) + stop - cut]
-        types = np.full(len(given), window.type_ids[start])
+        at, share = chance.integers(min(len(own), len(others))), chance.random()
+        replaced, given = (
+            slice(each.start + int(share * (each.stop - each.start)), each.stop)
+            for each in (own[at], others[at])
+        )
+        return self._replaced(window, replaced, donor.ids[given])
+
+    def _replaced(self, window: Window, stretch: slice, ids: Ids) -> Window:
+        """It never outgrows the longest window."""
+        before, after = slice(stretch.start), slice(stretch.stop, None)
+        ids = ids[: self._room - len(window) + stretch.stop - stretch.start]
+        types = np.full(len(ids), window.type_ids[stretch.start])
         return Window(
-            np.concatenate([window.ids[:cut], given, window.ids[stop:]]),
-            np.concatenate([window.type_ids[:cut], types, window.type_ids[stop:]]),
+            np.concatenate([window.ids[before], ids, window.ids[after]]),
+            np.concatenate([window.type_ids[before], types, window.type_ids[after]]),
         )
 
-    def _runs(self, ids: Ids) -> list[tuple[int, int]]:
-        """The stretches between special tokens."""
-        edges = [-1, *np.flatnonzero(self._is_special[ids]), len(ids)]
-        return [(before + 1, stop) for before, stop in pairwise(edges) if stop > before + 1]
+    def _texts(self, window: Window) -> list[slice]:
+        return _stretches(np.isin(window.ids, self._frame))
 
 
-@torch.no_grad()
-def _nearest(embeddings: Tensor, tokens: Ids, special_ids: Sequence[int]) -> Ids:
-    """[tokens, neighbours]. They bring in words that the user's texts lack, as other names."""
-    vectors, found = functional.normalize(embeddings - embeddings.mean(0)), []
-    for part in torch.split(torch.from_numpy(tokens), _TOKENS_AT_ONCE):
-        cosines = vectors[part] @ vectors.T
-        cosines[:, list(special_ids)] = -torch.inf
-        found.append(cosines.topk(_NEIGHBOURS + 1).indices[:, 1:].cpu())
-    return torch.cat(found).numpy()
+def _stretches(is_edge: np.ndarray) -> list[slice]:
+    edges = [-1, *np.flatnonzero(is_edge).tolist(), len(is_edge)]
+    return [slice(before + 1, stop) for before, stop in pairwise(edges) if stop > before + 1]

@@ -39,7 +39,8 @@ def near_miss(
             return np.concatenate([question[:at], borrowed, question[at + len(borrowed) :]])
         case 2:
             share = chance.uniform(0.2, 0.8)
-            return np.r_[question[: int(share * len(question))], other[int(share * len(other)) :]]
+            kept, skipped = (int(share * len(each)) for each in (question, other))
+            return np.concatenate([question[:kept], other[skipped:]])
         case 3:
             return other
     return question

@@ -38,7 +38,7 @@ class Variants:
 
     def sample(self, tokens: int, share: float, seed: Sequence[int]) -> list[Window]:
         """With nothing made, it has no window twice."""
-        chance, found = np.random.default_rng(seed), []
+        chance, found = np.random.default_rng(seed), list[Window]()
         while tokens > 0 and (share or not found):
             for index in chance.permutation(len(self.windows)).tolist():
                 found.append(self.draw(index, share, chance))

@@ -64,6 +64,6 @@ class Words:
         found = []
         for part in torch.split(torch.from_numpy(tokens), _TOKENS_AT_ONCE):
             cosines = vectors[part] @ vectors.T
-            cosines[:, self.is_special] = -torch.inf
+            cosines[:, torch.from_numpy(self.is_special)] = -torch.inf
             found.append(cosines.topk(_NEIGHBOURS + 1).indices[:, 1:])
         return torch.cat(found).numpy()

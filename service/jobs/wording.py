@@ -13,7 +13,11 @@ _FIELDS = "|".join(
 _VALUE = r"multi-label|regression|standard|generation|ner|[a-z-]*\d[\w-]*|\w+,\w+"
 _FLAG = re.compile(rf"(?<!\S)--({_FIELDS})(?![\w-])(?: ({_VALUE})\b)?")
 _SHEET = re.compile(r"""(?<=as in )(['"])(train|dev)[.a-z0-9]*#(.+?)\1""")
-_PHRASES = {" --no-header": " `header=false`", "train into a new --output": "start a new job"}
+_PHRASES = {
+    " --no-header": " `header=false`",
+    "train into a new --output": "start a new job",
+    "give it as --start with a": "start a new job with a",
+}
 # A worker may have the repository at another path than this process.
 _ANY_JOBS_FOLDER = re.compile(r"""(?<![^\s"'(>;])/[^\s"'<>]*/\.jobs/(?=ft-)""")
 

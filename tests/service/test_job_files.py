@@ -36,6 +36,7 @@ def job(tmp_path):
         ("choose one: --label-column 3", "choose one: `label_column=3`"),
         ("with --no-header if it is data", "with `header=false` if it is data"),
         ("choose one, as in 'dev.xlsx#May 1'", "choose one, as in `dev_sheet=May 1`"),
+        ("or give it as --start with a --speedup", "or start a new job with a `speedup`"),
         ("'--dev' is not a label, nor is --development", None),
     ],
 )

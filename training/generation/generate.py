@@ -6,11 +6,11 @@ from dataclasses import replace
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from ...architectures.ops import DecoderOps, Layer, source_linears
 from ...tasks.decoding import Prompt
 from ...tasks.text.tokens import Ids
+from ..model.attention import fused_attention
 from ..model.ops import Rows, TorchOps
 from ..model.packing import Packed, to_tensor
 from .model import Seq2Seq
@@ -84,7 +84,7 @@ class _StepOps(TorchOps, DecoderOps[Rows]):
 
 def _mix(query: Rows, entries: list[Tensor], layer: Layer, visible: Tensor | None) -> Rows:
     queries, (keys, values) = _by_head(query.values[:, None], layer), entries
-    return Rows(functional.scaled_dot_product_attention(queries, keys, values, visible).flatten(1))
+    return Rows(fused_attention(queries, keys, values, visible).flatten(1))
 
 
 def _by_head(tokens: Tensor, layer: Layer) -> Tensor:

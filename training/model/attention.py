@@ -55,12 +55,27 @@ def attend(
     return torch.cat(blocks, dim=2)
 
 
+def fused_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None = None
+) -> Tensor:
+    """On a CPU it runs in fp32, as torch's kernel takes up to twice as long in bf16."""
+    if query.device.type != "cpu":
+        return functional.scaled_dot_product_attention(query, key, value, mask, scale=scale)
+    mask = mask.float() if mask is not None and mask.is_floating_point() else mask
+    with torch.autocast("cpu", enabled=False):
+        return functional.scaled_dot_product_attention(
+            query.float(), key.float(), value.float(), mask, scale=scale
+        ).to(query.dtype)
+
+
 def _mix(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float, rate: float
 ) -> Tensor:
     """`mask` says which keys are visible, or is added to their scores."""
-    if not rate or query.device.type != "cpu":  # where torch has a fused kernel
+    if query.device.type != "cpu":
         return functional.scaled_dot_product_attention(query, key, value, mask, rate, scale=scale)
+    if not rate:  # a CPU has a fused kernel only without dropout
+        return fused_attention(query, key, value, mask, scale)
     bias = torch.where(mask, 0.0, -torch.inf).to(query.dtype) if mask.dtype == torch.bool else mask
     scores = (query * scale) @ key.transpose(2, 3)
     return dropout(scores.add_(bias).softmax(-1), rate) @ value

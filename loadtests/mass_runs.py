@@ -5,7 +5,7 @@ Every score is the export's, by greedy search. Finished runs in the output folde
 
 import argparse
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -24,8 +24,11 @@ from maskwell.tasks.settings import SpecialTokens
 from .common import log, print_table
 from .runs import maskwell, run
 
+_KINDS = ("few-pairs", "no-pairs", "summaries")
 _FEW_PAIRS = 2000
+_HELD_PAIRS = 1000  # the last ones, on which back-translation chooses its epoch
 _SENTENCES = {"batch_size": 128, "learning_rate": 0.001}
+_TINY = {"size": "tiny", "batch_size": 128, "learning_rate": 0.002, "vocabulary_size": 6000}
 _DOCUMENTS = {
     "samples": "doc-sentences",
     "block_size": 64,
@@ -69,11 +72,12 @@ class Runs:
         return {f"{_FEW_PAIRS:,} pairs, after {steps:,} steps of MASS": scores}
 
     def no_pairs(self) -> dict[str, Scores]:
-        halves = self._multi30k("halves", slice(0, None, 2), slice(1, None, 2))
-        model = self._pretrain("halves", halves, 3000, _SENTENCES)
-        keys = {"epochs": 5, "batch_size": 128, "learning_rate": 0.0003, "back_translation": True}
-        keys |= {"languages": list(halves)}
-        scores = self._tune(model, "{en},{de}".format(**halves), self._val, self._val, keys)
+        halves = self._multi30k("halves", slice(0, -_HELD_PAIRS, 2), slice(1, -_HELD_PAIRS, 2))
+        held = self._multi30k("held", slice(-_HELD_PAIRS, None), slice(-_HELD_PAIRS, None))
+        model = self._pretrain("halves", halves, 600, _TINY)
+        keys = {"epochs": 4, "batch_size": 64, "back_translation": True, "languages": list(halves)}
+        train, dev = ("{en},{de}".format(**files) for files in (halves, held))
+        scores = self._tune(model, train, dev, self._val, keys)
         val = examples(self._val)
         copies = text_scores([each.target for each in val], [each.input for each in val])
         return {"Back-translation": scores, "Copying the source": copies}
@@ -121,14 +125,19 @@ class Runs:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a folder with multi30k, scitldr and dialogsum")
+    parser.add_argument("--only", nargs="+", choices=_KINDS, default=_KINDS)
     parser.add_argument("--output", type=Path, default=Path("runs/mass"))
     parser.add_argument("--jobs", type=int, default=usable_cores())
     arguments = parser.parse_args()
     arguments.output.mkdir(parents=True, exist_ok=True)
 
     runs = Runs(arguments.data, arguments.output)
-    work = [partial(runs.few_pairs, 6000), partial(runs.few_pairs, 0), runs.no_pairs]
-    work += [partial(runs.summaries, title) for title in _SUMMARIES]
+    kinds: dict[str, list[Callable[[], dict[str, Scores]]]] = {
+        "few-pairs": [partial(runs.few_pairs, steps) for steps in (6000, 0)],
+        "no-pairs": [runs.no_pairs],
+        "summaries": [partial(runs.summaries, title) for title in _SUMMARIES],
+    }
+    work = [job for kind in kinds if kind in arguments.only for job in kinds[kind]]
     with ThreadPoolExecutor(arguments.jobs) as pool:
         rows = [row for part in pool.map(lambda job: job(), work) for row in part.items()]
     keys = ["bleu", "rouge1", "rouge2", "rougeL"]

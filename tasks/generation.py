@@ -1,6 +1,6 @@
 """Text to text: translations, summaries and replies."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, Self
 
@@ -128,7 +128,7 @@ class Generation(Task[GenerationSettings, GenerationParameters, EncodedSource]):
     reader_type, decisions, probe_count, wraps_lone_result = GenerationReader, "tokens", 2, True
     default_model = "facebook/bart-base"
     recipe_keys = (
-        *("languages", "both_directions", "back_translation"),
+        *("languages", "both_directions", "back_translation", "dictionary_epochs"),
         *("label_smoothing", "dropout", "num_beams", "use"),
     )
     warm_up_parameters: ClassVar = {"min_new_tokens": 0, "max_new_tokens": 2}
@@ -203,7 +203,7 @@ class Generation(Task[GenerationSettings, GenerationParameters, EncodedSource]):
     def cells(self, result: Any, parameters: GenerationParameters) -> dict[str, Any]:
         return {key: value for key, value in result.items() if key not in _RESULT_KEYS.values()}
 
-    def text_of(self, ids: Sequence[int]) -> str:
+    def text_of(self, ids: Iterable[int]) -> str:
         special = {self.settings.special.end, *self.encoder.single.fill([]).ids.tolist()}
         return self.encoder.decode([i for i in ids if i not in special], skip_special=True).strip()
 

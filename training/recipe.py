@@ -33,6 +33,7 @@ _TAGGER_EPOCHS = 5
 _TAGGER_RATE = 1e-3
 _SMALL_WIDTH = 512
 _SMALL_GENERATOR_EPOCHS = 10
+_DICTIONARY_EPOCHS = 2
 _GENERATION_BETAS = (0.9, 0.98)
 _Share = Annotated[float, Field(ge=0, lt=1)]
 _Language = Annotated[str, Field(pattern=r"^[\w-]+$")]
@@ -111,6 +112,7 @@ class Recipe(LoopSettings):
     languages: tuple[_Language, _Language] | None = None  # of the source and of the target
     both_directions: bool = False
     back_translation: bool = False
+    dictionary_epochs: NonNegativeInt | None = None  # the first ones of back-translation
     label_smoothing: _Share = 0.1
     dropout: _Share | None = None  # by default, the checkpoint's
     num_beams: int = Field(default=4, ge=1, le=MAX_BEAMS)  # on dev, and saved as the default
@@ -153,9 +155,16 @@ class Recipe(LoopSettings):
                 raise InputError(f"{min(misplaced)} is for --task {other.name}; leave it out")
         if self.is_two_way and len(set(self.languages or ())) < 2:
             raise InputError("two directions need two languages; name them: --languages en,de")
+        if self.dictionary_epochs and not self.back_translation:
+            raise InputError("dictionary_epochs is for --back-translation; leave it out")
         if task.head == "decoder" and "betas" not in self.model_fields_set:
             self = self.model_copy(update={"betas": _GENERATION_BETAS})
         return self
+
+    def for_back_translation(self, *, needs_dictionary: bool) -> Self:
+        if self.dictionary_epochs is not None:
+            return self
+        return self.model_copy(update={"dictionary_epochs": _DICTIONARY_EPOCHS * needs_dictionary})
 
     def as_in_format_1(self) -> Self:
         """An item was then a whole window of a document, and not a sentence."""

@@ -22,6 +22,7 @@ from maskwell.tasks.readers.corpus import CorpusOptions
 from maskwell.tasks.readers.options import ReadOptions
 from maskwell.tasks.text.tokens import Window
 from maskwell.training.finetuning.finetune import finetune
+from maskwell.training.generation.back_translation import BackTranslation
 from maskwell.training.generation.objective import GenerationObjective
 from maskwell.training.pretraining.pretrain import pretrain
 from maskwell.training.pretraining.recipe import PretrainingRecipe
@@ -234,7 +235,7 @@ def test_mass_starts_from_an_encoder_and_continues_itself(data, tmp_path):
 def test_back_translation_learns_each_text_from_its_own_translation(
     data, server, tmp_path, monkeypatch
 ):
-    seen, real = [], GenerationObjective.back_translated
+    seen, real = [], BackTranslation.back_translated
 
     def watched(objective, model, items):
         pairs = real(objective, model, items)
@@ -245,13 +246,34 @@ def test_back_translation_learns_each_text_from_its_own_translation(
         )
         return pairs
 
-    monkeypatch.setattr(GenerationObjective, "back_translated", watched)
+    monkeypatch.setattr(BackTranslation, "back_translated", watched)
     keys = {"languages": ["en", "de"], "back_translation": True, "learning_rate": 1e-6}
     unpaired = data / f"few.en,{data}/dev.de"
     tune(data / "tuned", unpaired, aligned(data, "dev"), tmp_path, **keys)
     expected = [(de, 1, en, 0) for en, de in TRAIN[:24]] + [(en, 0, de, 1) for en, de in DEV]
     assert sorted(each[2:] for each in seen) == sorted(each[2:] for each in expected)
     assert len(set(seen) & set(expected)) >= 0.9 * len(expected)
+
+
+def test_a_model_that_cannot_translate_yet_starts_from_a_dictionary(
+    data, pretrained, tmp_path, monkeypatch
+):
+    seen, real = [], GenerationObjective.loss_sums
+
+    def watched(objective, model, items):
+        text = objective._task.text_of
+        seen.extend((text(p.source.ids), p.source.type_ids[0], p.fed.type_ids[0]) for p in items)
+        return real(objective, model, items)
+
+    monkeypatch.setattr(GenerationObjective, "loss_sums", watched)
+    monkeypatch.setattr(BackTranslation, "back_translated", None)
+    keys = {"languages": ["en", "de"], "back_translation": True}
+    tune(pretrained, data / f"few.en,{data}/train.de", aligned(data, "few"), tmp_path, **keys)
+    known = [{w.lower() for pair in PAIRS for w in pair[at][:-1].split()} for at in (0, 1)]
+    assert len(seen) == 24 + len(TRAIN)
+    for source, language, written in seen:
+        assert language != written
+        assert set(source.lower().replace(".", "").split()) <= known[language]
 
 
 def test_an_interrupted_run_ends_with_the_same_weights(data, tmp_path):
@@ -264,8 +286,8 @@ def test_an_interrupted_run_ends_with_the_same_weights(data, tmp_path):
 
 
 def test_two_processes_match_one(data, pretrained, tmp_path):
-    keys = {"languages": ["en", "de"], "back_translation": True, "dropout": 0, "epochs": 1}
-    keys |= {"num_beams": 1, "precision": "fp32"}
+    keys = {"languages": ["en", "de"], "back_translation": True, "dropout": 0, "epochs": 2}
+    keys |= {"num_beams": 1, "precision": "fp32", "dictionary_epochs": 1}
     (tmp_path / "recipe.yaml").write_text(json.dumps(keys))
     few = aligned(data, "few")
     tune(pretrained, few, few, tmp_path / "one", **keys)
@@ -287,6 +309,7 @@ def test_two_processes_match_one(data, pretrained, tmp_path):
         ("dev.en,{}/dev.de", {"languages": ["en", "fr"]}, "no language 'fr'"),
         ("dev.en,{}/dev.de", {"both_directions": True}, "two languages"),
         ("dev.en,{}/dev.de", {"languages": ["en", "de"], "back_translation": True}, "--dev"),
+        ("dev.en,{}/dev.de", {"dictionary_epochs": 1}, "is for --back-translation"),
         ("dev.en", {"task": "classification"}, "encoder-decoder"),
     ],
 )

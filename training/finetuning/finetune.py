@@ -7,7 +7,7 @@ from ...tasks.progress import Progress
 from ...tasks.readers.options import ReadOptions
 from ...tasks.registry import task_type
 from ..generation.data import load_pairs
-from ..generation.initial_model import as_seq2seq
+from ..generation.initial_model import as_seq2seq, translates
 from ..loop.run_state import began_in_format_1
 from ..loop.trainer import OnStep
 from ..loop.workspace import accelerating, claiming_output
@@ -43,6 +43,9 @@ def finetune(
             base = open_base(source, progress.note, tokenizer_as_saved=is_old)
         if task_type(task).head == "decoder":
             languages = recipe.languages if recipe.languages and recipe.is_two_way else ()
+            if recipe.back_translation:  # format 1 had no dictionary
+                is_able = is_old or translates(base, languages)
+                recipe = recipe.for_back_translation(needs_dictionary=not is_able)
             base = as_seq2seq(base, languages, dropout=recipe.dropout)
             data = load_pairs(base, train_path, dev_path, reading, progress, recipe)
         else:

@@ -13,6 +13,7 @@ from torch import nn
 from ...tasks.base import Logits
 from ...tasks.generation import Generation
 from ...tasks.progress import Progress
+from ..generation.back_translation import BackTranslation
 from ..generation.initial_model import Seq2SeqBase, load_seq2seq, save_seq2seq
 from ..generation.model import Seq2Seq
 from ..generation.objective import GenerationObjective
@@ -85,7 +86,8 @@ class Runs:
         data, device = self.data, self.accelerator.device
         if data.task.head == "decoder":
             task = cast(Generation, data.task)
-            return GenerationObjective(task, data.items, data.dev, self.recipe, device)
+            kind = BackTranslation if self.recipe.back_translation else GenerationObjective
+            return kind(task, data.items, data.dev, self.recipe, device)
         objective = TaskObjective(data.task, data.items, data.dev, device)
         if self.recipe.frozen:
             objective.pack = FeatureStore(

@@ -46,6 +46,11 @@ def load_pairs(
         if not dev:
             raise InputError("back-translation needs a few pairs to choose an epoch by; give --dev")
         sides = _unpaired(train_path, options, progress)
+        if recipe.dictionary_epochs:
+            progress.note(
+                "A dictionary is learned from the two texts, and translates them until the end of "
+                f"epoch {recipe.dictionary_epochs}"
+            )
     else:
         train = read_examples(train_path, settings, options, progress.note)
         train, dev = (train, dev) if dev else hold_out(reader.name, train, [None] * len(train))

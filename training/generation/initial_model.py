@@ -85,6 +85,12 @@ def as_seq2seq(
     )
 
 
+def translates(base: BaseCheckpoint, languages: Sequence[str]) -> bool:
+    """Whether it was trained to go from each of two languages to the other."""
+    known = base.config.generation.directions if isinstance(base.config, Seq2SeqConfig) else ()
+    return {tuple(languages), tuple(reversed(languages))} <= set(known)
+
+
 def check_languages(wanted: Sequence[str], known: Sequence[str]) -> None:
     if unknown := [language for language in wanted if language not in known]:
         raise InputError(

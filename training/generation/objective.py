@@ -1,19 +1,16 @@
-"""The loss and the dev score of fine-tuning to generate, from pairs or by back-translation."""
+"""The loss and the dev score of fine-tuning to generate."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from accelerate.utils import extract_model_from_parallel
 from torch import Tensor, nn
 from torch.nn import functional
 
 from ...tasks.base import Example, Scores
-from ...tasks.decoding import Greedy, Prompt, Rules
 from ...tasks.generation import Generation, GenerationParameters
 from ...tasks.supervision import Supervised
-from ...tasks.text.tokens import Window
 from ..loop.step import split_passes
 from ..recipe import Recipe
 from .generate import write
@@ -45,32 +42,11 @@ class GenerationObjective:
         return [sum(len(item.targets) for item in items)]
 
     def loss_sums(self, model: nn.Module, items: Sequence[Pair]) -> Tensor:
-        if self._recipe.back_translation:
-            items = self.back_translated(extract_model_from_parallel(model), items)
         return functional.cross_entropy(
             *logits_and_targets(model, items, self._device),
             reduction="sum",
             label_smoothing=self._recipe.label_smoothing,
         )
-
-    def back_translated(self, model: Seq2Seq, items: Sequence[Pair]) -> list[Pair]:
-        """Each text's source becomes the model's own translation of it."""
-        settings, template = self._task.settings, self._task.encoder.single
-        room = settings.max_length - template.special_count
-        marks = set(template.fill([]).ids.tolist())
-        prompts = []
-        for item in items:
-            text = Window(item.source.ids, np.full(len(item.source), item.fed.type_ids[0]))
-            rules = Rules(settings.special, min(int(1.3 * len(text) + 5), room))
-            prompts.append(Prompt(text, int(item.source.type_ids[0]), Greedy(rules)))
-        pairs = []
-        for item, prompt, ids in zip(
-            items, prompts, write(model, prompts, self._device), strict=True
-        ):
-            source = template.fill([token for token in ids if token not in marks])
-            source.type_ids[:] = prompt.language
-            pairs.append(item._replace(source=source))
-        return pairs
 
     def dev_scores(self, model: nn.Module) -> Scores:
         return self._task.score(self._dev, self.dev_results(model))

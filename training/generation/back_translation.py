@@ -1,0 +1,78 @@
+"""Learning to translate with no pairs: each text is the target of a rough translation of itself."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+from accelerate.utils import extract_model_from_parallel
+from torch import Tensor, nn
+
+from ...tasks.decoding import Greedy, Prompt, Rules
+from ...tasks.text.tokens import Window
+from .dictionary import Dictionary, garbled, learn_dictionaries
+from .generate import write
+from .model import Seq2Seq
+from .objective import GenerationObjective
+from .pairs import Pair
+
+
+class _Untranslated(Pair):
+    """Its source is still the text itself, though marked as the other language."""
+
+
+class BackTranslation(GenerationObjective):
+    """A model that cannot translate yet only copies, and would learn from that to go on copying.
+
+    So a dictionary translates in the first epochs, and the model itself in the rest.
+    """
+
+    def load(self, indices: Sequence[int], step: int) -> list[Pair]:
+        items, recipe = super().load(indices, step), self._recipe
+        epoch = step // math.ceil(len(self._items) / recipe.batch_size)
+        if epoch >= (recipe.dictionary_epochs or 0):
+            return [_Untranslated(*item) for item in items]
+        return [
+            self._looked_up(item, np.random.default_rng([recipe.seed, epoch, index]))
+            for item, index in zip(items, indices, strict=True)
+        ]
+
+    def loss_sums(self, model: nn.Module, items: Sequence[Pair]) -> Tensor:
+        if isinstance(items[0], _Untranslated):
+            items = self.back_translated(extract_model_from_parallel(model), items)
+        return super().loss_sums(model, items)
+
+    def back_translated(self, model: Seq2Seq, items: Sequence[Pair]) -> list[Pair]:
+        """Each text's source becomes the model's own translation of it."""
+        prompts = []
+        for item in items:
+            text = Window(item.source.ids, np.full(len(item.source), item.fed.type_ids[0]))
+            rules = Rules(self._task.settings.special, min(int(1.3 * len(text) + 5), self._room))
+            prompts.append(Prompt(text, int(item.source.type_ids[0]), Greedy(rules)))
+        marks = set(self._task.encoder.single.fill([]).ids.tolist())
+        return [
+            self._with_source(item, [token for token in ids if token not in marks])
+            for item, ids in zip(items, write(model, prompts, self._device), strict=True)
+        ]
+
+    def _looked_up(self, item: Pair, chance: np.random.Generator) -> Pair:
+        dictionary = self._dictionaries[int(item.fed.type_ids[0])]
+        rough = garbled(dictionary.translate(self._task.text_of(item.source.ids), chance), chance)
+        return self._with_source(item, self._task.encoder.encode(rough, self._room).ids)
+
+    def _with_source(self, item: Pair, ids: Sequence[int]) -> Pair:
+        source = self._task.encoder.single.fill(ids[: self._room])
+        source.type_ids[:] = item.source.type_ids[0]
+        return Pair(source, item.fed, item.positions, item.targets)
+
+    @cached_property
+    def _room(self) -> int:
+        return self._task.settings.max_length - self._task.encoder.single.special_count
+
+    @cached_property
+    def _dictionaries(self) -> dict[int, Dictionary]:
+        """By the language that each reads."""
+        texts: dict[int, list[str]] = {}
+        for (source, fed), _ in self._items:
+            texts.setdefault(int(fed.type_ids[0]), []).append(self._task.text_of(source.ids))
+        return dict(zip(texts, learn_dictionaries(*texts.values()), strict=True))

@@ -1,0 +1,75 @@
+"""Rough translation, word by word, with a dictionary that is learned from two unpaired texts."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ...tasks.errors import DataError
+from ...tasks.text.words import split_words
+from .word_matching import Company, match_words
+
+_MOST_TEXTS = 200_000  # of each language; more hardly change the counts of common words
+_DROPPED = 0.1  # of the words
+_FARTHEST_MOVE = 3  # words
+
+
+@dataclass(frozen=True)
+class Dictionary:
+    #: By a word in lower case, its translations and the running sum of their odds.
+    entries: dict[str, tuple[list[str], list[float]]]
+
+    def translate(self, text: str, chance: np.random.Generator) -> str:
+        """A word that it lacks is most likely a name, and stays."""
+        parts, done = [], 0
+        for start, end in split_words(text):
+            word = text[start:end]
+            if entry := self.entries.get(word.lower()):
+                translations, odds = entry
+                other = translations[np.searchsorted(odds, chance.random() * odds[-1])]
+                word = other[0].upper() + other[1:] if not start and word.istitle() else other
+            parts += [text[done:start], word]
+            done = end
+        return "".join(parts)
+
+
+def learn_dictionaries(
+    first: Sequence[str], second: Sequence[str]
+) -> tuple[Dictionary, Dictionary]:
+    """From the first language to the second, and back."""
+    sides = [_Language(texts[:: 1 + len(texts) // _MOST_TEXTS]) for texts in (first, second)]
+    ours, theirs = (each.tolist() for each in match_words(*(side.company for side in sides)))
+    return sides[0].dictionary(ours, sides[1], theirs), sides[1].dictionary(theirs, sides[0], ours)
+
+
+def garbled(text: str, chance: np.random.Generator) -> str:
+    """Lample et al.'s (2018) noise. Without it, a model would learn to keep the words' order."""
+    words = text.split()
+    order = np.argsort(np.arange(len(words)) + chance.random(len(words)) * (_FARTHEST_MOVE + 1))
+    return " ".join(words[at] for at in order[chance.random(len(words)) >= _DROPPED]) or text
+
+
+class _Language:
+    def __init__(self, texts: Sequence[str]) -> None:
+        sentences = [[text[start:end] for start, end in split_words(text)] for text in texts]
+        self.company = Company.of([[word.lower() for word in each] for each in sentences])
+        if not self.company.words:
+            raise DataError(
+                "too few words recur to learn a dictionary from; give more text in each language, "
+                "or set dictionary_epochs to 0"
+            )
+        inner = Counter(word for each in sentences for word in each[1:])
+        self._usual_case = {word.lower(): word for word, _ in reversed(inner.most_common())}
+
+    def dictionary(self, ranks: list[int], other: "_Language", matches: list[int]) -> Dictionary:
+        """A word has all its matches, so "the" becomes each of the articles in its turn."""
+        found = defaultdict(set)
+        for rank, match in zip(ranks, matches, strict=True):
+            found[self.company.words[rank]].add(match)
+        return Dictionary({word: other._entry(sorted(each)) for word, each in found.items()})
+
+    def _entry(self, ranks: list[int]) -> tuple[list[str], list[float]]:
+        words = [self.company.words[rank] for rank in ranks]
+        written = [self._usual_case.get(word, word) for word in words]
+        return written, self.company.shares[ranks].cumsum().tolist()

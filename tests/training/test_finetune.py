@@ -17,6 +17,7 @@ from maskwell.training.finetuning.epochs import Epochs
 from maskwell.training.finetuning.finetune import finetune
 from maskwell.training.finetuning.objective import TaskObjective
 from maskwell.training.loop.run_state import TrainingError
+from maskwell.training.loop.workspace import claiming_output
 from maskwell.training.recipe import Recipe
 from tests.helpers import tiny
 from tests.helpers.fixtures import write_labelled
@@ -124,6 +125,13 @@ def test_a_killed_command_resumes_and_deploys(base, tmp_path):
     assert_same_run(tmp_path / "whole", tmp_path / "resumed")
     assert "repository/mine/1 (classification)" in done.stdout
     assert_refused(run(*arguments), "nothing is overwritten")
+
+
+def test_a_second_command_in_a_running_ones_folder_is_refused(base, tmp_path):
+    arguments = command(base, tmp_path / "shared")
+    with claiming_output(tmp_path / "shared"):
+        assert_refused(run(*arguments), "another run is training in")
+        assert [path.name for path in (tmp_path / "shared").iterdir()] == ["run-state.pt.started"]
 
 
 def test_accumulation_and_two_processes_match_one_pass(tmp_path):

@@ -1,5 +1,6 @@
 """What any run needs before its first step and after its last: a device, and an output folder."""
 
+import fcntl
 import json
 import os
 import shutil
@@ -7,11 +8,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState
+from accelerate.utils import get_cpu_distributed_information
 
 from ...tasks.errors import MaskwellError
 from ..recipe import LoopSettings
@@ -30,15 +32,28 @@ def claiming_output(output: Path) -> Iterator[None]:
         raise TrainingError(f"{output} is not empty, and nothing is overwritten; change --output")
     output.mkdir(parents=True, exist_ok=True)
     mark = output / f"{STATE_FILE}.started"
-    mark.touch()
+    with mark.open("ab") as file:
+        if not get_cpu_distributed_information().rank and _is_taken(file):
+            raise TrainingError(
+                f"another run is training in {output}; wait for it or stop it, or change --output"
+            )
+        try:
+            yield
+        except MaskwellError:
+            if list(output.glob("*")) == [mark]:  # a refused command leaves nothing behind
+                mark.unlink(missing_ok=True)
+                with suppress(OSError):
+                    output.rmdir()
+            raise
+
+
+def _is_taken(file: BinaryIO) -> bool:
+    """Otherwise take it. Unlike `flock`, this lock does not live on in a killed run's children."""
     try:
-        yield
-    except MaskwellError:
-        if list(output.glob("*")) == [mark]:  # a refused command leaves nothing behind
-            mark.unlink(missing_ok=True)
-            with suppress(OSError):
-                output.rmdir()
-        raise
+        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:  # a file system with no locks can still be trained on
+        return isinstance(error, BlockingIOError | PermissionError)
+    return False
 
 
 def write_record(output: Path, **record: Any) -> None:

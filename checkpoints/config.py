@@ -18,6 +18,8 @@ from .source import Source
 THRESHOLD_KEY = "maskwell_null_threshold"
 DOCUMENTS_KEY = "maskwell_document_context"
 CONTEXT_KEY = "maskwell_context_tokens"
+PASSAGE_KEY = "maskwell_passage_tokens"
+STRICT_TAGS_KEY = "maskwell_strict_tags"
 INSIDE_WORDS_KEY = "maskwell_inside_words"
 TAGGER_KEY = "maskwell_tagger"
 GENERATION_KEY = "maskwell_generation"
@@ -57,6 +59,8 @@ class ModelConfig(BaseModel):
     null_threshold: float = Field(default=0.0, alias=THRESHOLD_KEY, allow_inf_nan=False)
     document_context: bool = Field(default=False, alias=DOCUMENTS_KEY)
     context_tokens: int = Field(default=0, ge=0, alias=CONTEXT_KEY)
+    passage_tokens: int = Field(default=0, ge=0, alias=PASSAGE_KEY)
+    strict_tags: bool = Field(default=False, alias=STRICT_TAGS_KEY)
     inside_words: bool = Field(default=False, alias=INSIDE_WORDS_KEY)
     tagger: TaggerConfig | None = Field(default=None, alias=TAGGER_KEY)
     temperature: Temperature = Field(default=None, alias=TEMPERATURE_KEY, allow_inf_nan=False)

@@ -22,10 +22,10 @@ from .runs import run
 _BATCHES = {"max_length": 32, "batch_size": 128, "level_batches": True}
 _BATCH_TOKENS = _BATCHES["max_length"] * _BATCHES["batch_size"]
 _WORDPIECE = {"lowercase": False}  # as byte-level BPE keeps case, which NER needs
-_BASELINE, _LONGER = "BERT", "BERT, with DrBERT's compute"
+_BASELINE = "BERT, with DrBERT's compute"
 _RUNS: dict[str, tuple[str, dict[str, Any]]] = {
     _BASELINE: ("bert", _WORDPIECE),
-    _LONGER: ("bert", _WORDPIECE),
+    "BERT": ("bert", _WORDPIECE),
     "DrBERT": ("drbert", _WORDPIECE),
     "DrBERT, no gradual unmasking": ("drbert", _WORDPIECE | {"block_masked": False}),
     "DrBERT, no random mix": ("drbert", _WORDPIECE | {"decoder_share": 1}),
@@ -49,7 +49,7 @@ def scores_of(name: str, seed: int, arguments: argparse.Namespace) -> dict[str, 
     """The perplexities, and the best dev score of each task, by its training file."""
     method, changes = _RUNS[name]
     steps = arguments.tokens // _BATCH_TOKENS
-    if name == _LONGER:
+    if name == _BASELINE:
         steps = round(steps * drbert_cost(arguments.size))
     recipe = _BATCHES | {"steps": steps, "size": arguments.size, "seed": seed} | changes
     words = name.lower().replace(",", "").replace("'", "").split()
@@ -58,12 +58,12 @@ def scores_of(name: str, seed: int, arguments: argparse.Namespace) -> dict[str, 
     found = run(["pretrain", *options, "--corpus", *arguments.corpus], model, recipe)
     scores = {key: value for key, value in found["dev_scores"][-1].items() if key in _PERPLEXITIES}
 
-    tasks = zip(arguments.task, arguments.train, arguments.dev, strict=True)
-    for number, (task, train, dev) in enumerate(tasks):
+    tasks = zip(arguments.task, arguments.train, arguments.dev, arguments.epochs, strict=True)
+    for number, (task, train, dev, epochs) in enumerate(tasks):
         given = {"task": task, "train": train, "dev": dev, "model": model, "seed": seed}
         given |= {"head": "standard"} if task == "classification" else {}
         command = ["finetune", *(f"--{key}={value}" for key, value in given.items())]
-        best = run(command, Path(f"{model}-task-{number}"), {})["scores"]
+        best = run(command, Path(f"{model}-task-{number}"), {"epochs": epochs})["scores"]
         scores[str(train)] = best.get("accuracy", best.get("f1", best.get("pearson")))
     return scores
 
@@ -82,15 +82,17 @@ def main() -> None:
     parser.add_argument("--train", type=Path, nargs="+", required=True, help="for each task")
     parser.add_argument("--dev", type=Path, nargs="+", required=True)
     parser.add_argument("--task", nargs="+", default=["ner"])
-    parser.add_argument("--only", nargs="+", choices=_RUNS, default=list(_RUNS), help="and BERT")
+    parser.add_argument("--epochs", type=int, nargs="+", help="for each task; by default, its own")
+    parser.add_argument("--only", nargs="+", choices=_RUNS, default=list(_RUNS), help="other runs")
     parser.add_argument("--output", type=Path, default=Path("runs/methods"))
     parser.add_argument("--size", default="tiny")
     parser.add_argument("--tokens", type=int, default=8_000_000, help="for each method")
     parser.add_argument("--seeds", type=int, default=3, help="of pretraining and fine-tuning")
     parser.add_argument("--jobs", type=int, default=usable_cores())
     arguments = parser.parse_args()
-    if not len(arguments.task) == len(arguments.train) == len(arguments.dev):
-        parser.error("give a --train and a --dev for each --task")
+    arguments.epochs = arguments.epochs or [None] * len(arguments.task)
+    if len({*map(len, (arguments.task, arguments.train, arguments.dev, arguments.epochs))}) > 1:
+        parser.error("give a --train and a --dev for each --task, and --epochs for all or none")
     arguments.output.mkdir(parents=True, exist_ok=True)
 
     names = list(dict.fromkeys([_BASELINE, *arguments.only]))

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby, pairwise
 from pathlib import Path
@@ -24,23 +24,23 @@ from .readers.reader import Reader
 from .settings import TaskSettings
 from .supervision import IGNORED, Supervised
 from .text.neighbours import surround
+from .text.passages import cut_sentences, join_passages, mark_lines
 from .text.samples import Samples
-from .text.sentences import find_cuts
+from .text.tag_paths import TagPaths
 from .text.tags import OUTSIDE, Chunk, chunk_tags, split_tag
 from .text.tokens import Floats, Ids
 from .text.windows import PartsPlan, WindowPlan, check_budget, default_overlap, plan_windows
-from .text.word_tokens import WordTokens, tokenise_pieces, tokenise_words
+from .text.word_tokens import tokenise_pieces, tokenise_words
 from .validation import Parameters, check_text
 
 Entities = list[dict[str, Any]]
 
-# In tokens. Less than the shortest is a list's number or an initial. More than the longest is a
-# table or text with no stops, which is read in windows of about a sentence's length.
-_SHORTEST_SENTENCE = 8
+# In tokens. More is a table or text with no stops, which is read in windows of a sentence's length.
 _LONGEST_SENTENCE = 96
 _RUN_WINDOW = 64
 _RUN_OVERLAP = 16
-_CONTEXT_TOKENS = 64
+_PASSAGE_TOKENS = 128
+_CONTEXT_TOKENS = 16
 _SLIPS = 0.05  # of the spans
 
 
@@ -49,8 +49,12 @@ class NerSettings(TaskSettings):
     labels: tuple[str, ...] = Field(min_length=1)
     document_context: bool = Field(default=False, description="Trained and scored on documents.")
     context_tokens: int = Field(
-        default=0, ge=0, description="Read on each side of a sentence. With 0, documents are whole."
+        default=0, ge=0, description="Read on each side of a passage, but not tagged."
     )
+    passage_tokens: int = Field(
+        default=0, ge=0, description="Sentences are tagged together, up to this many tokens."
+    )
+    strict_tags: bool = Field(default=False, description="An I- tag only continues its own type.")
     inside_words: bool = Field(default=False, description="Each piece of a word takes a tag.")
     temperature: Temperature = None
     sure_threshold: SureThreshold = None
@@ -58,7 +62,7 @@ class NerSettings(TaskSettings):
     @property
     def reads_whole_documents(self) -> bool:
         """As models of format 1 were trained."""
-        return self.document_context and not self.context_tokens
+        return self.document_context and not (self.context_tokens or self.passage_tokens)
 
 
 class NerParameters(Parameters):
@@ -127,9 +131,12 @@ class NerReader(Reader):
             )
             is_inside = True
         is_inside = self.settings.inside_words if is_inside is None else is_inside
+        sizes = {"passage_tokens": _PASSAGE_TOKENS, "context_tokens": _CONTEXT_TOKENS}
+        sizes |= {key: recipe[key] for key in sizes if recipe[key] is not None}
         return {
             "document_context": recipe["document_context"],
-            "context_tokens": _CONTEXT_TOKENS * recipe["document_context"],
+            **(sizes if recipe["document_context"] else {}),
+            "strict_tags": True,
             "inside_words": is_inside,
         }
 
@@ -159,8 +166,13 @@ class Ner(Task[NerSettings, NerParameters, EncodedWords]):
     example: ClassVar = "Marie Curie moved from Warsaw to Paris."
     main_score, decisions, probe_count, has_chances = "f1", "entities", 2, True
     default_model = "google-bert/bert-base-cased"
-    recipe_keys = ("frozen", "document_context", "inside_words")
-    format_1_settings: ClassVar = {"inside_words": False, "context_tokens": 0}
+    recipe_keys = ("frozen", "document_context", "passage_tokens", "context_tokens", "inside_words")
+    format_1_settings: ClassVar = {
+        "inside_words": False,
+        "passage_tokens": 0,
+        "context_tokens": 0,
+        "strict_tags": False,
+    }
     format_1_parameters: ClassVar = {"split": "none"}
 
     @classmethod
@@ -174,16 +186,18 @@ class Ner(Task[NerSettings, NerParameters, EncodedWords]):
         tokenise = tokenise_pieces if self.settings.inside_words else tokenise_words
         tokens = tokenise(self.encoder, text, max_tokens)
         cuts, line_starts = [0], list[int]()
-        if self.settings.reads_whole_documents:
-            tokens = self._with_line_marks(text, tokens)
-        elif parameters.split == "sentences":
-            cuts, line_starts = _cut(text, tokens)
-        plan = self._plan([*cuts, len(tokens.ids)], parameters)
         template = self.encoder.single
+        room = self.settings.max_length - template.special_count
+        if self.settings.reads_whole_documents:
+            tokens = mark_lines(text, tokens, self._separator)
+        elif parameters.split == "sentences":
+            cuts, line_starts = cut_sentences(text, tokens)
+            if most := min(self.settings.passage_tokens, room):
+                tokens, cuts = join_passages(tokens, cuts, most, self._separator)
+        plan = self._plan([*cuts, len(tokens.ids)], parameters)
         # First without the neighbours, as a wide overlap can ask for too many windows to list.
         check_budget(plan.token_count(template.special_count), max_tokens)
         reach = self.settings.context_tokens
-        room = self.settings.max_length - template.special_count
         parts = [surround(span, len(tokens.ids), reach, room) for span in plan]
         check_budget(sum(map(len, parts)) + len(parts) * template.special_count, max_tokens)
         return EncodedWords(
@@ -201,14 +215,9 @@ class Ner(Task[NerSettings, NerParameters, EncodedWords]):
     def _separator(self) -> int:
         return int(self.encoder.single.fill([]).ids[-1])
 
-    def _with_line_marks(self, text: str, tokens: WordTokens) -> WordTokens:
-        """Headlines and table rows have no full stop, so the model is shown where lines end."""
-        if not len(tokens.words):
-            return tokens
-        gaps = (text[end:start] for (_, end), (start, _) in pairwise(tokens.words.tolist()))
-        opens_line = np.array([False, *("\n" in gap for gap in gaps)])
-        ids = np.insert(tokens.ids, tokens.first_tokens[opens_line], self._separator).tolist()
-        return replace(tokens, ids=ids, first_tokens=tokens.first_tokens + np.cumsum(opens_line))
+    @cached_property
+    def _tag_paths(self) -> TagPaths:
+        return TagPaths(self.settings.labels)
 
     def _plan(self, edges: list[int], parameters: NerParameters) -> PartsPlan:
         reserved = self.encoder.single.special_count
@@ -218,9 +227,10 @@ class Ner(Task[NerSettings, NerParameters, EncodedWords]):
             overlap = default_overlap(self.settings.overlap, whole - reserved)
         is_by_sentence = parameters.split == "sentences" and not self.settings.reads_whole_documents
         is_short = is_by_sentence and parameters.stride is None and whole > _RUN_WINDOW + reserved
+        longest = min(max(_LONGEST_SENTENCE, self.settings.passage_tokens), whole - reserved)
 
         def plan(length: int) -> WindowPlan:
-            if is_short and length > min(_LONGEST_SENTENCE, whole - reserved):
+            if is_short and length > longest:
                 return WindowPlan(length, _RUN_WINDOW, _RUN_OVERLAP)
             return plan_windows(length, whole, reserved, overlap)
 
@@ -234,9 +244,13 @@ class Ner(Task[NerSettings, NerParameters, EncodedWords]):
         strategy = parameters.aggregation_strategy
         merged = encoded.plan.merge(logits, encoded.leads)
         chances = _pool_pieces(softmax(merged), encoded, strategy)
-        tags = [self.settings.labels[index] for index in chances.argmax(axis=1)]
+        if self.settings.strict_tags:
+            path = self._tag_paths.best(chances, encoded.line_starts)
+        else:
+            path = chances.argmax(axis=1)
+        tags = [self.settings.labels[index] for index in path]
         _close_stray_stops(tags, encoded)
-        scores = chances.max(axis=1).tolist()
+        scores = chances[np.arange(len(path)), path].tolist()
         if strategy == "none":
             chunks = [Chunk(split_tag(tag)[1], word, word + 1) for word, tag in enumerate(tags)]
         else:
@@ -339,22 +353,6 @@ class Ner(Task[NerSettings, NerParameters, EncodedWords]):
             same += len(a & b)
             total += max(len(a), len(b))  # a changed, lost or added entity each counts once
         return Agreement(same, total)
-
-
-def _cut(text: str, tokens: WordTokens) -> tuple[list[int], list[int]]:
-    """The token at which each sentence starts, and the word at which each line does."""
-    lines, sentences = find_cuts(text)
-    if len(lines) + len(sentences) < 2:
-        return [0], []
-    starts = tokens.words[:, 0]
-    line_starts = set(np.searchsorted(starts, lines).tolist())
-    sentence_starts = np.searchsorted(starts, sentences).tolist()
-    edges = [0]
-    for word in sorted({*line_starts, *sentence_starts} - {0, len(starts)}):
-        token = int(tokens.first_tokens[word])
-        if word in line_starts or token - edges[-1] >= _SHORTEST_SENTENCE:
-            edges.append(token)
-    return edges, sorted(line_starts)
 
 
 def _count_mid_token(encoded: EncodedWords, gold: TaggedWords) -> int:

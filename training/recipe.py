@@ -27,6 +27,7 @@ _ENOUGH_STEPS = 300
 _STEPS_PER_LABEL = 25
 _SEARCH_FACTORS = (2 / 3, 1, 4 / 3, 5 / 3)  # the paper's 2e-5 to 5e-5, around 3e-5
 _DOCUMENTS_PER_BATCH = 4
+_BATCH_TOKENS = 768  # about those of 32 sentences
 _VECTOR_EPOCHS = 4
 _SMALL_FILE_BATCH = 16
 _TAGGER_EPOCHS = 5
@@ -107,6 +108,8 @@ class Recipe(LoopSettings):
     sure_accuracy: float | None = None  # percent
     frozen: Layers | None = None
     document_context: bool = False
+    passage_tokens: NonNegativeInt | None = None  # with it; 0 tags each sentence alone
+    context_tokens: PositiveInt | None = None  # with it, on each side of a passage
     inside_words: bool | None = None  # NER; by default, as the file's spans need
 
     languages: tuple[_Language, _Language] | None = None  # of the source and of the target
@@ -153,6 +156,9 @@ class Recipe(LoopSettings):
         for other in TYPES.values():
             if misplaced := given.intersection(other.recipe_keys):
                 raise InputError(f"{min(misplaced)} is for --task {other.name}; leave it out")
+        for key in ("passage_tokens", "context_tokens"):
+            if getattr(self, key) is not None and not self.document_context:
+                raise InputError(f"{key} is for --document-context; add that, or leave it out")
         if self.is_two_way and len(set(self.languages or ())) < 2:
             raise InputError("two directions need two languages; name them: --languages en,de")
         if self.dictionary_epochs and not self.back_translation:
@@ -165,6 +171,15 @@ class Recipe(LoopSettings):
         if self.dictionary_epochs is not None:
             return self
         return self.model_copy(update={"dictionary_epochs": _DICTIONARY_EPOCHS * needs_dictionary})
+
+    def for_tags(self, config: ModelConfig, passage_tokens: int) -> Self:
+        """A tagger takes the highest of the paper's rates, and few passages to a batch."""
+        usual: dict[str, Any] = {}
+        if not (self.learning_rate or self.search or self.frozen):
+            usual["learning_rate"] = float(f"{usual_rate(config) * max(_SEARCH_FACTORS):.2g}")
+        if passage_tokens and "batch_size" not in self.model_fields_set:
+            usual["batch_size"] = min(math.ceil(_BATCH_TOKENS / passage_tokens), self.batch_size)
+        return self.model_copy(update=usual)
 
     def as_in_format_1(self) -> Self:
         """An item was then a whole window of a document, and not a sentence."""

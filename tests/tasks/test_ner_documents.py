@@ -88,9 +88,9 @@ def test_a_document_model_of_format_1_reads_whole_windows():
     assert len(windows_of(" ".join(SENTENCES), Ner(settings, tiny.encoder()))) == 1
 
 
-def with_neighbours(max_length=512, reach=4):
-    given = {"max_length": max_length, "document_context": True, "context_tokens": reach}
-    return Ner(NerSettings(labels=tiny.TAGS, **given), tiny.encoder())
+def with_neighbours(max_length=512, reach=4, passage=0):
+    given = {"document_context": True, "context_tokens": reach, "passage_tokens": passage}
+    return Ner(NerSettings(labels=tiny.TAGS, max_length=max_length, **given), tiny.encoder())
 
 
 def test_a_sentence_is_read_between_its_neighbours():
@@ -103,13 +103,28 @@ def test_a_sentence_is_read_between_its_neighbours():
     ]
 
 
+def test_a_passage_holds_the_sentences_that_fit_with_separators_between_them():
+    first, second, third = (windows_of(each)[0] for each in SENTENCES[:3])
+    start, stop = first[:1], first[-1:]
+    both = len(first + second[1:]) - 2
+    text = " ".join(SENTENCES[:3])
+    assert windows_of(text, with_neighbours(passage=both)) == [
+        first + second[1:] + third[1:5] + stop,
+        start + second[-5:] + third[1:],
+    ]
+    assert windows_of(text, with_neighbours(passage=both - 1))[0] == first + second[1:5] + stop
+
+
 @given(
     sentences=st.lists(st.sampled_from(SENTENCES), min_size=1, max_size=5),
-    max_length=st.integers(24, 128),
+    max_length=st.integers(24, 256),
     reach=st.integers(1, 64),
+    passage=st.just(0) | st.integers(1, 300),
 )
-def test_with_neighbours_a_window_fits_and_tags_only_its_own_words(sentences, max_length, reach):
-    task, text = with_neighbours(max_length, reach), "\n".join(sentences)
+def test_with_neighbours_a_window_fits_and_tags_only_its_own_words(
+    sentences, max_length, reach, passage
+):
+    task, text = with_neighbours(max_length, reach, passage), "\n".join(sentences)
     assert max(map(len, windows_of(text, task))) <= max_length
 
     def by_token(window):

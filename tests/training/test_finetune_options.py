@@ -81,7 +81,21 @@ def test_document_context_travels_to_the_export(base, tmp_path):
     assert [example.input.count("\n") for example in outcome.dev] == [2, 2]
     settings = export(tmp_path / "out", tmp_path / "models", precision="fp32").settings
     assert len(read_examples(data, settings, ReadOptions(), print)) == 20
-    assert settings.context_tokens == 64
+    assert (settings.passage_tokens, settings.context_tokens) == (128, 16)
+    assert settings.strict_tags
+    assert record(tmp_path / "out")["settings"]["batch_size"] == 6
+
+    options["recipe"] = Recipe(epochs=1, document_context=True, passage_tokens=0, context_tokens=64)
+    finetune("ner", str(base), data, None, tmp_path / "flert", **options)
+    settings = export(tmp_path / "flert", tmp_path / "models", precision="fp32").settings
+    assert (settings.passage_tokens, settings.context_tokens) == (0, 64)
+    assert record(tmp_path / "flert")["settings"]["batch_size"] == 32
+
+
+@pytest.mark.parametrize("key", [{"passage_tokens": 0}, {"context_tokens": 64}])
+def test_the_sizes_of_context_are_refused_without_it(key):
+    with pytest.raises(InputError, match="is for --document-context"):
+        Recipe(**key).for_task("ner")
 
 
 def test_a_search_keeps_its_best_run_skips_a_diverged_one_and_resumes(base, tmp_path):
@@ -109,6 +123,14 @@ def test_the_search_tries_the_papers_rates_for_bert_base(base):
     family = config.family.model_copy(update={"hidden_size": 768, "num_hidden_layers": 12})
     config = config.model_copy(update={"family": family})
     assert Recipe(search=True).learning_rates_for(config) == [2e-5, 3e-5, 4e-5, 5e-5]
+
+    def for_tags(**keys):
+        return Recipe(**keys).for_tags(config, 0).learning_rates_for(config)
+
+    assert for_tags() == [5e-5]
+    assert for_tags(search=True) == [2e-5, 3e-5, 4e-5, 5e-5]
+    assert for_tags(learning_rate=1e-5) == [1e-5]
+    assert for_tags(frozen="last") == [1e-3]
 
 
 def test_tensorboard_reads_the_logs(base, tmp_path):

@@ -44,8 +44,8 @@ def describe_plan(trials: Sequence[Trial], accelerator: Accelerator) -> str:
 
 def _digest(data: TrainingData) -> str:
     # Runs that were stopped before these settings existed must keep their digest.
-    later = {"document_context", "context_tokens", "inside_words", "sigmoid"}
-    later |= {"temperature", "thresholds", "sure_threshold"}
+    later = {"document_context", "passage_tokens", "context_tokens", "inside_words"}
+    later |= {"strict_tags", "sigmoid", "temperature", "thresholds", "sure_threshold"}
     settings = data.task.settings.model_dump_json(exclude=later)
     digest = hashlib.sha256(settings.encode())
     for item in data.items:

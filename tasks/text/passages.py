@@ -1,0 +1,57 @@
+"""How a tagger's tokens are divided: into sentences, and those into passages."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import pairwise
+
+import numpy as np
+
+from .sentences import find_cuts
+from .word_tokens import WordTokens
+
+_SHORTEST_SENTENCE = 8  # in tokens; less is a list's number or an initial
+
+
+def cut_sentences(text: str, tokens: WordTokens) -> tuple[list[int], list[int]]:
+    """The token at which each sentence starts, and the word at which each line does."""
+    lines, sentences = find_cuts(text)
+    if len(lines) + len(sentences) < 2:
+        return [0], []
+    starts = tokens.words[:, 0]
+    line_starts = set(np.searchsorted(starts, lines).tolist())
+    sentence_starts = np.searchsorted(starts, sentences).tolist()
+    edges = [0]
+    for word in sorted({*line_starts, *sentence_starts} - {0, len(starts)}):
+        token = int(tokens.first_tokens[word])
+        if word in line_starts or token - edges[-1] >= _SHORTEST_SENTENCE:
+            edges.append(token)
+    return edges, sorted(line_starts)
+
+
+def join_passages(
+    tokens: WordTokens, cuts: list[int], most: int, separator: int
+) -> tuple[WordTokens, list[int]]:
+    """Sentences joined by separators, up to `most` tokens at a time; and where each run starts."""
+    starts, marks = [0], list[int]()
+    for start, stop in pairwise([*cuts[1:], len(tokens.ids)]):
+        if stop + len(marks) + 1 - starts[-1] <= most:
+            marks.append(start)
+        else:
+            starts.append(start + len(marks))
+    return _marked(tokens, marks, separator), starts
+
+
+def mark_lines(text: str, tokens: WordTokens, separator: int) -> WordTokens:
+    """Headlines and table rows have no full stop, so the model is shown where lines end."""
+    gaps = (text[end:start] for (_, end), (start, _) in pairwise(tokens.words.tolist()))
+    following = zip(tokens.first_tokens[1:].tolist(), gaps, strict=True)
+    return _marked(tokens, [token for token, gap in following if "\n" in gap], separator)
+
+
+def _marked(tokens: WordTokens, places: Sequence[int], separator: int) -> WordTokens:
+    """With a separator before each of these tokens, which are in order."""
+    if not places:
+        return tokens
+    ids = np.insert(tokens.ids, places, separator).tolist()
+    shifts = np.searchsorted(places, tokens.first_tokens, side="right")
+    return replace(tokens, ids=ids, first_tokens=tokens.first_tokens + shifts)

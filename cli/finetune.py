@@ -56,7 +56,7 @@ def finetune(
         typer.Option(help="NER: train only a BiLSTM tagger, on these layers."),
     ] = None,
     document_context: Annotated[
-        bool, typer.Option("--document-context", help="NER: show each sentence's neighbours.")
+        bool, typer.Option("--document-context", help="NER: tag sentences in their document.")
     ] = False,
     languages: Annotated[
         str | None, typer.Option(metavar="FROM,TO", help="Generation: as in en,de.")

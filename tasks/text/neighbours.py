@@ -1,4 +1,4 @@
-"""What a tagger sees on each side of a sentence, as in FLERT (Schweter and Akbik, 2020)."""
+"""What a tagger sees on each side of a passage, as in FLERT (Schweter and Akbik, 2020)."""
 
 from dataclasses import dataclass
 

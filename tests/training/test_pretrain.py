@@ -99,6 +99,13 @@ def test_drbert_leaves_a_plain_bert(pretrained):
         np.testing.assert_allclose(predictor.pipeline.runner.run([window])[0], logits, atol=1e-4)
 
 
+def test_the_weights_are_as_readable_as_any_new_file(pretrained, tmp_path):
+    (tmp_path / "new").touch()
+    modes = {path.name: path.stat().st_mode for path in (pretrained / "drbert").glob("*.*")}
+    assert modes["model.safetensors"] == modes["decoder.safetensors"]
+    assert set(modes.values()) == {(tmp_path / "new").stat().st_mode}
+
+
 def test_a_checkpoint_continues_with_its_decoder(pretrained, corpus, tmp_path):
     source = pretrained / "drbert"
     before, _ = run_pretraining("drbert", corpus, tmp_path / "more", source, learning_rate=1e-9)

@@ -24,6 +24,9 @@ def move_flushed(draft: Path, target: Path) -> None:
 
 def move_checkpoint(draft: Path, folder: Path) -> None:
     """config.json arrives last, so a folder that has one is complete."""
+    # safetensors ignores the umask, and a server often runs as another user.
+    for weights in draft.glob("*.safetensors"):
+        shutil.copymode(draft / "config.json", weights)
     flush(*draft.rglob("*"))
     for path in [path for path in draft.iterdir() if path.name != "config.json"]:
         shutil.rmtree(folder / path.name, ignore_errors=True)  # of a run killed just here

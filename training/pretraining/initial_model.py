@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import transformers
 from safetensors import safe_open
-from safetensors.torch import save_file
+from safetensors.torch import save as as_bytes
 from tokenizers import Tokenizer
 from torch import nn
 
@@ -173,9 +173,10 @@ def save(
     model: PretrainingModel, base: BaseCheckpoint, folder: Path, recipe: PretrainingRecipe
 ) -> None:
     """The decoder lies beside the model, where only more pretraining looks."""
+    files = {}
     if model.decoder:
         metadata = {"format_version": _DECODER_VERSION}
-        save_file(model.decoder.state_dict(), folder / DECODER_FILE, metadata)
+        files[DECODER_FILE] = as_bytes(model.decoder.state_dict(), metadata)
     # A left-to-right head cannot fill masks, so it is not kept.
     kept = model.pretrained.base_model if recipe.left_to_right else model.pretrained
-    save_model(kept, base, folder, {})
+    save_model(kept, base, folder, {}, files)

@@ -70,6 +70,7 @@ class Task(ABC, Generic[SettingsT, ParametersT, EncodedT]):
     agreement_aim = 0.0  # percent; export tries for it if the gate's floor is lower
     has_chances = False  # whether its answers have `outcomes`, and so can be marked unsure
     has_classes = False  # whether a whole text gets one or more of its labels
+    tags_words = False  # if so, it learns best at a higher rate
     default_model: ClassVar[str] = "FacebookAI/roberta-base"  # to fine-tune
     probe_count = 12  # fewer, if each has many rows of logits
     route: ClassVar[str]  # the typed route, or gRPC call, that serves it
@@ -111,6 +112,11 @@ class Task(ABC, Generic[SettingsT, ParametersT, EncodedT]):
     def abilities(self) -> dict[str, dict[str, Any]]:
         """What else this model does, such as to embed or rerank, each with its usual parameters."""
         return {}
+
+    @property
+    def passage_tokens(self) -> int:
+        """The most that a window holds, if it joins several sentences; else 0."""
+        return 0
 
     def parse_parameters(self, given: Mapping[str, Any]) -> ParametersT:
         """Raises `InputError` for those that this model could take with no input."""

@@ -165,6 +165,7 @@ class Ner(Task[NerSettings, NerParameters, EncodedWords]):
     settings_type, parameters_type, reader_type = NerSettings, NerParameters, NerReader
     example: ClassVar = "Marie Curie moved from Warsaw to Paris."
     main_score, decisions, probe_count, has_chances = "f1", "entities", 2, True
+    tags_words = True
     default_model = "google-bert/bert-base-cased"
     recipe_keys = ("frozen", "document_context", "passage_tokens", "context_tokens", "inside_words")
     format_1_settings: ClassVar = {
@@ -214,6 +215,10 @@ class Ner(Task[NerSettings, NerParameters, EncodedWords]):
     @cached_property
     def _separator(self) -> int:
         return int(self.encoder.single.fill([]).ids[-1])
+
+    @property
+    def passage_tokens(self) -> int:
+        return self.settings.passage_tokens
 
     @cached_property
     def _tag_paths(self) -> TagPaths:

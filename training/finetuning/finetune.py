@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-from ...tasks.ner import NerSettings
 from ...tasks.progress import Progress
 from ...tasks.readers.options import ReadOptions
 from ...tasks.registry import task_type
@@ -56,8 +55,8 @@ def finetune(
             )
         if data.has_vector_head:
             recipe = recipe.for_vector_head(is_small=data.has_few_rows)
-        if isinstance(settings := data.task.settings, NerSettings) and not is_old:
-            recipe = recipe.for_tags(base.config, settings.passage_tokens)
+        if data.task.tags_words and not is_old:
+            recipe = recipe.for_tags(base.config, data.task.passage_tokens)
         trials = plan(base, [data], recipe)
         progress.note(describe_plan(trials, accelerator))
         shared = (base, data, recipe, accelerator, output, progress, on_step)

@@ -70,7 +70,7 @@ class Task(ABC, Generic[SettingsT, ParametersT, EncodedT]):
     agreement_aim = 0.0  # percent; export tries for it if the gate's floor is lower
     has_chances = False  # whether its answers have `outcomes`, and so can be marked unsure
     has_classes = False  # whether a whole text gets one or more of its labels
-    tags_words = False  # if so, it learns best at a higher rate
+    tags_words = False  # if so, it is fine-tuned with a tagger's defaults
     default_model: ClassVar[str] = "FacebookAI/roberta-base"  # to fine-tune
     probe_count = 12  # fewer, if each has many rows of logits
     route: ClassVar[str]  # the typed route, or gRPC call, that serves it

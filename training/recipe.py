@@ -176,7 +176,7 @@ class Recipe(LoopSettings):
         """A tagger takes the highest of the paper's rates, and few passages to a batch."""
         usual: dict[str, Any] = {}
         if not (self.learning_rate or self.search or self.frozen):
-            usual["learning_rate"] = float(f"{usual_rate(config) * max(_SEARCH_FACTORS):.2g}")
+            usual["learning_rate"] = max(_searched_rates(usual_rate(config)))
         if passage_tokens and "batch_size" not in self.model_fields_set:
             usual["batch_size"] = min(math.ceil(_BATCH_TOKENS / passage_tokens), self.batch_size)
         return self.model_copy(update=usual)
@@ -201,7 +201,11 @@ class Recipe(LoopSettings):
         if isinstance(self.learning_rate, list):
             return list(dict.fromkeys(self.learning_rate))
         rate = self.learning_rate or (_TAGGER_RATE if self.frozen else usual_rate(config))
-        return [float(f"{rate * each:.2g}") for each in _SEARCH_FACTORS] if self.search else [rate]
+        return _searched_rates(rate) if self.search else [rate]
+
+
+def _searched_rates(rate: float) -> list[float]:
+    return [float(f"{rate * each:.2g}") for each in _SEARCH_FACTORS]
 
 
 def usual_rate(config: ModelConfig) -> float:

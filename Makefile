@@ -85,10 +85,12 @@ proto: setup  ## Compile service/maskwell.proto after you change it
 pins: .venv/.with-dev .venv/.with-bench .venv/.with-docs  ## Rewrite constraints.txt from what .venv holds
 	$(BIN)/python -m pip freeze --exclude-editable | sed 's/+cpu$$//' > constraints.txt
 
-.venv/.serving: pyproject.toml constraints.txt $(wildcard runtime/native/c/*)
+.venv/.serving: pyproject.toml constraints.txt $(wildcard */native/c/*)
 	@$(PYTHON) -c 'import sys; sys.exit("Maskwell needs Python 3.11 or later; try make PYTHON=python3.11" if sys.version_info < (3, 11) else 0)'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt uv
+	@# The kernels are optional, so C that does not compile would leave the last build in place.
+	rm -f runtime/native/*.so training/native/*.so
 	$(INSTALL) --reinstall-package maskwell --editable .
 	touch $@
 

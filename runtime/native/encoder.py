@@ -55,8 +55,9 @@ class NativeEncoder(Runner):
     ) -> None:
         self.name, head = f"native-{graph.target}", task_type(settings.task).head
         # Weights are prefetched, so a larger batch gains nothing and spills from the cache.
-        self.batch_tokens = 192
+        # A pruned model's rows are narrower, so more of them fit.
         family, tensors, picks = blueprint
+        self.batch_tokens = 384 if family.layer_sizes else 192
         if family.hidden_size <= _NARROW_WIDTH:
             self.batch_tokens, self.min_share_tokens = 1024, 512
         self._types_mark_row = head.reads_mark

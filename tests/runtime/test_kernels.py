@@ -215,15 +215,22 @@ def test_product(target, rows, depth, width, activation, endings, seed):
 
 
 @settings(max_examples=60, derandomize=True)
-@given(st.integers(20, 50), st.sampled_from([32, 96, 768]), st.integers(5, 127), SEEDS)
-@example(120, 3072, 20, 0)  # several blocks of rows
-def test_sums_in_16_bits_are_exact_on_both_sides_of_their_limit(rows, depth, size, seed):
+@given(
+    st.integers(20, 50),
+    st.sampled_from([32, 48, 96, 768]),
+    st.sampled_from([20, 55]),  # most rows then fit in long runs, or only in short ones
+    st.integers(5, 127),
+    SEEDS,
+)
+@example(120, 3072, 20, 20, 0)  # several blocks of rows
+@example(120, 3072, 55, 127, 0)
+def test_sums_in_16_bits_are_exact_on_both_sides_of_their_limit(rows, depth, usual, size, seed):
     """Rows lie along a column of the weights, where Cauchy and Schwarz leave nothing to spare."""
     chance = np.random.default_rng(seed)
     signs = chance.choice([-1, 1], (depth, 20))
     weight = (signs * chance.integers(10, 65, 20)).astype(np.int8)
     along = signs.T[chance.integers(20, size=rows)] * chance.choice([-1, 1], (rows, 1))
-    inputs = 128 + along * chance.integers(1, 20, (rows, 1))
+    inputs = 128 + along * chance.integers(1, usual, (rows, 1))
     inputs[-1] = 128 + along[-1] * size  # with more such rows, no run would be tried in 16 bits
     ones = np.ones(20, np.float32)
     buffers = packing.pack_linear(weight, ones, 0 * ones, 128, kernels.PANELS["avx2"], Exact)

@@ -12,7 +12,11 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
+from torch.nn import functional
+from transformers.modeling_outputs import SequenceClassifierOutput
 
+from maskwell.checkpoints.checkpoint import open_checkpoint
+from maskwell.checkpoints.vector_head import VectorHead
 from maskwell.tasks.base import AnyTask
 from maskwell.tasks.text.tokens import Floats, Ids, Window
 
@@ -40,10 +44,7 @@ class Engines:
         import openvino
 
         self._task, self._folder, self._calibration = task, folder, calibration
-        auto_class = "AutoModel" + task.head.class_ending.removeprefix("Model")
-        self._model = getattr(transformers, auto_class).from_pretrained(
-            source, attn_implementation="eager"
-        )
+        self._model = _load(source, task)
         config = self._model.eval().config
         self._names, self._pad_id = ["input_ids", "attention_mask"], config.pad_token_id
         if task.head.reads_mark or getattr(config, "type_vocab_size", 1) > 1:
@@ -106,6 +107,34 @@ class Engines:
 
     def predictor(self, forward: Forward, batch_size: int, streams: int) -> Predict:
         return _batched(self._task, forward, self._names, self._pad_id, batch_size, streams)
+
+
+class _VectorClassifier(torch.nn.Module):
+    """Runs a classifier with a vector head, for which transformers has no class."""
+
+    def __init__(self, encoder: Any, head: VectorHead) -> None:
+        super().__init__()
+        self.encoder, self.config, self._pooling = encoder, encoder.config, head.pooling
+        self._weight, self._bias = torch.tensor(head.weight), torch.tensor(head.bias)
+
+    def forward(self, **inputs: torch.Tensor) -> SequenceClassifierOutput:
+        hidden = self.encoder(**inputs).last_hidden_state
+        logits: Any = self.head(hidden, inputs["attention_mask"])
+        return SequenceClassifierOutput(logits=logits)
+
+    def head(self, hidden: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+        """Add a last column of ones, which marks every text as familiar without checking it."""
+        pooled = (hidden * mask[..., None]).sum(1) if self._pooling == "mean" else hidden[:, 0]
+        logits = functional.linear(functional.normalize(pooled), self._weight, self._bias)
+        return functional.pad(logits, (0, 1), value=1)
+
+
+def _load(source: str, task: AnyTask) -> Any:
+    head = open_checkpoint(source).vector_head
+    ending = "" if head else task.head.class_ending.removeprefix("Model")
+    auto_class = getattr(transformers, f"AutoModel{ending}")
+    model = auto_class.from_pretrained(source, attn_implementation="eager")
+    return _VectorClassifier(model, head) if head else model
 
 
 def _padded(windows: Sequence[Window], names: Sequence[str], pad_id: int) -> dict[str, Ids]:
@@ -227,12 +256,15 @@ def _ctranslate2(model: Any, path: Path, streams: int, threads: int) -> Forward:
         type_ids = unpadded("token_type_ids") if "token_type_ids" in inputs else None
         output = encoder.forward_batch(unpadded("input_ids"), token_type_ids=type_ids)
         with torch.inference_mode():
-            return _head(model, torch.from_numpy(np.array(output.last_hidden_state))).numpy()
+            hidden = torch.from_numpy(np.array(output.last_hidden_state))
+            return _head(model, hidden, torch.from_numpy(mask)).numpy()
 
     return forward
 
 
-def _head(model: Any, hidden: torch.Tensor) -> torch.Tensor:
+def _head(model: Any, hidden: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    if isinstance(model, _VectorClassifier):
+        return model.head(hidden, mask)
     if hasattr(model, "qa_outputs"):
         return model.qa_outputs(hidden)
     if hasattr(model, "pre_classifier"):

@@ -85,7 +85,7 @@ def main() -> None:
     parser.add_argument("runs", type=Path, help="a folder for the checkpoints and their exports")
     parser.add_argument("names", nargs="+", choices=commands(Path(), Path(), 0))
     parser.add_argument("--squad", type=Path, help="make the folder from this file first")
-    parser.add_argument("--speedup", type=float, default=3)
+    parser.add_argument("--speedup", type=float, default=3.3, help="of the shrunk reranker")
     parser.add_argument("--reranker", help="an earlier run, to put after each embedder")
     parser.add_argument("--no-scores", action="store_true", help="only train")
     given = parser.parse_args()

@@ -49,7 +49,7 @@ from .zero_shot import HYPOTHESIS, ZeroShotParameters, by_entailment, candidate_
 LabelScores = list[dict[str, Any]]
 
 _FUNCTIONS: dict[str, Any] = {"softmax": softmax, "sigmoid": sigmoid, "none": np.asarray}
-_ZERO_SHOT_ERROR = 0.03
+_ZERO_SHOT_ERROR = 0.015
 
 
 class ClassificationSettings(TaskSettings):

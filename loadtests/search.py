@@ -26,10 +26,10 @@ def commands(data: Path, runs: Path, speedup: float) -> dict[str, Callable[[Path
     def finetune(task: str, *more: object) -> Callable[[Path], object]:
         return lambda output: maskwell("finetune", f"--task={task}", *more, f"--output={output}")
 
-    def one_epoch(output: Path, negatives: int) -> None:
-        """Do the work of a peer's recipe, which has no crops."""
+    def one_epoch(output: Path) -> None:
+        """Do the work of a peer's recipe, which has no crops and no hard negatives."""
         (recipe := output.with_suffix(".yaml")).write_text("crops: 0")
-        given = f"--train={data}", f"--recipe={recipe}", "--epochs=1", f"--negatives={negatives}"
+        given = f"--train={data}", f"--recipe={recipe}", "--epochs=1", "--negatives=0"
         finetune(Embedder.name, *given)(output)
 
     def shrink(output: Path) -> None:
@@ -45,7 +45,7 @@ def commands(data: Path, runs: Path, speedup: float) -> dict[str, Callable[[Path
         "documents": finetune(Embedder.name, f"--corpus={data}"),
         "reranking": finetune(Reranker.name, f"--train={data}"),
         "shrink": shrink,
-        "one-epoch": lambda output: one_epoch(output, negatives=0),
+        "one-epoch": one_epoch,
         "peer": peer,
         "peer-mined": lambda output: peer(output, "--mined"),
     }

@@ -6,17 +6,24 @@ from contextlib import closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from ..checkpoints.checkpoint import open_checkpoint
+from ..checkpoints.checkpoint import Checkpoint, open_checkpoint
 from ..commands.shrink import Shrink
 from ..common.errors import InputError, MaskwellError
 from ..common.wording import option, phrase
 from ..export.benchmark import Benchmark
 from ..export.publishing import check_destination
-from ..tasks.base import check_examples
-from ..tasks.readers.unlabelled import MIN_UNRELATED_TEXTS, read_texts, split_texts, split_unrelated
+from ..tasks.base import AnyTask, check_examples
+from ..tasks.readers.unlabelled import (
+    MIN_UNRELATED_TEXTS,
+    read_texts,
+    split_queries,
+    split_texts,
+    split_unrelated,
+)
 from ..tasks.registry import build_task
+from ..tasks.search.agreement import by_query
 from ..tasks.text.tokens import TextEncoder
-from ..tasks.token_exits import can_have_exits
+from ..tasks.token_exits import MIN_TRIALS, can_have_exits
 from ..tasks.unfamiliar import check_has_known_class
 from .call import Call, require_train_extra, takes
 from .exporting import Exported, Rules, deploy_trained, unless_staged
@@ -59,8 +66,8 @@ class Shrunk:
 def shrink(options: Shrink, call: Call) -> Shrunk:
     """Prune and distil a trained model on unlabelled texts, until it is `speedup` times faster.
 
-    A classifier may also gain a first stage, which answers easy texts without the transformer,
-    and a tagger or a QA model may gain token exits, at which easy tokens skip the later layers.
+    A classifier may also gain a first stage, which answers easy texts without the transformer.
+    Other models may gain token exits, at which easy tokens or whole inputs skip the later layers.
 
     If the result loses more than the limit and `deploy` is given, it is staged, and this raises
     `StagedError`. Without `deploy`, that is an error only if `max_score_loss` was given. A stopped
@@ -90,19 +97,24 @@ def shrink(options: Shrink, call: Call) -> Shrunk:
         scored, judged = read_labelled(original, call.data("dev", options.dev), corpus, call)
     path = call.stream("texts", options.texts)
     texts = read_search_inputs(task, path, corpus, judged, call)
+    # Any model with one output can rerank, but a plain regression's values matter, not their order.
+    reranks = "rerank" in task.abilities and bool(texts or judged or original.config.stock)
     texts = texts or read_texts(path, task.settings, reading, scored, call.note)
     check_has_known_class(task, scored, "dev")
     check_examples(task, [*texts, *scored], call)
     is_new_run = not predates_early_exits(folder)
     may_stop = is_new_run and task.may_stop_early(task.parameters_type())
-    may_exit = is_new_run and settings.token_exits and can_have_exits(original.head)
+    queries = split_queries(texts) if is_new_run and reranks else None
     unrelated = None
     if may_stop and settings.first_stage and not (unrelated := split_unrelated(texts, task)):
         call.note(
             f"No text will stop early, as a first stage needs {MIN_UNRELATED_TEXTS:,} single "
             "texts that fit in one window and are not near-duplicates"
         )
-    learned, held_out = unrelated or split_texts(texts, task.settings)
+    learned, held_out = unrelated or queries or split_texts(texts, task.settings)
+    checked = [example.input for example in held_out]
+    rankings = by_query(checked) if queries else []
+    may_exit = is_new_run and settings.token_exits and _suits_exits(original, task, len(rankings))
     call.note(f"{len(learned):,} texts to learn from, and {len(held_out):,} held out")
     for_gate = learned[:: max(len(learned) // _GATE_TEXTS, 1)]
     # These come last, because importing torch takes seconds.
@@ -110,7 +122,8 @@ def shrink(options: Shrink, call: Call) -> Shrunk:
     from ..training.shrinking.stages import shrink as run
 
     parts = {"calibration": for_gate, "held_out": held_out, "dev": scored}
-    with closing(Benchmark(original, task, **parts, progress=call, judged=judged)) as benchmark:
+    benchmark = Benchmark(original, task, **parts, progress=call, judged=judged, rankings=rankings)
+    with closing(benchmark):
         points = run(
             original,
             task,
@@ -118,8 +131,8 @@ def shrink(options: Shrink, call: Call) -> Shrunk:
             options.speedup,
             folder,
             start=None if options.start is None else call.path(options.start).resolve(),
-            unrelated=[example.input for example in held_out] if unrelated else [],
-            may_exit=[example.input for example in held_out] if may_exit else [],
+            unrelated=checked if unrelated else [],
+            may_exit=checked if may_exit else [],
             benchmark=benchmark,
             recipe=settings,
             progress=call,
@@ -154,6 +167,16 @@ def shrink(options: Shrink, call: Call) -> Shrunk:
             raise MaskwellError(problem)
         call.note(f"Note that {problem}")
     return unless_staged(Shrunk(folder, curve, deployed, tuple(call.notes)), [deployed], rules)
+
+
+def _suits_exits(original: Checkpoint, task: AnyTask, held_out_queries: int) -> bool:
+    if not can_have_exits(original.head):
+        return False
+    if not original.head.per_text or held_out_queries >= MIN_TRIALS:
+        return True
+    # The mark of an unfamiliar text needs the last layer, and zero-shot needs exact logits.
+    needs_every_layer = original.familiarity or "zero-shot" in task.abilities
+    return task.may_stop_early(task.parameters_type()) and not needs_every_layer
 
 
 def points_lost(original: float | None, score: float | None, agreement: float) -> float:

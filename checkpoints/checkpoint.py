@@ -62,7 +62,7 @@ class Checkpoint:
     vector_head: VectorHead | None = None  # a classifier on the pooled features
     familiarity: Familiarity | None = None  # a classifier's check for unfamiliar texts
     first_stage: FirstStage | None = None  # answers a shrunk classifier's easy texts
-    token_exits: TokenExits | None = None  # stop a shrunk tagger's or QA model's easy tokens
+    token_exits: TokenExits | None = None  # stop a shrunk model's easy tokens before its last layer
 
     @property
     def read_states(self) -> range:

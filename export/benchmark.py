@@ -28,7 +28,6 @@ from ..runtime.runners.loader import open_native, open_runner
 from ..runtime.settings import RuntimeSettings
 from ..tasks.base import AnyTask, Encoded, Example
 from ..tasks.first_stage import FirstStage
-from ..tasks.gate_rules import GateRules
 from ..tasks.registry import reader_for
 from ..tasks.search.collection import Collection
 from ..tasks.search.metrics import main_score
@@ -39,6 +38,7 @@ from .comparison import Rules
 from .exporter import export_model
 from .graphs.builder import GraphBuilder
 from .graphs.packed import write_graph
+from .held_out import Answers, Rankings
 from .publishing import scratch_folder
 from .quantisation.int8 import Int8Matmuls
 from .quantisation.ranges import Inputs
@@ -48,7 +48,6 @@ _TIMED_TOKENS, _MIN_TIMED_INPUTS = 1500, 4
 _MIXED_TOKENS = 25_000  # with a first stage, the time depends on the share of texts that stop
 _ROUNDS = 5
 _WINDOWS_AT_ONCE = 512
-_Z_90 = 1.282  # the normal distribution's 90th percentile
 _NAME = "trial"
 
 
@@ -84,7 +83,9 @@ class Benchmark:
         dev: Sequence[Example],
         progress: Progress,
         judged: Collection | None = None,
+        rankings: Sequence[Sequence[int]] = (),
     ) -> None:
+        # For a reranker, `rankings` has the indices in `held_out` of each query's pairs.
         self._original, self._task, self._progress = original, task, _QuietProgress(progress)
         self._calibration, self._dev, self._note = calibration, dev, progress.note
         spelled = repr([(x.input, reader_for(task.settings).show(x)) for x in dev])
@@ -92,7 +93,7 @@ class Benchmark:
         self._judged = judged  # a search model's dev set
         #: The name of the score on dev, or "" if there can be none.
         self.main_score = main_score(judged) if judged else getattr(task, "main_score", "")
-        self._held_out = [example.input for example in held_out]
+        self._held_out, self._rankings = [example.input for example in held_out], rankings
         self._timed = self._first(self._held_out, _TIMED_TOKENS)
         self._open = ExitStack()
         self._latest = dict[tuple[Path, bool], _Served]()
@@ -114,10 +115,10 @@ class Benchmark:
         served, task = self._served_from(folder, with_first_stage), self._task
         timed = self._first(self._held_out, _MIXED_TOKENS) if with_first_stage else None
         results = served.results(self._held_out)
-        pairs = zip(self._original_results, results, strict=True) if task.has_classes else ()
+        pairs = zip(self._original_answers.wanted, results, strict=True) if task.has_classes else ()
         return self._facts(served.model) | {
             "speedup": 1 / self._time_ratio(served.pipeline, original.pipeline, timed),
-            "agreement": task.gate.similarity(self._original_results, results),
+            "agreement": self._original_answers.agreement(results),
             "differing": [
                 at for at, (a, b) in enumerate(pairs) if task.choice(a) != task.choice(b)
             ],
@@ -141,13 +142,12 @@ class Benchmark:
                 part = self._first(self._held_out[start : start + size], math.inf)
                 seconds = _seconds_per_token(pipeline, part, results)
                 ratios.append(seconds / _seconds_per_token(original, self._timed))
-        gate, wanted = self._task.gate, self._original_results
         depths = range(len(self._original.config.family.layers))
         return {
             "threshold": exits.threshold,
             "speedup": 1 / median(ratios),
-            "agreement": gate.similarity(wanted, results),
-            "most_lost": most_lost(gate, wanted, served.results(self._held_out), results),
+            "agreement": self._original_answers.agreement(results),
+            "most_lost": self._original_answers.most_lost(served.results(self._held_out), results),
             "left": [
                 1 - stopped[:-1] @ (exits.depths <= x) / max(stopped.sum(), 1) for x in depths
             ],
@@ -192,8 +192,9 @@ class Benchmark:
         return served
 
     @property
-    def _original_results(self) -> list[Any]:
-        return self._original_served.results(self._held_out)
+    def _original_answers(self) -> Answers:
+        given = self._task, self._original_served.results(self._held_out)
+        return Rankings(*given, self._rankings) if self._rankings else Answers(*given)
 
     def _served_from(self, folder: Path, with_first_stage: bool = False) -> _Served:
         """Export a stage's checkpoint. The latest stays open, as it may be measured again."""
@@ -263,23 +264,6 @@ class Benchmark:
         ours, theirs = (pipeline, timed or self._timed), (original, self._timed)
         seconds(*ours)  # a warm-up, which touches its buffers' pages for the first time
         return median(seconds(*ours) / seconds(*theirs) for _ in range(_ROUNDS))
-
-
-def most_lost(
-    gate: GateRules, wanted: Sequence[Any], before: Sequence[Any], after: Sequence[Any]
-) -> float:
-    """Bound the points of agreement with `wanted` that are lost from `before` to `after`.
-
-    The bound is paired by input, and holds at 90% confidence. One loss is added, so that a few
-    inputs with no loss do not pass for proof.
-    """
-    counts = [
-        [gate.agreement([result], [each]) for each in both]
-        for result, *both in zip(wanted, before, after, strict=True)
-    ]
-    same, total = np.array(counts).T  # each is [2, inputs]
-    lost = np.append(np.diff(total - same, axis=0), 1)
-    return float(100 * (lost.sum() + _Z_90 * np.linalg.norm(lost)) / max(total[0].sum(), 1))
 
 
 def _seconds_per_token(pipeline: Pipeline, sample: _Timed, into: list[Any] | None = None) -> float:

@@ -73,6 +73,10 @@ class GateRules:
         same = [a == b for a, b in zip(*runs, strict=True)]
         return Agreement(sum(same), len(same))
 
+    def kept_by_exits(self, full_path: Sequence[Any], exiting: Sequence[Any]) -> Agreement:
+        """Compare a run with token exits to the same model's run without them."""
+        return self.agreement(full_path, exiting)
+
     def similarity(self, reference: Sequence[Any], candidate: Sequence[Any]) -> float:
         """Return how closely the candidate's results match the reference's, from 0 to 100."""
         same, total = self.agreement(reference, candidate)

@@ -23,6 +23,7 @@ from .gate_rules import Agreement, GateRules
 from .readers.reader import Reader
 from .text.tokens import Floats
 
+_BEST_SHARE = 0.1  # of a reranker's pairs, those whose scores its exits must keep
 _TOLERANCE = 0.05  # two outputs agree if they are within this share of the reference's range
 # Digit groups that cannot be decimals: 1,234.5 or 1.234,5 or 1 234.
 _GROUPED = re.compile(
@@ -86,6 +87,12 @@ class RegressionGate(ClassificationGate):
         )
         same = np.abs(expected - actual) <= _TOLERANCE * np.ptp(expected)
         return Agreement(int(same.sum()), len(same))
+
+    def kept_by_exits(self, full_path: Sequence[Any], exiting: Sequence[Any]) -> Agreement:
+        # Only a reranker has exits, and it scores the passages that it rules out only roughly.
+        order = np.argsort([-self.task.choice(result) for result in full_path])
+        best = order[: math.ceil(_BEST_SHARE * len(order))]
+        return self.agreement([full_path[at] for at in best], [exiting[at] for at in best])
 
 
 class Regression(Classification):

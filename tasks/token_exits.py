@@ -1,4 +1,4 @@
-"""Describes the token exits of a shrunk tagger or QA model, at which easy tokens leave the encoder.
+"""Describes the token exits of a shrunk model, at which easy tokens leave the encoder.
 
 `shrink` trains the exits. A checkpoint and its versions hold them as token-exits.safetensors, which
 is a stored format, and which other libraries ignore.
@@ -17,12 +17,14 @@ from .first_stage import Texts, is_among
 from .text.tokens import Floats, Ids
 
 TOKEN_EXITS_FILE = "token-exits.safetensors"
+#: Fewer held-out windows or queries could never show that the exits are within their bound.
+MIN_TRIALS = 100
 _FORMAT_VERSION = 1
 
 
 def can_have_exits(head: Head) -> bool:
-    """Return whether the head gives each token a few logits, from that token's last state alone."""
-    return not (head.per_text or head.gives_vectors or head.has_lstm or head.writes_tokens)
+    """Return whether the head gives each token or each text a few logits of its own."""
+    return not (head.scores_texts or head.gives_vectors or head.has_lstm or head.writes_tokens)
 
 
 class TokenExits(NamedTuple):
@@ -30,6 +32,9 @@ class TokenExits(NamedTuple):
 
     The need is the log-odds that the later layers have a use for the token. A token that stops
     keeps the exit's logits, and the later layers neither compute it nor attend to it.
+
+    If the head answers for a whole text, an exit reads the mean of a window's tokens, and they all
+    stop together.
     """
 
     depths: Ids  # [exits]: how many layers run before each
@@ -47,8 +52,18 @@ class TokenExits(NamedTuple):
         return np.asarray(np.add.reduceat(is_new, texts.starts, 1, np.int64) / lengths).T
 
     def may_stop(self, ids: Ids, lengths: Ids) -> NDArray[np.bool_]:
-        """Mark the tokens of the windows that are like those on which the exits were checked."""
-        return (self.new_shares(ids, lengths) <= self.max_new).all(axis=1).repeat(lengths)
+        """Mark the windows that are like those on which the exits were checked."""
+        return np.asarray((self.new_shares(ids, lengths) <= self.max_new).all(axis=1))
+
+    def of_texts(self, number: int, means: Floats) -> tuple[Floats, Floats]:
+        """Return one exit's [texts, logits] and [texts] needs, from [texts, hidden] mean states."""
+        # A matmul's rounding varies with the batch, which could move a text across the threshold.
+        outputs = (means[:, None] * self.weights[number]).sum(axis=2) + self.biases[number]
+        logits, needs = outputs[:, :-1], outputs[:, -1]
+        if logits.shape[1] > 1:  # the further the top label leads, the less the text needs
+            second, first = np.partition(logits, -2, axis=1)[:, -2:].T
+            needs = needs - (first - second)
+        return logits, needs
 
     def only(self, kept: NDArray[np.bool_]) -> Self:
         return self._replace(

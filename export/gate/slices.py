@@ -17,6 +17,7 @@ from ...common.errors import InputError
 from ...tasks.base import AnyTask
 from ...tasks.gate_rules import Agreement, Samples
 from ...tasks.reranking import Reranking
+from ...tasks.search.agreement import by_query
 from .languages import known_languages
 from .samples import builtin_samples
 
@@ -128,11 +129,11 @@ def _long_inputs(task: AnyTask, english: Samples, with_pairs: bool) -> list[Any]
 
 def _user_rankings(pairs: Sequence[Mapping[str, str]]) -> list[tuple[str, list[str]]]:
     """Group the passages by query. A query that has few is also given those of the next rows."""
-    by_query: dict[str, dict[str, None]] = defaultdict(dict)
+    passages_of: dict[str, dict[str, None]] = defaultdict(dict)
     for pair in pairs:
-        by_query[pair["text"]][pair["text_pair"]] = None
+        passages_of[pair["text"]][pair["text_pair"]] = None
     rankings: list[tuple[str, list[str]]] = []
-    for query, passages in islice(by_query.items(), _RANKED_PAIRS):
+    for query, passages in islice(passages_of.items(), _RANKED_PAIRS):
         start = len(rankings) * _MIN_PASSAGES
         others = (pairs[(start + at) % len(pairs)]["text_pair"] for at in range(_MAX_PASSAGES))
         count = min(max(len(passages), _MIN_PASSAGES), _MAX_PASSAGES)
@@ -155,11 +156,8 @@ def order_agreement(
     Passages that nearly tie in both runs may change places.
     """
     expected, actual = (np.array([x["score"] for [x] in run]) for run in (reference, candidate))
-    by_query = defaultdict(list)
-    for index, pair in enumerate(pairs):
-        by_query[pair["text"]].append(index)
     tie, same, total = _NEAR_TIE * np.ptp(expected), 0, 0
-    for indices in by_query.values():
+    for indices in by_query(pairs):
         for first, second in combinations(indices, 2):
             before, after = expected[first] - expected[second], actual[first] - actual[second]
             same += bool(before * after > 0 or max(abs(before), abs(after)) <= tie)

@@ -164,7 +164,7 @@ def judge(run: Run, fp32: Run | None, settings: GateSettings, target: Target) ->
 def judge_exits(run: Run, full_path: Run) -> list[Check]:
     """Check a run with token exits against the same graph's run without them."""
     gate, change = run.task.gate, run.batch_difference
-    kept = gate.agreement(full_path.decisions, run.decisions)
+    kept = gate.kept_by_exits(full_path.decisions, run.decisions)
     return [
         _check("logit change in a batch, with token exits", change, "max", _MAX_BATCH_DIFFERENCE),
         *_kept_checks(f"% of {gate.decisions} kept by token exits", kept, _MIN_KEPT_BY_EXITS),

@@ -18,7 +18,7 @@ from ..repository.blueprint import Blueprint
 from ..repository.layout import OUTPUT_NAME
 from ..runners.base import Runner
 from ..runners.onnx_runtime import open_session, pack, split_logits
-from .exits import MAY_STOP, ORIGINS, ExitingPlan
+from .exits import MAY_STOP, ORIGINS, ExitingPlan, PausingPlan
 from .plan import PICKED, PICKED_POSITIONS, POOL_WEIGHTS, PREVIOUS_IDS, Input, Plan, Rows
 from .program import KernelThreads, Program
 from .stored import StoredGraph
@@ -60,7 +60,7 @@ class NativeEncoder(Runner):
         self.batch_tokens = 384 if family.layer_sizes else 192
         if family.hidden_size <= _NARROW_WIDTH:
             self.batch_tokens, self.min_share_tokens = 1024, 512
-        self._types_mark_row = head.reads_mark
+        self._types_mark_row, self._per_text, self._picks = head.reads_mark, head.per_text, picks
         self.plan = Plan(graph, family)
         states = family.states(self.plan, max(tensors), picks)
         self._head: Any = None
@@ -92,14 +92,20 @@ class NativeEncoder(Runner):
         twin.exits = exits
         if exits:
             twin.batch_tokens = max(self.batch_tokens or 0, _EXITING_BATCH_TOKENS)
-            plan = ExitingPlan(self.plan.graph, self.plan.family, exits)
-            last = plan.family.states(plan)[-1]
+            plan_type = PausingPlan if self._per_text else ExitingPlan
+            plan = plan_type(self.plan.graph, self.plan.family, exits)
+            last = plan.family.states(plan, pick_last=self._picks)[-1]
             twin._for_exits = _Programs(plan, [last], self._for_head.capacity)
         return twin
 
     def run(self, windows: Sequence[Window]) -> list[Floats]:
-        compute = self._compute_with_exits if self.exits else self.compute
-        return split_logits(compute(pack(windows)), windows)
+        if not self.exits:
+            return split_logits(self.compute(pack(windows)), windows)
+        stopping = self._stopping_texts if self._per_text else self._stopping_tokens
+        logits, left = stopping(pack(windows))
+        if self.on_exits:
+            self.on_exits([before - after for before, after in pairwise([*left, 0])])
+        return split_logits(logits, windows)
 
     def run_pooled(self, windows: Sequence[Window]) -> list[Floats]:
         """Pool inside the call that runs the batch, so that no token's vector reaches Python."""
@@ -137,53 +143,80 @@ class NativeEncoder(Runner):
 
     def compute(self, inputs: Mapping[str, Ids]) -> Floats:
         with self._running(self._for_head, inputs) as results:
-            if not self._head:
-                return results[0].copy()
-            given = {**inputs, **dict(zip(self._results, results, strict=True))}
-            logits: Floats = self._head.run(None, {name: given[name] for name in self._read})[0]
+            return self._logits(inputs, results) if self._head else results[0].copy()
+
+    def _logits(self, inputs: Mapping[str, Ids], results: Sequence[Floats]) -> Floats:
+        given = {**inputs, **dict(zip(self._results, results, strict=True))}
+        logits: Floats = self._head.run(None, {name: given[name] for name in self._read})[0]
         return logits
 
-    def _compute_with_exits(self, inputs: Mapping[str, Ids]) -> Floats:
+    def _stopping_tokens(self, inputs: Mapping[str, Ids]) -> tuple[Floats, list[int]]:
+        """Return the logits, and how many tokens were left at the start and after each exit."""
         plan, ids = cast(ExitingPlan, self._for_exits.plan), inputs["input_ids"]
-        may_stop = plan.exits.may_stop(ids, inputs["lengths"])
+        may_stop = plan.exits.may_stop(ids, inputs["lengths"]).repeat(inputs["lengths"])
         given: Any = {**inputs, MAY_STOP.name: may_stop, ORIGINS.name: np.arange(len(ids))}
-        with self._program_after(self._for_exits, given) as program:
+        with self._program_for(self._for_exits, given) as program:
+            self.threads.run(program.steps, len(ids), len(inputs["lengths"]))
             left = [len(ids), *(int(program[each][0, 0]) for each in plan.rows_left.values())]
             logits, [last] = program[plan.logits][: len(ids)].copy(), program.results
-            [finished] = self._head.run(None, {self._read[0]: last[: left[-1]]})
-            logits[program[ORIGINS][: left[-1], 0]] = finished
-        if self.on_exits:
-            self.on_exits([before - after for before, after in pairwise([*left, 0])])
-        return logits
+            logits[program[ORIGINS][: left[-1], 0]] = self._logits({}, [last[: left[-1]]])
+        return logits, left
+
+    def _stopping_texts(self, inputs: Mapping[str, Ids]) -> tuple[Floats, list[int]]:
+        """Do the same for a head that answers for a whole text, whose tokens stop together."""
+        plan, lengths = cast(PausingPlan, self._for_exits.plan), inputs["lengths"]
+        exits, origins = plan.exits, np.arange(len(lengths))  # of the texts that are left
+        may_stop, left = exits.may_stop(inputs["input_ids"], lengths), [len(inputs["input_ids"])]
+        logits, done = np.empty((len(lengths), exits.biases.shape[1] - 1), np.float32), 0
+        with self._program_for(self._for_exits, inputs) as program:
+            program[POOL_WEIGHTS][: left[0]] = 1
+            for number, (calls, states, sums) in enumerate(plan.pauses):
+                self.threads.run(program.steps[done:calls], left[-1], len(origins))
+                means = np.divide(program[sums][: len(origins)], lengths[:, None], dtype=np.float32)
+                logits[origins], needs = exits.of_texts(number, means)
+                goes_on = ~(may_stop[origins] & (needs < exits.threshold))
+                rows, done = np.flatnonzero(goes_on.repeat(lengths)), calls
+                if not len(rows):
+                    return logits, left + [0] * (len(plan.pauses) - number)
+                if not goes_on.all():
+                    origins, lengths = origins[goes_on], lengths[goes_on]
+                    inputs = {k: lengths if k == "lengths" else x[rows] for k, x in inputs.items()}
+                    program[states][: len(rows)] = program[states][rows]
+                    self._fill(program, self._for_exits, inputs)
+                left.append(len(rows))
+            self.threads.run(program.steps[done:], left[-1], len(origins))
+            last = program.results[0][: len(origins) if self._picks else left[-1]]
+            logits[origins] = self._logits(inputs, [last])
+        return logits, left
 
     @contextmanager
     def _running(self, programs: _Programs, inputs: Mapping[str, Ids]) -> Iterator[list[Floats]]:
         """Run a batch, and yield its results, which the next batch overwrites."""
         tokens, texts = len(inputs["input_ids"]), len(inputs["lengths"])
-        with self._program_after(programs, inputs) as program:
+        with self._program_for(programs, inputs) as program:
+            self.threads.run(program.steps, tokens, texts)
             counts = (texts if rows.per_text else tokens for rows in programs.results)
             yield [each[:n] for each, n in zip(program.results, counts, strict=True)]
 
     @contextmanager
-    def _program_after(self, programs: _Programs, inputs: Mapping[str, Ids]) -> Iterator[Program]:
-        """Run a batch, and lend out the program that holds its results."""
-        tokens, lengths = len(inputs["input_ids"]), inputs["lengths"]
-        program = programs.take(tokens)
+    def _program_for(self, programs: _Programs, inputs: Mapping[str, Ids]) -> Iterator[Program]:
+        """Lend out a program that holds the batch's inputs."""
+        program = programs.take(len(inputs["input_ids"]))
         try:
-            for name, values in inputs.items():
-                program[Input(name)][: len(values), 0] = values
-            if (start := self.plan.start_token) is not None:
-                previous = np.roll(inputs["input_ids"], 1)
-                program[PREVIOUS_IDS][:tokens, 0] = np.where(
-                    inputs["position_ids"], previous, start
-                )
-            if programs.picks:
-                picked = program[PICKED][: len(lengths), 0] = self._picked_rows(inputs)
-                program[PICKED_POSITIONS][: len(lengths), 0] = inputs["position_ids"][picked]
-            self.threads.run(program.steps, tokens, len(lengths))
+            self._fill(program, programs, inputs)
             yield program
         finally:
             programs.idle.put(program)
+
+    def _fill(self, program: Program, programs: _Programs, inputs: Mapping[str, Ids]) -> None:
+        ids, positions, texts = inputs["input_ids"], inputs["position_ids"], len(inputs["lengths"])
+        for name, values in inputs.items():
+            program[Input(name)][: len(values), 0] = values
+        if (start := self.plan.start_token) is not None:
+            program[PREVIOUS_IDS][: len(ids), 0] = np.where(positions, np.roll(ids, 1), start)
+        if programs.picks:
+            picked = program[PICKED][:texts, 0] = self._picked_rows(inputs)
+            program[PICKED_POSITIONS][:texts, 0] = positions[picked]
 
     def _picked_rows(self, inputs: Mapping[str, Ids]) -> Ids:
         starts: Ids = np.cumsum(inputs["lengths"]) - inputs["lengths"]

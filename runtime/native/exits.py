@@ -1,5 +1,7 @@
 """Adds token exits to a plan, so that each later kernel call has fewer rows."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from ...architectures.family import Family
@@ -38,3 +40,23 @@ class ExitingPlan(Plan):
             logits=self.logits,
             rows_left=self.rows_left[before.index],
         )
+
+
+class Pause(NamedTuple):
+    calls: int  # how many of the plan's calls come before it
+    states: Rows  # what the next layer reads
+    sums: Rows  # of each text's `states`
+
+
+class PausingPlan(Plan):
+    """Marks where a pass pauses at an exit, so that the caller can take whole texts out of it."""
+
+    def __init__(self, graph: StoredGraph, family: Family, exits: TokenExits) -> None:
+        super().__init__(graph, family)
+        self.exits, self.pauses = exits, list[Pause]()
+
+    def exit_tokens(self, x: Rows, before: Layer) -> Rows:
+        if before.index in self.exits.depths:
+            sums = self.weighted_sum(x)
+            self.pauses.append(Pause(len(self.calls), x, sums))
+        return x

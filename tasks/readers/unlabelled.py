@@ -13,6 +13,7 @@ from ...data.readers.options import ReadOptions, Row
 from ...data.sources import Source, place_in
 from ..base import AnyTask, Example
 from ..registry import reader_for
+from ..search.agreement import by_query
 from ..settings import TaskSettings
 from ..text.near_duplicates import near_duplicate_groups
 from .files import input_of, read_rows
@@ -23,6 +24,8 @@ _HELD_SHARE, _MAX_HELD_OUT = 0.1, 500
 #: A tenth of this many texts is about the fewest that can show a first stage to be accurate.
 MIN_UNRELATED_TEXTS = 1000
 _MAX_HELD_GROUPS = 2000
+_HELD_QUERY_SHARE, _MAX_HELD_QUERIES = 0.2, 150
+_MIN_QUERIES, _MIN_PASSAGES = 10, 4  # a query with fewer passages is hardly a ranking
 
 
 def read_texts(
@@ -79,9 +82,23 @@ def split_unrelated(
     if sum(len(encoded[at].windows) == 1 for at in single) < MIN_UNRELATED_TEXTS:
         return None
     held = random.Random(0).sample(groups, min(round(_HELD_SHARE * len(groups)), _MAX_HELD_GROUPS))
-    left_out = {at for group in held for at in group}
-    learned = [each for at, each in enumerate(texts) if at not in left_out]
+    learned = _without(texts, {at for group in held for at in group})
     return learned, [texts[first] for first, *_ in held]
+
+
+def split_queries(texts: Sequence[Example]) -> tuple[list[Example], list[Example]] | None:
+    """Hold out whole rankings of a reranker's pairs, or return None if too few queries have one."""
+    pairs = [each for each in texts if not isinstance(each.input, str)]
+    rankings = [x for x in by_query([each.input for each in pairs]) if len(x) >= _MIN_PASSAGES]
+    if len(rankings) < _MIN_QUERIES or len(pairs) < len(texts):
+        return None
+    count = min(round(_HELD_QUERY_SHARE * len(rankings)), _MAX_HELD_QUERIES)
+    held = [at for ranking in random.Random(0).sample(rankings, count) for at in ranking]
+    return _without(texts, set(held)), [texts[at] for at in held]
+
+
+def _without(texts: Sequence[Example], indices: set[int]) -> list[Example]:
+    return [each for at, each in enumerate(texts) if at not in indices]
 
 
 def sample_rows(

@@ -13,8 +13,9 @@ from safetensors.numpy import load_file, save_file
 
 from maskwell import api
 from maskwell.checkpoints.checkpoint import open_checkpoint
-from maskwell.export.benchmark import Benchmark, most_lost
+from maskwell.export.benchmark import Benchmark
 from maskwell.export.gate.settings import GateSettings
+from maskwell.export.held_out import Answers
 from maskwell.runtime.triton.pipelines import load_on_triton
 from maskwell.tasks.first_stage import Texts
 from maskwell.tasks.gate_rules import GateRules
@@ -88,10 +89,10 @@ def test_the_bound_on_lost_agreement_holds_nine_times_in_ten():
     class Task:
         choice = staticmethod(bool)
 
-    gate, chance, right = GateRules(Task), np.random.default_rng(0), [True] * 200
-    bounds = [most_lost(gate, right, right, chance.random(200) > 0.04) for _ in range(100)]
+    Task.gate, chance, right = GateRules(Task), np.random.default_rng(0), [True] * 200
+    bounds = [Answers(Task, right).most_lost(right, chance.random(200) > 0.04) for _ in range(100)]
     assert 0.88 <= np.mean(np.array(bounds) >= 4) < 1
-    assert most_lost(gate, right[:20], right[:20], right[:20]) > 4  # so few prove nothing
+    assert Answers(Task, right[:20]).most_lost(right[:20], right[:20]) > 4  # so few prove nothing
 
 
 def shrink(folder, name, speedup, **options):
@@ -113,7 +114,7 @@ def shrink(folder, name, speedup, **options):
         patch.setattr(Benchmark, "try_exits", try_exits)
         patch.setattr("maskwell.export.benchmark._ROUNDS", 1)
         # A model this small is never as sure as a real one.
-        patch.setattr("maskwell.training.shrinking.exit_layers._TRAINING_THRESHOLD", -1.5)
+        patch.setattr("maskwell.training.shrinking.exit_layers.TRAINING_THRESHOLD", -1.5)
         patch.setattr("maskwell.api.shrinking._GATE_TEXTS", 130)
         given = {"texts": folder / "texts.jsonl", "recipe": RECIPE, "tokens": 15_000} | options
         return api.shrink(folder / "model", speedup=speedup, output=folder / name, **given)
@@ -169,7 +170,7 @@ def test_exits_and_pruning_together_reach_the_goal(tagger):
     starts = [[[x["start"] for x in each] for each in run] for run in (results, alone)]
     assert np.mean([a == b for a, b in zip(*starts, strict=True)]) > 0.85
     assert "% of entities kept by token exits" in checks
-    assert exits.may_stop(*Texts.of(windows)[:2])[[0, -1]].tolist() == [True, False]
+    assert exits.may_stop(*Texts.of(windows)[:2]).tolist() == [True, False]
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ from torch.nn import functional
 from ...architectures.ops import Layer
 from ...common.progress import Progress
 from ...tasks.first_stage import Texts
-from ...tasks.text.tokens import Window
+from ...tasks.text.tokens import Floats, Ids, Window
 from ...tasks.token_exits import TokenExits
 from ..model.linear import apply_linears, working_copy
 from ..model.ops import Rows, TorchOps
@@ -27,7 +27,7 @@ from .ranking import Batches
 # Other libraries and runners use no exit, and nor do unusual texts, so that is trained too.
 _FULL_PATH_SHARE = 0.2
 # In log-odds. The real threshold is set after training, so each batch moves this one at random.
-_TRAINING_THRESHOLD, _THRESHOLD_SHIFTS = -3.5, (-1.5, 1.5)
+TRAINING_THRESHOLD, _THRESHOLD_SHIFTS = -3.5, (-1.5, 1.5)
 _USUAL = 0.99  # the share of held-out windows that are within each limit on new tokens and pairs
 # The limits are at least these, since held-out texts tend to share their subjects with the others.
 _LEAST_NEW = (0.35, 0.85)
@@ -76,6 +76,11 @@ class WithExits(nn.Module):
         return ExitedPass([each.values for each in states], ops.origins, ops.needs, outputs)
 
 
+def apply_exit(layer: nn.Module, rows: Tensor) -> Tensor:
+    weight, bias = map(layer.get_parameter, ("weight", "bias"))
+    return apply_linears(rows, [(working_copy(weight), bias)])[0].float()
+
+
 @dataclass(kw_only=True)
 class _ExitingOps(TorchOps):
     """Does what the kernel in c/exits.h does. After an exit, `batch` has only the tokens left."""
@@ -90,8 +95,7 @@ class _ExitingOps(TorchOps):
     def exit_tokens(self, x: Rows, before: Layer) -> Rows:
         origins, batch = self.origins[-1], self.batch
         if (name := str(before.index)) in self.exits:
-            weight, bias = map(self.exits[name].get_parameter, ("weight", "bias"))
-            outputs = apply_linears(x.values, [(working_copy(weight), bias)])[0].float()
+            outputs = apply_exit(self.exits[name], x.values)
             self.needs[before.index] = outputs[:, -1]
             is_first = batch.positions == 0
             goes_on = (outputs[:, -1] >= self.threshold) | is_first | is_first.roll(-1)
@@ -110,6 +114,9 @@ class _ExitingOps(TorchOps):
 class ExitDistillation(Distillation):
     """Distils into a `WithExits`, whose exits also learn which tokens the original needs."""
 
+    student_type = WithExits
+    fitted_samples = 3  # the exits are fitted on this many times `sample_tokens`
+
     @cached_property
     def needs(self) -> Needs:
         windows = self._variants.sample(self.recipe.sample_tokens // 8, 0, [self.recipe.seed])
@@ -119,12 +126,15 @@ class ExitDistillation(Distillation):
         self, sample: Batches, held_out: Sequence[Window], progress: Progress
     ) -> TokenExits:
         """Return exits that are fitted to the original, as the start of their training."""
-        layers = fit_layers(self._original, self.teach, self.needs, sample, progress)
+        layers = self._fit_layers(sample, progress)
         vocabulary_size = len(self._variants.words.is_special)
         known, *_ = common_ngrams(self._variants.windows, vocabulary_size)
-        exits = TokenExits(*layers, known, np.ones(2), _TRAINING_THRESHOLD)
+        exits = TokenExits(*layers, known, np.ones(2), TRAINING_THRESHOLD)
         shares = exits.new_shares(*Texts.of(held_out)[:2])
         return exits._replace(max_new=np.quantile(shares, _USUAL, axis=0).clip(_LEAST_NEW))
+
+    def _fit_layers(self, sample: Batches, progress: Progress) -> tuple[Ids, Floats, Floats]:
+        return fit_layers(self._original, self.teach, self.needs, sample, progress)
 
     def loss_sums(self, model: nn.Module, items: Sequence[Window]) -> Tensor:
         batch, _ = self._original.pack(items)

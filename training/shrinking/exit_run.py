@@ -1,4 +1,4 @@
-"""Shrinks a tagger or a QA model by token exits first, and by pruning for the rest of the goal.
+"""Shrinks a model by token exits first, and by pruning for the rest of the goal.
 
 With exits, the later layers run on few tokens and cost little. Pruning knows that, so it takes
 from the early layers, and the two speed-ups multiply.
@@ -16,18 +16,17 @@ from ...checkpoints.checkpoint import Checkpoint, open_checkpoint
 from ...checkpoints.early_exits import save_exits
 from ...common.durable import whole_file
 from ...tasks.text.tokens import Window
-from ...tasks.token_exits import TokenExits
+from ...tasks.token_exits import MIN_TRIALS, TokenExits
 from ..loop.run_state import STATE_FILE, saving_to
 from .budget import Clock, Costs, reaches, stage_speedups
-from .exit_layers import ExitDistillation, WithExits
+from .exit_layers import ExitDistillation
 from .ledger import ExitTrial, Point
 from .model import Shrinkable
 from .needs import exit_depths
 from .run import RESULT_FOLDER, Run
+from .text_exits import TextExitDistillation
 
-_MIN_HELD_OUT = 100  # windows; fewer could never show that the exits are within their bound
 _MIN_GAIN = 1.15  # the least speed-up for which exits are worth training
-_FITTED_SAMPLES = 3  # the exits are fitted on this many times `sample_tokens`
 #: The thresholds to try, loosest first, as differences from the one that the exits trained with.
 _SHIFTS = np.arange(1.5, -3.5, -0.75).tolist()
 _MAX_EXTRA_STAGES = 1  # after the planned ones, if the bound on the exits leaves the goal unmet
@@ -36,16 +35,19 @@ _MAX_EXTRA_STAGES = 1  # after the planned ones, if the bound on the exits leave
 class ExitRun(Run):
     """Each point of the curve is a model without its exits, and its `trials` are with them."""
 
-    objective_type = ExitDistillation
+    @property
+    def objective_type(self) -> type[ExitDistillation]:
+        return TextExitDistillation if self.original.head.per_text else ExitDistillation
 
     def fit_exits(self, held_out: Sequence[Window]) -> bool:
         """Fit exits for the model that pruning starts from, and return whether they help."""
         ledger, number = self.ledger, self._first_number
         is_deep = bool(exit_depths(len(self.original.config.family.layers)))
         if len(ledger.curve) == number + 1 and not (start := ledger.curve[number]).trials:
-            if not is_deep or len(held_out) < _MIN_HELD_OUT or not self.benchmark.can_exit():
+            if not is_deep or len(held_out) < MIN_TRIALS or not self.benchmark.can_exit():
                 return False
-            sample, progress = self._sample(0, _FITTED_SAMPLES), self.workspace.progress
+            sample = self._sample(0, self.objective_type.fitted_samples)
+            progress = self.workspace.progress
             self._save_exits(number, exits := self._exiting.fit_exits(sample, held_out, progress))
             start.trials = [self._try(start, exits)]
             ledger.save(self.workspace.output)
@@ -141,7 +143,7 @@ class ExitRun(Run):
         return next(filter(self._is_safe, trials), trials[-1])
 
     def _distil(self, model: Shrinkable, folder: Path, speedup: float, number: int) -> list[float]:
-        trained = WithExits(model, self._read_exits(number - 1))
+        trained = self._exiting.student_type(model, self._read_exits(number - 1))
         losses = self._train(trained, self._exiting, folder, speedup, number)
         self._save_exits(number, trained.exits)
         return losses

@@ -75,7 +75,10 @@ class Run:
     workspace: Workspace
     benchmark: Benchmark
     ledger: Ledger
-    objective_type = Distillation
+
+    @property
+    def objective_type(self) -> type[Distillation]:
+        return Distillation
 
     def describe(self, stages: int | None) -> None:
         recipe, variants, note = self.recipe, self.variants, self.workspace.progress.note

@@ -22,7 +22,7 @@ from maskwell.training.recipe import Recipe
 from .common import describe_machine, log, print_table
 from .trainer_peer import run_trainer
 
-_ROUTES = ("trainer", "maskwell", "top-half")
+_ROUTES = ("trainer", "maskwell", "top-layers")
 _TURN_STEPS = 5
 _LOGGED_STEPS = 50  # Trainer sorts this many batches by length, so only whole groups are typical
 
@@ -62,13 +62,14 @@ def measure(route: str, given: argparse.Namespace, turns: Connection) -> None:
     torch.set_num_threads(RuntimeSettings.read().thread_count)
     keys = {"epochs": given.epochs, "learning_rate": given.learning_rate, "head": "standard"}
     keys["save_every_s"] = 10**9  # Trainer saves no state either
-    if route == "top-half":  # the rate rises by the same rule as the default rate does
+    if route == "top-layers":  # the rate rises by the same rule as the default rate does
         layers = open_base(given.source).config.family.num_hidden_layers
-        keys["trained_layers"] = layers // 2
-        keys["learning_rate"] *= layers / (layers // 2)
+        keys["trained_layers"] = given.trained_layers or layers // 2
+        keys["learning_rate"] *= layers / keys["trained_layers"]
     if given.task == "ner":
         del keys["head"]
-    watch, started = Watch(given.steps, turns), time.process_time()
+    most_steps = given.trainer_steps if route == "trainer" else None
+    watch, started = Watch(most_steps or given.steps, turns), time.process_time()
     with tempfile.TemporaryDirectory() as folder, suppress(_EnoughStepsError):
         if route == "trainer":
             recipe = Recipe(**keys)
@@ -86,6 +87,7 @@ def measure(route: str, given: argparse.Namespace, turns: Connection) -> None:
     first, last, steps = watch.times[0], watch.times[-1], len(watch.times) - 1
     row = [
         route,
+        str(steps + 1),
         *(f"{(end - start) / steps:.3f}" for start, end in zip(first, last, strict=True)),
         f"{first[1] - started:.0f}",
         f"{time.process_time() - started:.0f}",
@@ -125,6 +127,8 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--learning-rate", type=float, default=1e-4)
     parser.add_argument("--steps", type=int, help="stop early; Trainer groups 50 batches at a time")
+    parser.add_argument("--trainer-steps", type=int, help="stop only Trainer early")
+    parser.add_argument("--trained-layers", type=int, help="of top-layers; by default, half")
     parser.add_argument("--routes", nargs="+", choices=_ROUTES, default=_ROUTES)
     parser.add_argument("--output", type=Path, help="a folder to keep Maskwell's checkpoints in")
     given = parser.parse_args()
@@ -133,7 +137,7 @@ def main() -> None:
     threads = RuntimeSettings.read().thread_count
     print(f"{given.source}, {threads} threads, {describe_machine()}")
     times = ["Seconds a step", "CPU seconds a step", "CPU seconds to start", "CPU seconds in all"]
-    print_table(["Route", *times, "Peak MB", "Dev score by epoch"], rows)
+    print_table(["Route", "Steps", *times, "Peak MB", "Dev score by epoch"], rows)
 
 
 if __name__ == "__main__":

@@ -22,8 +22,8 @@ from .runners.base import Runner
 from .runners.seq2seq import Seq2SeqRunner
 from .settings import RuntimeSettings
 
-# `stream` reads two chunks of this size ahead, which is enough to keep every core busy.
-_CHUNK_TOKENS = 8192
+# `stream` reads this far ahead, which keeps the cores busy even if most texts stop early.
+_CHUNKS_AHEAD, _CHUNK_TOKENS = 4, 4096
 _FIRST_CHUNK_TOKENS = 512  # small, as the cores wait for it; later chunks double in size
 # A batch cannot be interrupted, so only the operating system's scheduler can let a small request
 # in. This niceness leaves the bulk lane a sixth of a core that both lanes want.
@@ -213,7 +213,7 @@ class Pipeline:
             readable = [empty.flagged(row) for row in chunk if isinstance(row, Encoded)]
             request = self._past_first_stage(replace(empty, inputs=readable))
             running.append((chunk, request, self.submit(request)))
-            if len(running) == 2:
+            while running and (len(running) == _CHUNKS_AHEAD or running[0][2].done()):
                 yield from oldest_results()
         while running:
             yield from oldest_results()

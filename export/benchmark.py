@@ -24,7 +24,7 @@ from ..runtime.predictor import Predictor, open_version
 from ..runtime.repository.layout import GRAPH_FILE
 from ..runtime.repository.root import Repository
 from ..runtime.runners.base import Runner
-from ..runtime.runners.loader import open_native, open_runner
+from ..runtime.runners.loader import on_kernels, open_native, open_runner
 from ..runtime.settings import RuntimeSettings
 from ..tasks.base import AnyTask, Encoded, Example
 from ..tasks.first_stage import FirstStage
@@ -161,6 +161,7 @@ class Benchmark:
     def early_time(self, stage: FirstStage, stopping: Sequence[Any]) -> float:
         """Return the time of inputs that all stop at `stage`, as a fraction of the original's."""
         original, one_thread = self._original_served.pipeline, RuntimeSettings.read(threads=1)
+        stage = on_kernels(stage, one_thread)
         with closing(Pipeline(self._task, _NoModel(), one_thread, stage)) as pipeline:
             return self._time_ratio(pipeline, original, self._first(stopping, _MIXED_TOKENS))
 

@@ -27,7 +27,7 @@ from .repository.layout import CHECKSUMS_FILE, MANIFEST_FILE, TOKENIZER_FILE
 from .repository.manifest import Manifest, read_manifest
 from .repository.root import Repository
 from .runners.base import Runner
-from .runners.loader import open_native, open_runner
+from .runners.loader import on_kernels, open_native, open_runner
 from .settings import RuntimeSettings
 
 
@@ -202,8 +202,10 @@ def read_task(folder: Path, manifest: Manifest) -> AnyTask:
 
 
 def first_stage_of(folder: Path) -> FirstStage | None:
+    if not (path := folder / FIRST_STAGE_FILE).exists():
+        return None
     with _loading(folder):
-        return FirstStage.read(path) if (path := folder / FIRST_STAGE_FILE).exists() else None
+        return on_kernels(FirstStage.read(path), RuntimeSettings.read())
 
 
 @contextmanager

@@ -87,6 +87,13 @@ class Network(NamedTuple):
 
     def outputs(self, texts: Texts) -> Floats:
         """Return [texts, labels + 1]: the labels' logits, and one for an unfamiliar text."""
+        pooled = self.pools(texts)
+        sums = pooled[:, self.table.shape[1] :]
+        sums[:] = np.rint(sums / texts.lengths[:, None])
+        return _matmul(pooled, self.head_weight) * self.head_scale + self.head_bias
+
+    def pools(self, texts: Texts) -> Floats:
+        """Return [texts, 2 * width]: the maximum of the tokens' last vectors, and their sum."""
         x = self.table.take(texts.ids, axis=0).astype(np.float32)
         layers = zip(texts.neighbours(), self.weights, self.scales, self.biases, strict=True)
         for rows, weight, scale, bias in layers:
@@ -95,9 +102,7 @@ class Network(NamedTuple):
             update += bias
             x += np.maximum(np.rint(update, out=update), 0, out=update)
             np.minimum(x, MAX_ACTIVATION, out=x)
-        means = np.rint(np.add.reduceat(x, texts.starts) / texts.lengths[:, None])
-        pooled = np.concatenate([np.maximum.reduceat(x, texts.starts), means], 1, dtype=np.float32)
-        return _matmul(pooled, self.head_weight) * self.head_scale + self.head_bias
+        return np.hstack([each.reduceat(x, texts.starts) for each in (np.maximum, np.add)])
 
     def margins(self, windows: Sequence[Window]) -> Floats:
         return margins_of(self.outputs(Texts.of(windows)))

@@ -6,6 +6,7 @@ from typing import cast
 
 from ...common.choices import Precision, Target
 from ...common.errors import ModelError
+from ...tasks.first_stage import FirstStage
 from ...tasks.generation import GenerationSettings
 from ...tasks.registry import task_type
 from ...tasks.settings import TaskSettings
@@ -70,3 +71,14 @@ def open_native(
         return encoder
     except Exception as error:  # ONNX Runtime may still run it, or will say what is damaged
         raise ModelError(f"they do not cover this graph: {error!r}") from None
+
+
+def on_kernels(stage: FirstStage, runtime: RuntimeSettings) -> FirstStage:
+    """Return the stage with its network on the native kernels, or as it is if they cannot run."""
+    try:
+        from ..native.first_stage import NativeNetwork
+    except ImportError:
+        return stage
+    if runtime.runner == "onnxruntime" or not NativeNetwork.target:
+        return stage
+    return stage._replace(network=NativeNetwork(*stage.network))

@@ -13,11 +13,13 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from scipy.linalg import hadamard
 
+from maskwell.tasks.first_stage import MAX_ACTIVATION, MAX_WEIGHT, Network, Texts
 from tests.helpers.native import needs_kernels
 
 pytestmark = needs_kernels
 kernels = pytest.importorskip("maskwell.runtime.native._kernels")
 packing = pytest.importorskip("maskwell.runtime.native.packing")
+first_stage = pytest.importorskip("maskwell.runtime.native.first_stage")
 
 LENGTHS = st.one_of(st.integers(1, 70), st.integers(1, 512))
 WIDTHS = st.one_of(st.integers(1, 140), st.sampled_from([312, 768]))
@@ -520,3 +522,39 @@ def test_exit_tokens(target, lengths, width, seed):
     assert buffers["lengths"][:, 0].tolist() == kept.tolist()
     np.testing.assert_allclose(buffers["logits"][origins[stops]], outputs[stops, :-1], atol=1e-3)
     assert np.isnan(buffers["logits"][origins[~stops]]).all()
+
+
+def network_and_texts(target, lengths, seed):
+    chance, lengths = np.random.default_rng(seed), np.array(lengths)
+    parts = [
+        chance.integers(-MAX_ACTIVATION, MAX_ACTIVATION + 1, (50, 64)).astype(np.int16),
+        chance.integers(-MAX_WEIGHT, MAX_WEIGHT + 1, (3, 192, 64)).astype(np.float32),
+        # Powers of two put many updates exactly halfway between whole numbers.
+        np.exp2(chance.integers(-14, 2, (3, 64))).astype(np.float32)
+        * np.float32([[1], [1.1], [1]]),
+        floats(chance, 3, 64, scale=20).round(),
+        *[None] * 3,
+    ]
+    native = first_stage.NativeNetwork(*parts)
+    native.target = target
+    texts = Texts(chance.integers(0, 50, lengths.sum()), lengths, lengths.cumsum() - lengths)
+    return Network(*parts), native, texts
+
+
+@every_target
+@few
+@given(lengths=st.lists(LENGTHS, min_size=1, max_size=5), seed=SEEDS)
+def test_a_first_stage_has_the_same_bits_as_in_numpy(target, lengths, seed):
+    plain, native, texts = network_and_texts(target, lengths, seed)
+    np.testing.assert_array_equal(native.pools(texts), plain.pools(texts))
+
+
+@every_target
+def test_a_first_stage_refuses_what_is_out_of_range(target):
+    _, native, texts = network_and_texts(target, [3, 4], 0)
+    for changes in ({"ids": texts.ids + 50}, {"ids": -1 - texts.ids}, {"ids": texts.ids[:-1]}):
+        with pytest.raises(IndexError, match="out of range"):
+            native.pools(texts._replace(**changes))
+    native = native._replace(weights=native.weights[:2])
+    with pytest.raises(ValueError, match="weights does not fit"):
+        native.pools(texts)

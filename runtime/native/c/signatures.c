@@ -64,6 +64,11 @@ static const struct {
                       ARGUMENT(indices, 'l', "r1", WRITTEN), ARGUMENT(lengths, 'l', "*1", WRITTEN),
                       ARGUMENT(rows_left, 'l', "*1", WRITTEN),
                       ARGUMENT(outputs, 'f', "rW", WRITTEN)}},
+    [CONVOLVE] = {"convolve",
+                  {ARGUMENT(inputs, 'h', "*W", READ), ARGUMENT(indices, 'l', "*1", READ),
+                   ARGUMENT(lengths, 'l', "r1", READ), ARGUMENT(weights, 'i', "*W", READ),
+                   ARGUMENT(column_scales, 'f', "LW", READ), ARGUMENT(bias, 'f', "LW", READ),
+                   ARGUMENT(scratch, 'f', "*P", WRITTEN), ARGUMENT(outputs, 'f', "rP", WRITTEN)}},
 };
 
 static bool refuse(const StepObject *self, PyObject *kind, const char *what, const char *fault) {
@@ -118,6 +123,10 @@ static const char *misfit(const Step *s, int kernel, int panel) {
             return "buckets";
     }
     if (kernel == EXIT_TOKENS && s->logits.columns + 1 != s->weights.rows) return "logits";
+    if (kernel == CONVOLVE) {  // it works on four of the widest vectors at a time
+        if (s->inputs.columns % 64 || s->outputs.columns != 2 * s->inputs.columns) return "outputs";
+        if (2 * s->weights.rows != 3 * s->bias.rows * s->inputs.columns) return "weights";
+    }
     if (kernel == PRODUCT) {
         if (s->quantised.columns % DEPTH || s->weights.columns != s->quantised.columns * panel)
             return "weights";

@@ -44,7 +44,7 @@ typedef struct {
 typedef bool Kernel(const Step *step, Share share);
 
 enum { GATHER, NORMALISE, QUANTISE, PRODUCT, ROTATE, ATTEND, ATTEND_TO_CACHE, POOL, EXIT_TOKENS };
-enum { KERNEL_COUNT = EXIT_TOKENS + 1 };
+enum { CONVOLVE = EXIT_TOKENS + 1, KERNEL_COUNT };
 enum { DEPTH = 4 };  // bytes that one lane multiplies and adds up at once
 enum { ACTIVATION_PIECES = 32 };
 enum { HADAMARD = 64 };  // channels that are mixed before they are quantised

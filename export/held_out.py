@@ -59,4 +59,4 @@ class Rankings(Answers):
         if not self.task.settings.sigmoid:
             return scores
         scores = scores.clip(*_PROBABILITIES)
-        return np.log(scores / (1 - scores))
+        return np.asarray(np.log(scores / (1 - scores)))

@@ -1,4 +1,4 @@
-"""Runs a first stage's convolutions on a kernel, which gives the same bits as NumPy in less time."""
+"""Runs a first stage's convolutions on a kernel, which is quicker than NumPy and as exact."""
 
 from functools import cached_property
 from typing import Any

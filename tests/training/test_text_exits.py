@@ -1,4 +1,4 @@
-"""Exits at which a classifier's or a reranker's whole window stops, from the kernels to `shrink`."""
+"""Exits at which a classifier's or a reranker's whole window stops."""
 
 import json
 import math

@@ -34,12 +34,12 @@ class TokenExits(NamedTuple):
     keeps the exit's logits, and the later layers neither compute it nor attend to it.
 
     If the head answers for a whole text, an exit reads the mean of a window's tokens, and they all
-    stop together.
+    stop together. Its layer then gives only the logits, from which `of_texts` takes the need.
     """
 
     depths: Ids  # [exits]: how many layers run before each
-    weights: Floats  # [exits, logits + 1, hidden]
-    biases: Floats  # [exits, logits + 1]
+    weights: Floats  # [exits, outputs, hidden]
+    biases: Floats  # [exits, outputs]
     known: Ids  # the sorted hashes of the tokens and pairs that several of the user's texts have
     max_new: NDArray[np.float64]  # a window with more `new_shares` than these takes the full path
     threshold: float = 0  # a token stops if its need is lower
@@ -58,12 +58,11 @@ class TokenExits(NamedTuple):
     def of_texts(self, number: int, means: Floats) -> tuple[Floats, Floats]:
         """Return one exit's [texts, logits] and [texts] needs, from [texts, hidden] mean states."""
         # A matmul's rounding varies with the batch, which could move a text across the threshold.
-        outputs = (means[:, None] * self.weights[number]).sum(axis=2) + self.biases[number]
-        logits, needs = outputs[:, :-1], outputs[:, -1]
-        if logits.shape[1] > 1:  # the further the top label leads, the less the text needs
-            second, first = np.partition(logits, -2, axis=1)[:, -2:].T
-            needs = needs - (first - second)
-        return logits, needs
+        logits = (means[:, None] * self.weights[number]).sum(axis=2) + self.biases[number]
+        if logits.shape[1] == 1:  # the less relevant a reranker's passage, the less it needs
+            return logits, logits[:, 0]
+        second, first = np.partition(logits, -2, axis=1)[:, -2:].T
+        return logits, second - first  # the further the top label leads, the less a text needs
 
     def only(self, kept: NDArray[np.bool_]) -> Self:
         return self._replace(

@@ -167,7 +167,7 @@ class NativeEncoder(Runner):
         plan, lengths = cast(PausingPlan, self._for_exits.plan), inputs["lengths"]
         exits, origins = plan.exits, np.arange(len(lengths))  # of the texts that are left
         may_stop, left = exits.may_stop(inputs["input_ids"], lengths), [len(inputs["input_ids"])]
-        logits, done = np.empty((len(lengths), exits.biases.shape[1] - 1), np.float32), 0
+        logits, done = np.empty((len(lengths), exits.biases.shape[1]), np.float32), 0
         with self._program_for(self._for_exits, inputs) as program:
             program[POOL_WEIGHTS][: left[0]] = 1
             for number, (calls, states, sums) in enumerate(plan.pauses):

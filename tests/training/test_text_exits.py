@@ -21,8 +21,9 @@ from maskwell.tasks.registry import build_task
 from maskwell.tasks.search.agreement import by_query, ranking_agreement
 from maskwell.tasks.text.tokens import TextEncoder
 from maskwell.tasks.token_exits import TOKEN_EXITS_FILE, TokenExits
+from maskwell.training.shrinking.ledger import ExitTrial, Point
 from maskwell.training.shrinking.model import Shrinkable
-from maskwell.training.shrinking.text_exits import WithTextExits
+from maskwell.training.shrinking.text_exit_run import next_speedup
 from tests.helpers import tiny
 from tests.helpers.fixtures import FILLER, PEOPLE, PLACES, write_labelled
 from tests.helpers.folders import edit_json
@@ -45,17 +46,24 @@ def test_a_window_gets_the_logits_of_its_first_sure_exit_in_any_batch(tmp_path, 
     export(source, tmp_path, "model", precision="int8", gate=GateSettings(min_agreement=0))
     texts = [" ".join(chance.choice(FILLER + PLACES, n)) for n in chance.integers(1, 12, 60)]
     model = Shrinkable(open_checkpoint(str(source)))
-    weights = chance.normal(0, 0.2, (2, len(model.checkpoint.settings.labels) + 1, 32)).astype("f")
+    weights = chance.normal(0, 0.2, (2, len(model.checkpoint.settings.labels), 32)).astype("f")
     exits = TokenExits(np.array([1, 2]), weights, 0 * weights[..., 0], np.arange(1), np.ones(2))
 
     with api.load("model", tmp_path) as served:
         windows, full = served.pipeline.prepare(texts, {}).windows, served.pipeline.runner
         with torch.no_grad():
-            early = np.stack(WithTextExits(model, exits)(*model.pack(windows))[2])
-        ranked = np.sort(early[..., :-1])
-        needs = early[..., -1] - (ranked[..., -1] - ranked[..., -2:][..., 0])
-        cuts = np.quantile(needs, 0.4, axis=1)  # so that some windows stop at each exit
-        exits.biases[:, -1], needs = -cuts, needs - cuts[:, None]
+            states = model(*model.pack(windows))[0][1:3]
+        means = [[x.mean(0) for x in each.split(list(map(len, windows)))] for each in states]
+        early = np.array(means) @ weights.mT
+        ranked = np.sort(early)
+        needs = early[..., 0] if task == "regression" else ranked[..., -2] - ranked[..., -1]
+        # Shift or scale the second exit, so that some windows stop at each.
+        first, second = np.quantile(needs, 0.4, axis=1)
+        for values in (exits.biases if task == "regression" else weights, early, needs):
+            values[1] = (
+                values[1] + first - second if task == "regression" else values[1] * first / second
+            )
+        exits, needs = exits._replace(threshold=first), needs - first
 
         runner, counts = full.with_exits(exits), []
         runner.on_exits = counts.append
@@ -67,11 +75,21 @@ def test_a_window_gets_the_logits_of_its_first_sure_exit_in_any_batch(tmp_path, 
     stage = np.vstack([needs < 0, np.ones(len(texts))]).argmax(axis=0)
     is_clear = (np.abs(needs) > 0.05 * needs.std()).all(axis=0)  # int8 may move the others
     assert set(stage[is_clear]) == {0, 1, 2}
-    wanted = np.stack([*early[..., :-1], whole])[stage, np.arange(len(texts))]
+    wanted = np.stack([*early, whole])[stage, np.arange(len(texts))]
     np.testing.assert_allclose(found[is_clear], wanted[is_clear], atol=0.1 * early.std())
     lengths = np.array(list(map(len, windows)))
     assert counts[0] == pytest.approx(np.bincount(stage, lengths), abs=int(lengths @ ~is_clear))
     assert np.sum(counts[1:], axis=0).tolist() == counts[0]
+
+
+@pytest.mark.parametrize(
+    ("pruned", "exiting", "to_beat", "wanted"),
+    [(99.9, 97, math.inf, 4), (98, 97.9, math.inf, 4 / 1.5), (98, 97.9, 1, None)],
+)
+def test_exits_replace_pruning_only_if_they_lose_less(pruned, exiting, to_beat, wanted):
+    last = Point(speedup=2, asked=2, agreement=pruned, score=None, precision="int8")
+    trial = ExitTrial(threshold=0, speedup=3, agreement=exiting, most_lost=3, left=[])
+    assert next_speedup(last, [trial], 4, to_beat) == pytest.approx(wanted)
 
 
 def test_a_ranking_loses_agreement_only_where_the_original_has_a_favourite():
@@ -188,8 +206,8 @@ def test_a_classifier_with_no_first_stage_stops_after_early_layers(base, tmp_pat
     recipe = {"precision": "fp32", "sample_tokens": 1500, "first_stage": False}
     options = {"deploy": "fast", "repository": tmp_path / "models", "dev": dev, "recipe": recipe}
     shrunk = shrink(tmp_path, "out", 1.8, **options)
-    assert shrunk.result.token_share > 50
-    assert shrunk.result.speedup >= 1.72
+    assert shrunk.result.token_share > 30
+    assert shrunk.curve[-2].speedup < 1.72 <= shrunk.result.speedup
     assert shrunk.result.score > 98
 
     texts = [json.loads(line)["text"] for line in dev.open()]

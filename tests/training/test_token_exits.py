@@ -114,7 +114,7 @@ def shrink(folder, name, speedup, **options):
         patch.setattr(Benchmark, "try_exits", try_exits)
         patch.setattr("maskwell.export.benchmark._ROUNDS", 1)
         # A model this small is never as sure as a real one.
-        patch.setattr("maskwell.training.shrinking.exit_layers.TRAINING_THRESHOLD", -1.5)
+        patch.setattr("maskwell.training.shrinking.token_exit_run._TRAINING_THRESHOLD", -1.5)
         patch.setattr("maskwell.api.shrinking._GATE_TEXTS", 130)
         given = {"texts": folder / "texts.jsonl", "recipe": RECIPE, "tokens": 15_000} | options
         return api.shrink(folder / "model", speedup=speedup, output=folder / name, **given)

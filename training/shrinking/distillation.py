@@ -99,20 +99,21 @@ class Distillation:
         wanted_states: Mapping[int, Tensor],
         wanted: Outputs,
     ) -> Tensor:
+        if wanted.compete:
+            temperature = self.recipe.temperature
+            ours, theirs = (
+                (each.values / temperature).log_softmax(-1) for each in (outputs, wanted)
+            )
+            loss = temperature**2 * functional.kl_div(
+                ours, theirs, reduction="batchmean", log_target=True
+            )
+        else:
+            loss = functional.mse_loss(outputs.values, wanted.values) / self._output_variance
         errors = [
             ((states[at] - wanted_states[at]).square().mean(0) * weights).mean()
             for at, weights in zip(self._matched, self._channel_weights, strict=True)
         ]
-        state_loss = self.recipe.state_weight * torch.stack(errors).mean()
-        return self._output_loss(outputs, wanted) + state_loss
-
-    def _output_loss(self, outputs: Outputs, wanted: Outputs) -> Tensor:
-        if not wanted.compete:
-            return functional.mse_loss(outputs.values, wanted.values) / self._output_variance
-        temperature = self.recipe.temperature
-        ours, theirs = ((each.values / temperature).log_softmax(-1) for each in (outputs, wanted))
-        divergence = functional.kl_div(ours, theirs, reduction="batchmean", log_target=True)
-        return temperature**2 * divergence
+        return loss + self.recipe.state_weight * torch.stack(errors).mean()
 
     def dev_scores(self, model: nn.Module) -> Scores:
         raise NotImplementedError("the schedule has no milestones")

@@ -12,25 +12,19 @@ from torch.nn import functional
 
 from ...architectures.ops import Layer
 from ...common.progress import Progress
-from ...tasks.first_stage import Texts
 from ...tasks.text.tokens import Floats, Ids, Window
 from ...tasks.token_exits import TokenExits
 from ..model.linear import apply_linears, working_copy
 from ..model.ops import Rows, TorchOps
 from ..model.packing import Grid, Packed
 from .distillation import Distillation
-from .first_stage import common_ngrams
 from .model import Outputs, Shrinkable
 from .needs import Needs, fit_layers
 from .ranking import Batches
 
 # Other libraries and runners use no exit, and nor do unusual texts, so that is trained too.
 _FULL_PATH_SHARE = 0.2
-# In log-odds. The real threshold is set after training, so each batch moves this one at random.
-TRAINING_THRESHOLD, _THRESHOLD_SHIFTS = -3.5, (-1.5, 1.5)
-_USUAL = 0.99  # the share of held-out windows that are within each limit on new tokens and pairs
-# The limits are at least these, since held-out texts tend to share their subjects with the others.
-_LEAST_NEW = (0.35, 0.85)
+_THRESHOLD_SHIFTS = (-1.5, 1.5)  # each batch moves the threshold at random, in log-odds
 
 
 class ExitedPass(NamedTuple):
@@ -76,11 +70,6 @@ class WithExits(nn.Module):
         return ExitedPass([each.values for each in states], ops.origins, ops.needs, outputs)
 
 
-def apply_exit(layer: nn.Module, rows: Tensor) -> Tensor:
-    weight, bias = map(layer.get_parameter, ("weight", "bias"))
-    return apply_linears(rows, [(working_copy(weight), bias)])[0].float()
-
-
 @dataclass(kw_only=True)
 class _ExitingOps(TorchOps):
     """Does what the kernel in c/exits.h does. After an exit, `batch` has only the tokens left."""
@@ -95,7 +84,8 @@ class _ExitingOps(TorchOps):
     def exit_tokens(self, x: Rows, before: Layer) -> Rows:
         origins, batch = self.origins[-1], self.batch
         if (name := str(before.index)) in self.exits:
-            outputs = apply_exit(self.exits[name], x.values)
+            weight, bias = map(self.exits[name].get_parameter, ("weight", "bias"))
+            outputs = apply_linears(x.values, [(working_copy(weight), bias)])[0].float()
             self.needs[before.index] = outputs[:, -1]
             is_first = batch.positions == 0
             goes_on = (outputs[:, -1] >= self.threshold) | is_first | is_first.roll(-1)
@@ -114,26 +104,13 @@ class _ExitingOps(TorchOps):
 class ExitDistillation(Distillation):
     """Distils into a `WithExits`, whose exits also learn which tokens the original needs."""
 
-    student_type = WithExits
-    fitted_samples = 3  # the exits are fitted on this many times `sample_tokens`
-
     @cached_property
     def needs(self) -> Needs:
         windows = self._variants.sample(self.recipe.sample_tokens // 8, 0, [self.recipe.seed])
         return Needs.of_model(self._original, self.teach, windows)
 
-    def fit_exits(
-        self, sample: Batches, held_out: Sequence[Window], progress: Progress
-    ) -> TokenExits:
-        """Return exits that are fitted to the original, as the start of their training."""
-        layers = self._fit_layers(sample, progress)
-        vocabulary_size = len(self._variants.words.is_special)
-        known, *_ = common_ngrams(self._variants.windows, vocabulary_size)
-        exits = TokenExits(*layers, known, np.ones(2), TRAINING_THRESHOLD)
-        shares = exits.new_shares(*Texts.of(held_out)[:2])
-        return exits._replace(max_new=np.quantile(shares, _USUAL, axis=0).clip(_LEAST_NEW))
-
-    def _fit_layers(self, sample: Batches, progress: Progress) -> tuple[Ids, Floats, Floats]:
+    def fit_exits(self, sample: Batches, progress: Progress) -> tuple[Ids, Floats, Floats]:
+        """Fit the exits' layers to the original, as the start of their training."""
         return fit_layers(self._original, self.teach, self.needs, sample, progress)
 
     def loss_sums(self, model: nn.Module, items: Sequence[Window]) -> Tensor:

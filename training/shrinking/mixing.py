@@ -9,8 +9,8 @@ import numpy as np
 from .budget import reaches, stage_speedups
 from .ledger import EarlyStops, Point
 
-_MIN_GAIN = 0.5  # the points of agreement for which another stage of pruning is worth its time
-_MIN_STEP = 1.1  # the least factor by which a stage speeds the model up
+MIN_GAIN = 0.5  # the points of agreement for which another stage of pruning is worth its time
+MIN_STEP = 1.1  # the least factor by which a stage speeds the model up
 _OPTIONS = 64
 # About this share of a stopping text's time is the network's, which the other texts pay too.
 _NETWORK_SHARE = 0.5
@@ -38,14 +38,14 @@ def next_speedup(early: EarlyStops, curve: Sequence[Point], goal: float) -> floa
     model, as the same loss for each doubling of speed.
     """
     last, best = curve[-1], best_mix(early, curve, goal)
-    to_beat = best.loss - _MIN_GAIN if reaches(best.speedup, goal) else math.inf
+    to_beat = best.loss - MIN_GAIN if reaches(best.speedup, goal) else math.inf
     if to_beat <= 0 or reaches(last.asked, goal):
         return None
     if len(curve) == 1:
         return stage_speedups(goal)[0]
-    rate = (100 - last.agreement) / math.log(max(last.asked, _MIN_STEP))
+    rate = (100 - last.agreement) / math.log(max(last.asked, MIN_STEP))
     losses = {}
-    for speedup in np.geomspace(min(_MIN_STEP * last.asked, goal), goal, _OPTIONS).tolist():
+    for speedup in np.geomspace(min(MIN_STEP * last.asked, goal), goal, _OPTIONS).tolist():
         mix = _mixed(early, Point(speedup=speedup, agreement=100, score=None, precision=""), goal)
         if round(mix.speedup / goal, 9) >= 1:
             losses[speedup] = mix.loss + rate * math.log(speedup)

@@ -75,10 +75,7 @@ class Run:
     workspace: Workspace
     benchmark: Benchmark
     ledger: Ledger
-
-    @property
-    def objective_type(self) -> type[Distillation]:
-        return Distillation
+    objective_type = Distillation
 
     def describe(self, stages: int | None) -> None:
         recipe, variants, note = self.recipe, self.variants, self.workspace.progress.note

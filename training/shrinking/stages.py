@@ -16,10 +16,11 @@ from ...tasks.text.tokens import Window
 from ..loop.run_state import check_same_run, move_checkpoint
 from ..loop.workspace import is_finished, open_workspace, read_record, write_record
 from .budget import Costs, stage_speedups
-from .exit_run import ExitRun
 from .ledger import Ledger, Point, write_report
 from .recipe import ShrinkRecipe
 from .run import RESULT_FOLDER, Benchmark, Run, sizes_of
+from .text_exit_run import TextExitRun
+from .token_exit_run import TokenExitRun
 from .variants import Variants, Words
 
 
@@ -79,13 +80,14 @@ def shrink(
         if start:
             speedups = stage_speedups(speedup, ledger.curve[1].asked)
         parts = original, task, variants, recipe, workspace, benchmark, ledger
-        run, exiting = Run(*parts), ExitRun(*parts)
+        exiting_type = TextExitRun if original.head.per_text else TokenExitRun
+        run, exiting = Run(*parts), exiting_type(*parts, _windows_of(task, may_exit))
         if unrelated and not ledger.early:
             run.add_first_stage(unrelated)
         if ledger.early and ledger.early.stops:
             run.describe(None)
             run.mix(ledger.early, speedup)
-        elif may_exit and exiting.fit_exits(_windows_of(task, may_exit)):
+        elif may_exit and exiting.can_gain():
             exiting.describe(None)
             exiting.reach(speedup)
         else:

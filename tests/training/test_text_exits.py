@@ -56,7 +56,7 @@ def test_a_window_gets_the_logits_of_its_first_sure_exit_in_any_batch(tmp_path, 
         means = [[x.mean(0) for x in each.split(list(map(len, windows)))] for each in states]
         early = np.array(means) @ weights.mT
         ranked = np.sort(early)
-        needs = early[..., 0] if task == "regression" else ranked[..., -2] - ranked[..., -1]
+        needs = ranked[..., 0] if task == "regression" else ranked[..., -2] - ranked[..., -1]
         # Shift or scale the second exit, so that some windows stop at each.
         first, second = np.quantile(needs, 0.4, axis=1)
         for values in (exits.biases if task == "regression" else weights, early, needs):

@@ -29,7 +29,7 @@ _EXPECTED_FILES = re.compile(
     r"(pytorch_|adapter_|openvino_)?model([-.].*)?|decoder|run-state.*|optimizer|scheduler|scaler"
     r"|rng_state.*|(adapter_|generation_|tokenizer_)?config|tokenizer|vocab|merges|added_tokens"
     r"|special_tokens_map|training|rows|familiarity|out-of-fold|trainer_state|.*_results"
-    r"|first-stage"
+    r"|first-stage|token-exits"
 )
 _MODULE_FILES = re.compile(r"modules|config_sentence_transformers|sentence_.*_config")
 _HEAD_WEIGHTS = re.compile(r"(?<![a-z])(heads?|classifier|pooler|crf)(?![a-z])", re.IGNORECASE)

@@ -156,6 +156,7 @@ def test_exits_and_pruning_together_reach_the_goal(tagger):
     assert result.score > original.score - 1 > 94
     assert not (pruned.path / TOKEN_EXITS_FILE).exists()
     assert not list(shrunk.output.glob("run-state*"))
+    assert "not used" not in " ".join(open_checkpoint(str(shrunk.output)).notes)
     scores = api.evaluate("fast", folder / "dev.jsonl", repository=folder / "models").scores
     assert scores["f1"] == pytest.approx(result.score, abs=1)
 

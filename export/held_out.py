@@ -11,6 +11,9 @@ from ..tasks.base import AnyTask
 from ..tasks.search.agreement import ranking_agreement
 
 _Z_90 = 1.282  # the normal distribution's 90th percentile
+# The limits on agreement assume that four changed answers cost one right answer. A point of nDCG
+# against the original costs up to a point against real labels, so it must count as four.
+_NDCG_WEIGHT = 4
 _PROBABILITIES = (1e-37, 1 - 1e-7)  # the nearest to 0 and to 1 that float32 holds
 
 
@@ -48,11 +51,11 @@ class Rankings(Answers):
     groups: Sequence[Sequence[int]]  # the indices of each query's pairs
 
     def agreement(self, results: Sequence[Any]) -> float:
-        return 100 * float(self._trials(results)[:, 0].mean())
+        return max(100 * float(self._trials(results)[:, 0].mean()), 0)
 
     def _trials(self, results: Sequence[Any]) -> NDArray[np.float64]:
         kept = ranking_agreement(self.groups, self._logits(self.wanted), self._logits(results))
-        return np.column_stack([kept, np.ones_like(kept)])
+        return np.column_stack([1 - _NDCG_WEIGHT * (1 - kept), np.ones_like(kept)])
 
     def _logits(self, results: Sequence[Any]) -> NDArray[np.float64]:
         scores = np.array(list(map(self.task.choice, results)), float)

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from maskwell import api
-from maskwell.api.shrinking import _suits_exits
+from maskwell.api.shrinking import DEFAULT_DISAGREEMENT, _suits_exits
 from maskwell.checkpoints.checkpoint import open_checkpoint
 from maskwell.export.gate.settings import GateSettings
 from maskwell.export.held_out import Rankings
@@ -113,6 +113,14 @@ def test_rankings_are_compared_alike_as_logits_and_as_probabilities():
     wanted, noise = np.random.default_rng(0).normal(0, 3, (2, 50))
     assert agreement(True, lambda x: 1 / (1 + np.exp(-x))) == pytest.approx(agreement(False, list))
     assert agreement(False, list) < 97
+
+
+def test_a_point_of_ndcg_uses_up_the_default_limit_on_agreement():
+    task = SimpleNamespace(choice=float, settings=SimpleNamespace(sigmoid=False))
+    wanted, groups = np.tile([30.0, 0, 0, 0, 0, 0], 37), np.arange(222).reshape(37, 6)
+    found = np.concatenate([[1, 2], wanted[2:]])  # one favourite comes second, which costs 0.37
+    lost = 100 - Rankings(task, wanted, groups).agreement(found)
+    assert lost == pytest.approx(DEFAULT_DISAGREEMENT, abs=0.2)
 
 
 def test_a_query_is_held_out_with_all_of_its_passages():

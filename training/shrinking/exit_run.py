@@ -71,7 +71,8 @@ class ExitRun(Run, ABC):
             point.token_share = 100 * (1 - trial.left[-1])
         ledger.curve.append(point)
         ledger.save(output)
-        self._report(f"With {point.token_share:.0f}% of the tokens stopping early", point)
+        stopping = f"{point.token_share:.0f}% of the tokens" if trial else "nothing"
+        self._report(f"With {stopping} stopping early", point)
 
     def _is_safe(self, trial: ExitTrial) -> bool:
         return trial.most_lost <= self.recipe.max_early_disagreement

@@ -95,10 +95,12 @@ def next_speedup(
     """
     if reaches(last.asked, goal):
         return None
-    rate, losses = (100 - last.agreement) / math.log(max(last.asked, MIN_STEP)) ** 2, {}
-    for mix in (last, *trials):
-        needed = min(max(goal * last.speedup / mix.speedup, MIN_STEP * last.asked), goal)
-        loss = max(last.agreement - mix.agreement, 0) + rate * math.log(needed) ** 2
+    rate = (100 - last.agreement) / math.log(max(last.asked, MIN_STEP)) ** 2
+    losses: dict[float, float] = {}
+    with_exits = [(trial.speedup, trial.agreement) for trial in trials]
+    for speedup, agreement in [(last.speedup, last.agreement), *with_exits]:
+        needed = min(max(goal * last.speedup / speedup, MIN_STEP * last.asked), goal)
+        loss = max(last.agreement - agreement, 0) + rate * math.log(needed) ** 2
         losses[needed] = min(loss, losses.get(needed, loss))
     target = min(losses, key=losses.__getitem__)
     return stage_speedups(target, last.asked)[1] if losses[target] < to_beat else None

@@ -16,6 +16,7 @@ from maskwell.checkpoints.checkpoint import open_checkpoint
 from maskwell.export.gate.settings import GateSettings
 from maskwell.export.held_out import Rankings
 from maskwell.tasks.base import Example
+from maskwell.tasks.first_stage import Texts
 from maskwell.tasks.readers.unlabelled import split_queries
 from maskwell.tasks.registry import build_task
 from maskwell.tasks.search.agreement import by_query, ranking_agreement
@@ -196,6 +197,10 @@ def test_a_shrunk_reranker_rules_out_passages_and_keeps_the_best_first(base, tmp
         for group in by_query(rows):
             ranked = model.rerank(rows[group[0]]["text"], [rows[at]["text_pair"] for at in group])
             assert ranked[0]["index"] == 0
+        strange = rows[1] | {"text_pair": rows[1]["text_pair"] + " zebras vex"}
+        pairs = [{"text": x["text"], "text_pair": x["text_pair"]} for x in (rows[1], strange)]
+        windows = Texts.of(model.pipeline.prepare(pairs, {}).windows)
+        assert model.pipeline.runner.exits.may_stop(*windows[:2]).tolist() == [True, False]
 
     exits = TokenExits.read(path := tmp_path / "out" / TOKEN_EXITS_FILE)
     path.write_bytes(exits._replace(threshold=99, weights=0 * exits.weights).as_bytes())

@@ -22,8 +22,6 @@ from .needs import exit_depths
 from .run import RESULT_FOLDER, Run
 
 _USUAL = 0.99  # the share of held-out windows that are within each limit on new tokens and pairs
-# The limits are at least these, since held-out texts tend to share their subjects with the others.
-_LEAST_NEW = (0.35, 0.85)
 
 
 @dataclass
@@ -31,6 +29,7 @@ class ExitRun(Run, ABC):
     """Each point of the curve is a model without its exits, and its `trials` are with them."""
 
     held_out: Sequence[Window]
+    least_new = (0.0, 0.0)  # the limits on the shares of new tokens and pairs are at least these
 
     def can_gain(self) -> bool:
         """Return whether exits may help this model, so that `reach` should plan its stages."""
@@ -46,7 +45,7 @@ class ExitRun(Run, ABC):
         known, *_ = common_ngrams(self.variants.windows, len(self.variants.words.is_special))
         exits = TokenExits(depths, weights, biases, known, np.ones(2))
         shares = exits.new_shares(*Texts.of(self.held_out)[:2])
-        return exits._replace(max_new=np.quantile(shares, _USUAL, axis=0).clip(_LEAST_NEW))
+        return exits._replace(max_new=np.quantile(shares, _USUAL, axis=0).clip(self.least_new))
 
     def _chosen(self, point: Point, goal: float) -> ExitTrial | None:
         """Return the strictest safe trial that reaches the goal, or else the fastest safe one."""

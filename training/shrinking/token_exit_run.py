@@ -29,6 +29,9 @@ _MAX_EXTRA_STAGES = 1  # after the planned ones, if the bound on the exits leave
 
 class TokenExitRun(ExitRun):
     objective_type = ExitDistillation
+    # Held-out texts tend to share their subjects with the others, and a token that is plainly
+    # outside every entity or answer is so on any subject.
+    least_new = (0.35, 0.85)
 
     def can_gain(self) -> bool:
         """Fit exits for the model that pruning starts from, and return whether they help."""

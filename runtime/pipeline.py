@@ -22,8 +22,7 @@ from .runners.base import Runner
 from .runners.seq2seq import Seq2SeqRunner
 from .settings import RuntimeSettings
 
-# `stream` reads this far ahead, which keeps the cores busy even if most texts stop early.
-_CHUNKS_AHEAD, _CHUNK_TOKENS = 4, 4096
+_TOKENS_AHEAD = 16_384  # `stream` reads this far ahead, which is enough to keep every core busy
 _FIRST_CHUNK_TOKENS = 512  # small, as the cores wait for it; later chunks double in size
 # A batch cannot be interrupted, so only the operating system's scheduler can let a small request
 # in. This niceness leaves the bulk lane a sixth of a core that both lanes want.
@@ -209,11 +208,13 @@ class Pipeline:
             return (next(results) if isinstance(row, Encoded) else row for row in chunk)
 
         empty = self.prepare([], parameters)
-        for chunk in self._chunks(inputs, empty.parameters):
+        # Behind a first stage, a chunk has little work for the model, so more of them must wait.
+        chunks_ahead = 4 if self.first_stage else 2
+        for chunk in self._chunks(inputs, empty.parameters, _TOKENS_AHEAD // chunks_ahead):
             readable = [empty.flagged(row) for row in chunk if isinstance(row, Encoded)]
             request = self._past_first_stage(replace(empty, inputs=readable))
             running.append((chunk, request, self.submit(request)))
-            while running and (len(running) == _CHUNKS_AHEAD or running[0][2].done()):
+            while running and (len(running) == chunks_ahead or running[0][2].done()):
                 yield from oldest_results()
         while running:
             yield from oldest_results()
@@ -234,7 +235,7 @@ class Pipeline:
                 yield error
 
     def _chunks(
-        self, inputs: Iterable[Any], parameters: Parameters
+        self, inputs: Iterable[Any], parameters: Parameters, most_tokens: int
     ) -> Iterator[list[Encoded | MaskwellError]]:
         chunk: list[Encoded | MaskwellError] = []
         tokens, enough = 0, _FIRST_CHUNK_TOKENS
@@ -248,7 +249,7 @@ class Pipeline:
             tokens += row.token_count if isinstance(row, Encoded) else 1
             if tokens >= enough:
                 yield chunk
-                chunk, tokens, enough = [], 0, min(2 * enough, _CHUNK_TOKENS)
+                chunk, tokens, enough = [], 0, min(2 * enough, most_tokens)
         yield chunk
 
     def close(self) -> None:

@@ -3,6 +3,7 @@
 Each peer first gets its best thread layout and batch size, chosen on the inputs that are timed.
 """
 
+import gc
 import json
 import math
 import os
@@ -119,11 +120,18 @@ def main() -> None:
             layouts[name], routes[name], lone_routes[name] = best_layouts(
                 engines, name, inputs, arguments.least_batch
             )
-        in_turns(routes, 1, partial(timed, inputs=inputs))
-        runs = in_turns(routes, arguments.rounds, partial(timed, inputs=inputs))
+
+        def score_of(run: Predict) -> float:
+            return task.score(examples, run(inputs))[task.main_score]
+
+        scores = in_turns(routes, 1, score_of)  # this is also the warm-up
+        # A garbage collection that walks the peers' libraries, or the results of earlier rounds,
+        # takes longer than a round of the fastest route.
+        gc.freeze()
+        runs = in_turns(routes, arguments.rounds, lambda run: timed(run, inputs)[0])
         lone = in_turns(lone_routes, _LONE_ROUNDS, partial(lone_latency, inputs=inputs))
 
-    rates = {name: sorted(len(inputs) / seconds for seconds, _ in runs[name]) for name in runs}
+    rates = {name: sorted(len(inputs) / seconds for seconds in runs[name]) for name in runs}
     medians = dict(sorted(((x, median(rates[x])) for x in rates), key=lambda each: -each[1]))
     print(
         f"{arguments.name}, {len(inputs)} inputs, {arguments.rounds} rounds, {describe_machine()}"
@@ -137,7 +145,7 @@ def main() -> None:
                 f"{rate:.1f} ({rates[name][0]:.1f} to {rates[name][-1]:.1f})",
                 f"{medians[_OURS] / rate:.2f}x",
                 f"{1000 * median(lone[name]):.1f}, {median(lone[name]) / median(lone[_OURS]):.2f}x",
-                f"{task.score(examples, runs[name][-1][1])[task.main_score]:.2f}",
+                f"{scores[name][0]:.2f}",
             ]
             for name, rate in medians.items()
         ),

@@ -124,9 +124,12 @@ class _VectorClassifier(torch.nn.Module):
 
     def head(self, hidden: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
         """Add a last column of ones, which marks every text as familiar without checking it."""
-        last = hidden[torch.arange(len(hidden)), mask.sum(1) - 1]
-        pooled = {"cls": hidden[:, 0], "lasttoken": last}.get(self._pooling)
-        pooled = (hidden * mask[..., None]).sum(1) if pooled is None else pooled
+        if self._pooling == "mean":
+            pooled = (hidden * mask[..., None]).sum(1)
+        elif self._pooling == "cls":
+            pooled = hidden[:, 0]
+        else:
+            pooled = hidden[torch.arange(len(hidden)), mask.sum(1) - 1]
         logits = functional.linear(functional.normalize(pooled), self._weight, self._bias)
         return functional.pad(logits, (0, 1), value=1)
 

@@ -5,7 +5,6 @@ languages, and several passages for one query.
 """
 
 import json
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import combinations, cycle, islice
@@ -129,11 +128,10 @@ def _long_inputs(task: AnyTask, english: Samples, with_pairs: bool) -> list[Any]
 
 def _user_rankings(pairs: Sequence[Mapping[str, str]]) -> list[tuple[str, list[str]]]:
     """Group the passages by query. A query that has few is also given those of the next rows."""
-    passages_of: dict[str, dict[str, None]] = defaultdict(dict)
-    for pair in pairs:
-        passages_of[pair["text"]][pair["text_pair"]] = None
     rankings: list[tuple[str, list[str]]] = []
-    for query, passages in islice(passages_of.items(), _RANKED_PAIRS):
+    for group in by_query(pairs)[:_RANKED_PAIRS]:
+        query = pairs[group[0]]["text"]
+        passages = dict.fromkeys(pairs[at]["text_pair"] for at in group)
         start = len(rankings) * _MIN_PASSAGES
         others = (pairs[(start + at) % len(pairs)]["text_pair"] for at in range(_MAX_PASSAGES))
         count = min(max(len(passages), _MIN_PASSAGES), _MAX_PASSAGES)

@@ -108,8 +108,8 @@ def shrink(options: Shrink, call: Call) -> Shrunk:
     unrelated = None
     if may_stop and settings.first_stage and not (unrelated := split_unrelated(texts, task)):
         call.note(
-            f"No text will stop early, as a first stage needs {MIN_UNRELATED_TEXTS:,} single "
-            "texts that fit in one window and are not near-duplicates"
+            f"Every text will reach the model, as a first stage needs {MIN_UNRELATED_TEXTS:,} "
+            "single texts that fit in one window and are not near-duplicates"
         )
     learned, held_out = unrelated or queries or split_texts(texts, task.settings)
     checked = [example.input for example in held_out]
